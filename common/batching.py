@@ -1,0 +1,136 @@
+"""Group rows of different lengths into batches of a few static shapes.
+
+A plan is a stream of `Batch`es, which name rows without loading them. It depends only on
+the lengths, the batch size and the seed: never on the devices or on timing.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+_MAX_CANDIDATES = 512
+
+
+class Batch(NamedTuple):
+    """The rows to load, and the length to pad them to. There may be fewer than a full batch."""
+
+    length: int
+    rows: np.ndarray
+
+
+def choose_buckets(lengths: ArrayLike, count: int, multiple: int = 1) -> list[int]:
+    """Return at most `count` multiples of `multiple` that pad `lengths` the least.
+
+    Example:
+        >>> choose_buckets([3, 4, 4, 15, 16], count=2)
+        [4, 16]
+    """
+    rounded = np.maximum(-(-np.asarray(lengths, np.int64) // multiple), 1) * multiple
+    sizes = np.unique(rounded)
+    if len(sizes) > _MAX_CANDIDATES:
+        sizes = sizes[np.linspace(0, len(sizes) - 1, _MAX_CANDIDATES).round().astype(int)]
+    covered = np.searchsorted(np.sort(rounded), sizes, side="right")
+
+    # cost[j] is the least padded total for the rows up to sizes[j], with sizes[j] a bucket.
+    cost = (covered * sizes).astype(float)
+    added = (covered[None, :] - covered[:, None]) * sizes[None, :].astype(float)
+    added[np.tril_indices(len(sizes))] = np.inf
+    choices = []
+    for _ in range(min(count, len(sizes)) - 1):
+        totals = cost[:, None] + added
+        choices.append(totals.argmin(axis=0))
+        cost = totals.min(axis=0)
+    chosen = [len(sizes) - 1]
+    for previous in reversed(choices):
+        chosen.append(previous[chosen[-1]])
+    return [int(sizes[index]) for index in reversed(chosen)]
+
+
+def one_pass(
+    lengths: ArrayLike, buckets: Sequence[int], batch_size: int, order: np.ndarray | None = None
+) -> list[Batch]:
+    """Put every row in exactly one batch, taking them in `order`.
+
+    Rows that do not fill a batch move up to the next bucket, so only the last batch of
+    all can be short.
+    """
+    lengths = np.asarray(lengths)
+    if len(lengths) and lengths.max() > buckets[-1]:
+        raise ValueError(f"A row of length {lengths.max()} fits none of the buckets {buckets}.")
+    order = np.arange(len(lengths)) if order is None else order
+    bucket_of = np.searchsorted(buckets, lengths[order])
+    batches, waiting = [], order[:0]
+    for index, length in enumerate(buckets):
+        rows = np.concatenate([waiting, order[bucket_of == index]])
+        usable = len(rows) if length == buckets[-1] else len(rows) - len(rows) % batch_size
+        batches += [
+            Batch(length, rows[at : at + batch_size]) for at in range(0, usable, batch_size)
+        ]
+        waiting = rows[usable:]
+    return batches
+
+
+def shuffled_passes(
+    lengths: ArrayLike, buckets: Sequence[int], batch_size: int, seed: int
+) -> Iterator[Batch]:
+    """Yield batches for ever. Each pass holds every row once, in a new order."""
+    lengths = np.asarray(lengths)
+    if not len(lengths):
+        return
+    for epoch in itertools.count():
+        generator = np.random.default_rng([seed, epoch])
+        batches = one_pass(lengths, buckets, batch_size, generator.permutation(len(lengths)))
+        yield from (batches[index] for index in generator.permutation(len(batches)))
+
+
+def padding_share(lengths: ArrayLike, buckets: Sequence[int], batch_size: int) -> float:
+    """Return the share of one pass that is padding, filler rows included."""
+    padded = sum(batch.length for batch in one_pass(lengths, buckets, batch_size)) * batch_size
+    return float(1 - np.sum(lengths) / padded)
+
+
+def pad(rows: Sequence[ArrayLike], shape: tuple[int, int], dtype: Any, fill: int = 0) -> np.ndarray:
+    """Stack `rows` into `shape`, filling the ends of rows and any rows left over."""
+    padded = np.full(shape, fill, dtype)
+    for target, row in zip(padded, map(np.asarray, rows), strict=False):
+        target[: len(row)] = row
+    return padded
+
+
+def fill(values: ArrayLike, batch_size: int, dtype: Any) -> np.ndarray:
+    """Add rows of zeros to `values`, up to `batch_size`."""
+    values = np.asarray(values, dtype)
+    return np.pad(values, [(0, batch_size - len(values))] + [(0, 0)] * (values.ndim - 1))
+
+
+def dataset(plan: Callable[[], Iterable[Batch]], load: Callable[[Batch], Any], spec: Any) -> Any:
+    """Return a `tf.data.Dataset` that loads the planned batches in parallel and in order.
+
+    Args:
+        load: Returns a nest of NumPy arrays.
+        spec: The same nest, of `tf.TensorSpec`s.
+    """
+    import tensorflow as tf
+
+    flat_spec = tf.nest.flatten(spec)
+
+    def load_flat(length: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
+        return tf.nest.flatten(load(Batch(int(length), rows)))
+
+    def load_tensors(length: Any, rows: Any) -> Any:
+        tensors = tf.numpy_function(load_flat, [length, rows], [part.dtype for part in flat_spec])
+        shaped = map(tf.ensure_shape, tensors, (part.shape for part in flat_spec))
+        return tf.nest.pack_sequence_as(spec, list(shaped))
+
+    planned = tf.data.Dataset.from_generator(
+        lambda: map(tuple, plan()),
+        output_signature=(tf.TensorSpec((), tf.int64), tf.TensorSpec((None,), tf.int64)),
+    )
+    return planned.map(
+        tf.autograph.experimental.do_not_convert(load_tensors),
+        num_parallel_calls=tf.data.AUTOTUNE,
+        deterministic=True,
+    ).prefetch(2)

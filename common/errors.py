@@ -1,0 +1,9 @@
+"""The error raised for input that the user can correct."""
+
+
+class InputError(ValueError):
+    """Bad input. The message names the file, the cause and the parameter to change."""
+
+    def _render_traceback_(self) -> list[str]:
+        # IPython's hook: our stack frames would only push the advice off the screen.
+        return [f"InputError: {self}"]

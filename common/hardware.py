@@ -1,0 +1,50 @@
+"""Tell what this machine has, from local evidence only.
+
+Asking a framework instead can stall for minutes on a cloud metadata server.
+"""
+
+import os
+from pathlib import Path
+
+_ROOT = Path("/")
+_GOOGLE_PCI_VENDOR = "0x1ae0"
+# v2 and v3, an unnamed chip, v4, v5p, v5e, v6e. Google's disks and network cards
+# have the same vendor, so the vendor alone proves nothing.
+_TPU_PCI_DEVICES = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f"}
+_TPU_VARIABLES = ("TPU_ACCELERATOR_TYPE", "TPU_NAME", "TPU_WORKER_ID", "COLAB_TPU_1VM")
+
+
+def tpu_devices() -> list[str]:
+    """Return the device files and PCI entries that belong to TPU chips."""
+    found = sorted(_ROOT.glob("dev/accel[0-9]*"))
+    for vendor in sorted(_ROOT.glob("sys/bus/pci/devices/*/vendor")):
+        if _read(vendor) == _GOOGLE_PCI_VENDOR and (
+            _read(vendor.with_name("device")) in _TPU_PCI_DEVICES
+        ):
+            found.append(vendor.parent)
+    return [str(path) for path in found]
+
+
+def tpu_variables() -> list[str]:
+    """Return the names of the environment variables that announce a TPU."""
+    return [name for name in _TPU_VARIABLES if os.environ.get(name)]
+
+
+def has_nvidia_gpu() -> bool:
+    """Return whether an NVIDIA device file exists."""
+    return any(_ROOT.glob("dev/nvidia[0-9]*"))
+
+
+def host() -> str:
+    """Return `kaggle`, `colab` or `local`."""
+    # Kaggle comes first: its images are built on Colab's and keep Colab's variables.
+    if "KAGGLE_KERNEL_RUN_TYPE" in os.environ:
+        return "kaggle"
+    return "colab" if "COLAB_RELEASE_TAG" in os.environ else "local"
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

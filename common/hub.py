@@ -1,0 +1,149 @@
+"""Find a Hugging Face model folder, on disk or on the hub, and read its files."""
+
+import copy
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the bfloat16 that some checkpoints use)
+import numpy as np
+import safetensors
+
+from common.errors import InputError
+
+FORMAT_KEY = "tpu_notebooks_format_version"
+FORMAT_VERSION = 1
+_SMALL_FILES = ["*.json", "*.model", "merges.txt", "vocab.txt"]
+_WEIGHT_FILES = ["model.safetensors", "pytorch_model.bin"]
+
+
+def locate(model: str, *, with_weights: bool = True, parameter: str = "MODEL") -> Path:
+    """Return the folder of `model`, downloading only what is needed if it is a hub name."""
+    folder = Path(model).expanduser()
+    if model and folder.is_dir():
+        return folder
+    if not model or folder.exists() or model.startswith(("/", ".", "~")) or model.count("/") > 1:
+        raise InputError(
+            f"{parameter}={model!r} is not a folder. Set it to the folder that holds "
+            "config.json, or to a hub name of the form owner/model."
+        )
+    folder = _download(model, _SMALL_FILES, parameter)
+    if with_weights:
+        for name in _WEIGHT_FILES:
+            # The star takes in the parts of a sharded checkpoint.
+            folder = _download(model, [name.replace(".", "*.")], parameter)
+            if _weight_files(folder):
+                break
+    return folder
+
+
+def read_json(path: Path, parameter: str = "MODEL") -> dict[str, Any]:
+    """Return the JSON object in `path`."""
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise InputError(f"{path} is missing. Check {parameter}.") from None
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON ({error}). Check {parameter}.") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} does not hold a JSON object. Check {parameter}.")
+    return content
+
+
+def read_config(folder: Path, model_types: Sequence[str]) -> Any:
+    """Return the transformers config in `folder`, which must be of one of `model_types`."""
+    settings = read_json(folder / "config.json")
+    if (model_type := settings.get("model_type")) not in model_types:
+        raise InputError(
+            f"{folder / 'config.json'} describes a {model_type} model, but this notebook trains "
+            f"{' or '.join(model_types)}. Choose another MODEL."
+        )
+    import transformers
+
+    return transformers.CONFIG_MAPPING[model_type].from_dict(settings)
+
+
+def write_config(config: Any, architecture: str, folder: Path) -> None:
+    """Write the config of an exported model, whose weights are always float32."""
+    exported = copy.deepcopy(config)
+    exported.architectures, exported.dtype = [architecture], "float32"
+    exported.save_pretrained(folder)
+
+
+def read_tensors(folder: Path) -> dict[str, np.ndarray]:
+    """Return every tensor of the checkpoint in `folder`, by its PyTorch name."""
+    files = _weight_files(folder)
+    if not files:
+        raise InputError(
+            f"{folder} holds neither {' nor '.join(_WEIGHT_FILES)}. Choose another MODEL, or "
+            "set PRETRAINED=False to start from random weights."
+        )
+    tensors: dict[str, np.ndarray] = {}
+    for path in files:
+        try:
+            tensors |= _read_bin(path) if path.suffix == ".bin" else _read_safetensors(path)
+        except InputError:
+            raise
+        except Exception as error:  # Each reader has its own family of errors.
+            raise InputError(
+                f"{path} cannot be read as weights ({str(error).splitlines()[:1]}). Download it "
+                "again, or choose another MODEL."
+            ) from error
+    return tensors
+
+
+def _download(name: str, patterns: list[str], parameter: str) -> Path:
+    import huggingface_hub
+
+    # Its bars need notebook widgets, and leave debris in a saved notebook.
+    huggingface_hub.utils.disable_progress_bars()
+    try:
+        return Path(
+            huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*")
+        )
+    except Exception as error:  # The hub's client, its HTTP library and the disk all raise.
+        raise InputError(
+            f"{parameter}={name!r} is not a folder here, and the hub did not supply it "
+            f"({type(error).__name__}). Check the spelling and that the internet is on, or "
+            f"attach the model and set {parameter} to its folder."
+        ) from error
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    for name in _WEIGHT_FILES:
+        if (folder / name).is_file():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").is_file():
+            parts = sorted(set(read_json(index).get("weight_map", {}).values()))
+            if outside := [part for part in parts if Path(part).name != part]:
+                raise InputError(
+                    f"{index} names {outside[0]!r}, outside its folder. Choose another MODEL."
+                )
+            if parts and any((folder / part).exists() for part in parts):
+                return [folder / part for part in parts]
+    return []
+
+
+def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
+    with safetensors.safe_open(path, "numpy") as file:
+        version = int((file.metadata() or {}).get(FORMAT_KEY, FORMAT_VERSION))
+        if version > FORMAT_VERSION:
+            raise InputError(
+                f"{path} has format version {version}, and this release reads up to "
+                f"{FORMAT_VERSION}. Upgrade tpu-notebooks."
+            )
+        return {name: file.get_tensor(name) for name in list(file.keys())}
+
+
+def _read_bin(path: Path) -> dict[str, np.ndarray]:
+    try:
+        import torch
+    except ImportError:
+        raise InputError(
+            f"{path} is in PyTorch's own format. Install PyTorch (the `bin` extra) to read it, "
+            "or set MODEL to a copy that has model.safetensors."
+        ) from None
+    # weights_only keeps the file's pickled code from running.
+    state = torch.load(path, map_location="cpu", weights_only=True)
+    return {name: tensor.detach().float().numpy() for name, tensor in state.items()}

@@ -1,0 +1,120 @@
+"""Check a notebook's parameters before any slow work.
+
+papermill accepts any name and passes `false` or YAML's `5e-5` as strings. The type
+annotations of the parameter cell say which names exist and what they mean.
+"""
+
+import ast
+import difflib
+import math
+import os
+import typing
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from common.errors import InputError
+
+_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_KINDS = {bool: "True or False", int: "a whole number", float: "a number", str: "text"}
+
+
+def check(namespace: dict[str, Any]) -> None:
+    """Refuse unknown parameters, and convert the others to their annotated types.
+
+    Args:
+        namespace: The notebook's `globals()`, which is changed in place.
+    """
+    annotations = namespace.get("__annotations__", {})
+    declared = {name: kind for name, kind in annotations.items() if name.isupper()}
+    for name in _injected_names(namespace.get("In", [])):
+        if name not in declared:
+            raise InputError(
+                f"This notebook has no parameter {name}.{suggest(name, declared)} "
+                f"Its parameters are {', '.join(declared)}."
+            )
+    for name, kind in declared.items():
+        namespace[name] = convert(name, namespace[name], kind)
+
+
+def convert(name: str, value: Any, kind: Any) -> Any:
+    """Return `value` as `kind`: `bool`, `int`, `float`, `str` or a list of one of them.
+
+    Example:
+        >>> convert("LEARNING_RATE", "5e-5", float), convert("PRETRAINED", "false", bool)
+        (5e-05, False)
+    """
+    if typing.get_origin(kind) is list:
+        return [convert(name, item, typing.get_args(kind)[0]) for item in _as_list(value)]
+    try:
+        return _convert_one(value, kind)
+    except (KeyError, TypeError, ValueError):
+        raise InputError(f"{name} must be {_KINDS[kind]}, but it is {value!r}.") from None
+
+
+def one_of(name: str, value: str, choices: Sequence[str]) -> str:
+    """Return `value` in lower case if it is among `choices`."""
+    if (choice := value.strip().lower()) not in choices:
+        raise InputError(
+            f"{name}={value!r} is not one of {', '.join(choices)}.{suggest(value, choices)}"
+        )
+    return choice
+
+
+def at_least(minimum: float, **values: float) -> None:
+    """Refuse any of the named values that is below `minimum`."""
+    for name, value in values.items():
+        if value < minimum:
+            raise InputError(f"{name}={value} is too small. Set it to {minimum} or more.")
+
+
+def fraction(**values: float) -> None:
+    """Refuse any of the named values that is outside [0, 1)."""
+    for name, value in values.items():
+        if not 0 <= value < 1:
+            raise InputError(f"{name}={value} must be at least 0 and below 1.")
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """Return ` Did you mean …?` for the nearest of `known`, or nothing."""
+    spellings = {option.lower(): option for option in known}
+    nearest = difflib.get_close_matches(name.lower(), spellings, n=1)
+    return f" Did you mean {spellings[nearest[0]]}?" if nearest else ""
+
+
+def _injected_names(cells: Sequence[str]) -> list[str]:
+    """Return what papermill's own cell assigned, from IPython's record of the cells run."""
+    return [
+        node.id
+        for cell in cells
+        if cell.startswith("# Parameters\n")
+        for statement in ast.parse(cell).body
+        if isinstance(statement, ast.Assign)
+        for node in statement.targets
+        if isinstance(node, ast.Name)
+    ]
+
+
+def _as_list(value: Any) -> list[Any]:
+    if value is None or value == "":
+        return []
+    if isinstance(value, str) and value.startswith("["):
+        try:
+            return list(ast.literal_eval(value))
+        except (SyntaxError, ValueError):
+            return [value]  # A glob may start with a bracket too.
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _convert_one(value: Any, kind: type) -> Any:
+    if kind is bool:
+        return _BOOLEANS[str(value).strip().lower()]
+    if isinstance(value, bool):
+        raise TypeError
+    if kind is str:
+        if not isinstance(value, str | os.PathLike | int | float | None):
+            raise TypeError
+        return "" if value is None else str(value)
+    number = float(value)
+    if not math.isfinite(number) or (kind is int and not number.is_integer()):
+        raise ValueError
+    return kind(number)

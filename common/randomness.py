@@ -1,0 +1,70 @@
+"""Random numbers for dropout that are the same on every backend and device count.
+
+Each value is a hash of a key and of the value's position in the global batch. A model
+draws one key a step and hands derived keys to its blocks, which therefore hold no
+state: a block can be run twice, as rematerialisation does, with the same result.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+Tensor = Any
+_GOLDEN_RATIO = -1640531527  # 0x9E3779B9 as an int32.
+
+
+class KeySource(keras.layers.Layer):
+    """Gives a new key on each training call. Its counter is among the model's variables."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__(name="keys")
+        self.generator = keras.random.SeedGenerator(seed % 2**31)
+        self.built = True
+
+    def draw(self, training: bool) -> Tensor | None:
+        """Return an int32 scalar, or None outside training."""
+        if not training:
+            return None
+        state = ops.cast(self.generator.next(), "int32")
+        return _mix(_mix(state[0]) + state[1])
+
+
+def fold(key: Tensor | None, index: int) -> Tensor | None:
+    """Derive an independent key for the `index`-th use of `key`."""
+    return None if key is None else _mix(key + _constant((index + 1) * _GOLDEN_RATIO))
+
+
+def uniform(key: Tensor, shape: Sequence[Tensor | int]) -> Tensor:
+    """Return float32 values in [0, 1)."""
+    position = ops.arange(shape[0], dtype="int32")
+    for size in shape[1:]:
+        position = ops.expand_dims(position * size, -1) + ops.arange(size, dtype="int32")
+    bits = _mix(ops.bitwise_xor(position * _constant(_GOLDEN_RATIO), key))
+    return ops.cast(_shift(bits, 8), "float32") / 2**24
+
+
+def dropout(values: Tensor, rate: float, key: Tensor | None) -> Tensor:
+    """Zero a share `rate` of `values` and scale up the rest. No key means no dropout."""
+    if key is None or rate == 0:
+        return values
+    keep = uniform(key, ops.shape(values)) >= rate
+    return ops.where(keep, values / (1 - rate), ops.zeros_like(values))
+
+
+def _mix(bits: Tensor) -> Tensor:
+    """Apply MurmurHash3's finaliser, in int32 because TensorFlow lacks uint32 kernels."""
+    bits = ops.bitwise_xor(bits, _shift(bits, 16)) * _constant(0x85EBCA6B)
+    bits = ops.bitwise_xor(bits, _shift(bits, 13)) * _constant(0xC2B2AE35)
+    return ops.bitwise_xor(bits, _shift(bits, 16))
+
+
+def _shift(bits: Tensor, count: int) -> Tensor:
+    """Shift right without copying the sign."""
+    return ops.bitwise_and(ops.right_shift(bits, count), _constant(2 ** (32 - count) - 1))
+
+
+def _constant(value: int) -> np.ndarray:
+    return np.array(value % 2**32, np.uint32).view(np.int32)

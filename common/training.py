@@ -1,0 +1,73 @@
+"""Additions to Keras's optimizers and metrics for fine-tuning."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+
+Tensor = Any
+
+
+class BatchLoss(keras.metrics.Metric):
+    """The loss of the latest batch alone: Keras's own `loss` is a mean since `fit` began."""
+
+    def __init__(self) -> None:
+        super().__init__(name="batch_loss", dtype="float32")
+        self.latest = self.add_variable((), "zeros", name="latest")
+
+    def record(self, loss: Tensor) -> Tensor:
+        """Remember `loss`, and return it."""
+        self.update_state(loss)
+        return loss
+
+    def update_state(self, loss: Tensor) -> None:
+        """Replace the remembered loss."""
+        self.latest.assign(loss)
+
+    def result(self) -> Tensor:
+        """Return the remembered loss."""
+        return keras.ops.convert_to_tensor(self.latest)
+
+
+class AdamW(keras.optimizers.AdamW):
+    """Keras's AdamW, with a higher rate for chosen variables.
+
+    Biases and norm scales are not decayed.
+
+    Args:
+        fast_variables: Usually a new head, which has further to go than the rest.
+        fast_factor: What their learning rate is multiplied by.
+    """
+
+    def __init__(
+        self,
+        learning_rate: Any,
+        *,
+        fast_variables: Iterable[keras.Variable] = (),
+        fast_factor: float = 1.0,
+        **options: Any,
+    ) -> None:
+        super().__init__(learning_rate, **options)
+        self._fast_keys = {self._var_key(variable) for variable in fast_variables}
+        self._fast_factor = fast_factor
+        self.exclude_from_weight_decay(var_names=["bias", "gamma", "beta", "magnitude"])
+
+    def update_step(self, gradient: Tensor, variable: Any, learning_rate: Tensor) -> None:
+        """Update one variable."""
+        if self._var_key(variable) in self._fast_keys:
+            learning_rate = learning_rate * self._fast_factor
+        super().update_step(gradient, variable, learning_rate)
+
+
+def warmup_cosine(peak: float, steps: int, warmup_steps: int) -> Any:
+    """Return a schedule that climbs to `peak`, then falls to zero along a cosine.
+
+    The climb starts above zero, so that the first step is not wasted.
+    """
+    warmup_steps = min(warmup_steps, max(steps - 1, 0))
+    return keras.optimizers.schedules.CosineDecay(
+        initial_learning_rate=peak / (warmup_steps + 1),
+        decay_steps=max(steps - warmup_steps, 1),
+        warmup_target=peak if warmup_steps else None,
+        warmup_steps=warmup_steps,
+    )

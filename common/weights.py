@@ -1,0 +1,146 @@
+"""Move weights between PyTorch's names and Keras variables, losing none silently.
+
+An architecture lists its `Link`s once, and that list serves loading and saving.
+"""
+
+import fnmatch
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import keras
+import numpy as np
+import pandas as pd
+import safetensors.numpy
+
+from common import hub
+from common.errors import InputError
+
+
+@dataclass(frozen=True)
+class Link:
+    """One PyTorch tensor and the Keras variable that holds it.
+
+    Attributes:
+        axes: The transpose from PyTorch's layout to Keras's, if they differ.
+        std: The spread of a fresh value. None keeps the zeros or ones it was built with.
+    """
+
+    name: str
+    variable: keras.Variable
+    axes: tuple[int, ...] | None = None
+    std: float | None = None
+
+    @property
+    def torch_shape(self) -> tuple[int, ...]:
+        """The tensor's shape in a checkpoint."""
+        shape = tuple(self.variable.shape)
+        return tuple(shape[axis] for axis in np.argsort(self.axes)) if self.axes else shape
+
+    def to_keras(self, tensor: np.ndarray) -> np.ndarray:
+        """Return `tensor` in the variable's layout."""
+        return np.asarray(tensor.transpose(self.axes) if self.axes else tensor, np.float32)
+
+    def to_torch(self, value: np.ndarray) -> np.ndarray:
+        """Return a value or gradient of the variable in the checkpoint's layout."""
+        return np.ascontiguousarray(value.transpose(np.argsort(self.axes)) if self.axes else value)
+
+
+def dense(name: str, layer: keras.layers.Dense, std: float) -> list[Link]:
+    """Link a `torch.nn.Linear`, which stores its matrix as `(outputs, inputs)`."""
+    bias = [Link(f"{name}.bias", layer.bias)] if layer.use_bias else []
+    return [Link(f"{name}.weight", layer.kernel, (1, 0), std), *bias]
+
+
+def norm(name: str, layer: keras.layers.Layer) -> list[Link]:
+    """Link the scale and offset of a normalisation layer."""
+    return [Link(f"{name}.weight", layer.gamma), Link(f"{name}.bias", layer.beta)]
+
+
+def initialise(links: Sequence[Link], seed: int) -> None:
+    """Give the linked variables fresh values that depend only on `seed` and their names."""
+    for link in links:
+        if link.std is not None:
+            generator = np.random.default_rng([seed, zlib.crc32(link.name.encode())])
+            value = generator.standard_normal(link.variable.shape, np.float32)
+            link.variable.assign(value * np.float32(link.std))
+
+
+def load(
+    links: Sequence[Link],
+    tensors: Mapping[str, np.ndarray],
+    *,
+    source: str,
+    seed: int = 0,
+    may_be_new: Mapping[str, str] | None = None,
+    left_out: Mapping[str, str] | None = None,
+) -> None:
+    """Assign `tensors` to the linked variables, or list everything that prevents it.
+
+    Args:
+        source: The checkpoint's name, for messages.
+        may_be_new: Patterns of the names that may be absent, each with the reason.
+        left_out: Patterns of the names that have no variable on purpose, with reasons.
+    """
+    linked = {link.name for link in links}
+    new, missing = _excuse([name for name in linked if name not in tensors], may_be_new)
+    unused, unexpected = _excuse([name for name in tensors if name not in linked], left_out)
+    present = [link for link in links if link.name in tensors]
+    problems = [f"missing: {name}" for name in missing]
+    problems += [f"unexpected: {name}" for name in unexpected]
+    for link in present:
+        tensor = tensors[link.name]
+        if tensor.shape != link.torch_shape:
+            problems.append(f"misshapen: {link.name} is {tensor.shape}, not {link.torch_shape}")
+        elif not np.isfinite(tensor).all():
+            problems.append(f"not finite: {link.name}")
+    if problems:
+        raise InputError(
+            f"The weights of {source} do not match its config.json. Choose another MODEL, or "
+            "set PRETRAINED=False to use the config alone.\n  " + "\n  ".join(problems)
+        )
+
+    for link in present:
+        link.variable.assign(link.to_keras(tensors[link.name]))
+    initialise([link for link in links if link.name not in tensors], seed)
+    print(f"Loaded {len(present)} tensors from {source}.")
+    for action, groups in (("Newly initialised", new), ("Left out", unused)):
+        for reason, names in groups.items():
+            print(f"{action} ({reason}): {', '.join(names)}")
+
+
+def save(links: Sequence[Link], folder: Path) -> None:
+    """Write the linked variables to `folder/model.safetensors`."""
+    tensors = {link.name: link.to_torch(link.variable.numpy()) for link in links}
+    metadata = {"format": "pt", hub.FORMAT_KEY: str(hub.FORMAT_VERSION)}
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors", metadata)
+
+
+def table(links: Sequence[Link]) -> pd.DataFrame:
+    """Return the mapping, a row for each tensor."""
+    return pd.DataFrame(
+        {
+            "PyTorch name": link.name,
+            "PyTorch shape": link.torch_shape,
+            "Keras variable": link.variable.path,
+            "Keras shape": tuple(link.variable.shape),
+        }
+        for link in links
+    )
+
+
+def _excuse(
+    names: Sequence[str], reasons: Mapping[str, str] | None
+) -> tuple[dict[str, list[str]], list[str]]:
+    """Split `names` into those that a pattern excuses, by reason, and the rest."""
+    excused: dict[str, list[str]] = {}
+    rest = []
+    for name in sorted(names):
+        for pattern, reason in (reasons or {}).items():
+            if fnmatch.fnmatchcase(name, pattern):
+                excused.setdefault(reason, []).append(name)
+                break
+        else:
+            rest.append(name)
+    return excused, rest
