@@ -1,0 +1,101 @@
+"""Run the notebooks on real data, and compare their scores with the targets.
+
+    python benchmarks/quality.py [RUN ...]
+
+Results go to `outputs/quality/<run>`. The data is read from `$TPU_NOTEBOOKS_REAL_DATA`.
+"""
+
+import argparse
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import papermill
+
+ROOT = Path(__file__).parent.parent
+DATA = Path(os.environ.get("TPU_NOTEBOOKS_REAL_DATA", ROOT.parent / "shared" / "data")).absolute()
+RESULTS = ROOT / "outputs" / "quality"
+
+
+@dataclass(frozen=True)
+class Run:
+    """A training notebook, its parameters, and the range that each metric must fall in."""
+
+    notebook: str
+    parameters: Callable[[], dict[str, Any]]
+    targets: dict[str, tuple[float, float]]
+
+
+def execute(notebook: str, name: str, **parameters: Any) -> Path:
+    """Run one notebook into the results folder called `name`."""
+    folder = RESULTS / name
+    folder.mkdir(parents=True, exist_ok=True)
+    papermill.execute_notebook(
+        ROOT / "notebooks" / f"{notebook}.ipynb",
+        folder / "executed.ipynb",
+        {**parameters, "OUTPUT_DIR": str(folder)},
+        progress_bar=False,
+        stdout_file=sys.stdout,
+    )
+    return folder
+
+
+def speech(corpus: str, language: str, **parameters: Any) -> dict[str, Any]:
+    """Make a corpus's records, and return `parameters` with those as the data."""
+    records = execute(
+        "01_speech_records",
+        f"{corpus}_records",
+        TRAIN_TABLE=str(DATA / corpus / "train.csv"),
+        VALID_TABLE=str(DATA / corpus / "validation.csv"),
+        LANGUAGE=language,
+    )
+    return {"TRAIN_DATA": str(records), **parameters}
+
+
+RUNS = {
+    "speech_default": Run("02_wav2vec2_ctc", dict, {"cer": (0, 0.30)}),
+    "librispeech": Run(
+        "02_wav2vec2_ctc",
+        lambda: speech("en_librispeech", "en", STEPS=0, CPU_DEVICES=8),
+        {"wer": (0.0648, 0.0708)},
+    ),
+    "fsdd": Run(
+        "02_wav2vec2_ctc",
+        lambda: speech("en_fsdd", "en", STEPS=150, BATCH_SIZE=8, LEARNING_RATE=5e-5),
+        {"wer": (0, 0.25)},
+    ),
+    "openslr53": Run(
+        "02_wav2vec2_ctc",
+        lambda: speech("bn_openslr53", "bn", STEPS=150, BATCH_SIZE=4),
+        {"cer": (0, 0.50)},
+    ),
+}
+
+
+def main() -> int:
+    """Return 1 if any run misses a target."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs", nargs="*", help=f"any of {', '.join(RUNS)}; by default, all")
+    names = parser.parse_args().runs or list(RUNS)
+    if unknown := set(names) - set(RUNS):
+        parser.error(f"unknown run: {', '.join(sorted(unknown))}")
+    missed = False
+    for name in names:
+        run = RUNS[name]
+        parameters = run.parameters()
+        started = time.monotonic()
+        scores = json.loads((execute(run.notebook, name, **parameters) / "metrics.json").read_text())
+        met = all(low <= scores[metric] <= high for metric, (low, high) in run.targets.items())
+        missed |= not met
+        verdict = "met" if met else "MISSED"
+        print(f"== {name}: {verdict} {run.targets} in {time.monotonic() - started:.0f} s: {scores}")
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Speech records and wav2vec2 CTC fine-tuning."""

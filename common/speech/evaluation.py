@@ -1,0 +1,72 @@
+"""Transcribe every validation clip exactly once, and score the transcripts."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from common import batching, callbacks, compiled
+from common.errors import InputError
+from common.speech import audio, batches, ctc, metrics, wav2vec2
+from common.speech.vocabulary import Vocabulary
+
+# Attention's memory grows with the square of the length. Past this, cut the clip up.
+MAX_SECONDS = 120
+
+
+class Evaluator:
+    """Call it to score the model as it stands. No clip is too short, and none is cut.
+
+    Args:
+        clips: From `reader.index`.
+        num_buckets: How many lengths to compile for.
+    """
+
+    def __init__(
+        self,
+        model: wav2vec2.Wav2Vec2ForCTC,
+        tokens: Vocabulary,
+        clips: pd.DataFrame,
+        batch_size: int,
+        *,
+        num_buckets: int,
+        normalise: bool,
+    ) -> None:
+        longest = clips.iloc[clips["num_samples"].argmax()]
+        if (seconds := longest["num_samples"] / audio.SAMPLE_RATE) > MAX_SECONDS:
+            raise InputError(
+                f"Validation clip {longest['id']} in {longest['shard']} lasts {seconds:.0f} s, and "
+                f"the most is {MAX_SECONDS} s. Split it or EXCLUDE it when making VALID_DATA."
+            )
+        self._config, self._tokens, self._clips = model.config, tokens, clips
+        self._batch_size, self._normalise = batch_size, normalise
+        self._references = [tokens.clean(text) for text in clips["text"]]
+        self._buckets = batches.buckets(clips, num_buckets, model.config)
+        self._forward = compiled.function(model, model)
+
+    def __call__(self) -> callbacks.Evaluation:
+        """Decode greedily: the likeliest token of each frame."""
+        texts = [""] * len(self._clips)
+        for row, logits in self.logits():
+            labels = ctc.collapse(logits.argmax(axis=-1).tolist(), self._tokens.blank_id)
+            texts[row] = self._tokens.decode(labels)
+        predictions = pd.DataFrame(
+            {"id": self._clips["id"].tolist(), "reference": self._references, "prediction": texts}
+        )
+        return callbacks.Evaluation(metrics.score(self._references, texts), predictions)
+
+    def logits(self) -> Iterator[tuple[int, np.ndarray]]:
+        """Yield each clip's position and its `(frames, tokens)` logits, short clips first."""
+        plan = batching.one_pass(self._clips["num_samples"], self._buckets, self._batch_size)
+        dataset = batching.dataset(
+            lambda: plan,
+            lambda batch: batches.load_inputs(
+                self._clips, batch, self._batch_size, self._normalise
+            ),
+            batches.inputs_spec(self._batch_size),
+        )
+        for batch, inputs in zip(plan, dataset.as_numpy_iterator(), strict=True):
+            logits = self._forward(inputs)
+            frames = wav2vec2.num_frames(self._config, inputs["num_samples"])
+            for place, row in enumerate(batch.rows):
+                yield int(row), logits[place, : frames[place]]

@@ -1,0 +1,25 @@
+"""Word and character error rates."""
+
+from collections.abc import Sequence
+
+import jiwer
+import pandas as pd
+
+
+def score(references: Sequence[str], predictions: Sequence[str]) -> dict[str, float]:
+    """Return the errors of all clips over the length of all references, not a mean of rates.
+
+    `empty_share` tells a model that emits only blanks from one that is merely wrong.
+    """
+    return {
+        "examples": len(references),
+        "wer": float(jiwer.wer(list(references), list(predictions))),
+        "cer": float(jiwer.cer(list(references), list(predictions))),
+        "empty_share": sum(not text for text in predictions) / len(predictions),
+    }
+
+
+def worst(predictions: pd.DataFrame, count: int = 5) -> pd.DataFrame:
+    """Return the rows with the highest character error rates, with that rate added."""
+    rates = list(map(jiwer.cer, predictions["reference"], predictions["prediction"]))
+    return predictions.assign(cer=rates).nlargest(count, "cer")

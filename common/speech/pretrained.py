@@ -1,0 +1,185 @@
+"""Build wav2vec2 from a Hugging Face folder, and write it back as one."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from common import hub, parameters, weights
+from common.errors import InputError
+from common.speech import audio, head, mapping, vocabulary
+from common.speech.vocabulary import Vocabulary
+from common.speech.wav2vec2 import Wav2Vec2ForCTC
+
+# Below this share of the training text's letters, a vocabulary is for another language.
+MIN_COVERAGE = 0.98
+_COVERAGE_SAMPLE = 50_000
+_HEAD = ("lm_head.weight", "lm_head.bias")
+_DROPOUTS = ("hidden", "attention", "activation", "feat_proj", "final")
+_TINY = {
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "intermediate_size": 64,
+    "conv_dim": [16] * 7,
+    "num_conv_pos_embeddings": 16,
+    "num_conv_pos_embedding_groups": 2,
+}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """What a model's folder says about it, short of its weights.
+
+    Attributes:
+        folder: None if there are no weights to load.
+        normalises: Whether the model expects each clip at zero mean and unit variance.
+    """
+
+    name: str
+    folder: Path | None
+    config: Any
+    vocabulary: Vocabulary | None
+    normalises: bool = True
+
+
+def open_checkpoint(model: str, *, pretrained: bool = True) -> Checkpoint:
+    """Return the checkpoint of a hub name, a folder, or `tiny`.
+
+    Args:
+        pretrained: False reads the config alone.
+    """
+    if model == "tiny":
+        return Checkpoint(model, None, transformers.Wav2Vec2Config(**_TINY), None)
+    folder = hub.locate(model, with_weights=pretrained)
+    config = hub.read_config(folder, ["wav2vec2"])
+    if config.add_adapter or config.adapter_attn_dim:
+        raise InputError(f"{model} has adapter layers, which are not built. Choose another MODEL.")
+    if not pretrained:
+        return Checkpoint(model, None, config, None)
+    settings = _audio_settings(folder)
+    if (rate := settings.get("sampling_rate", audio.SAMPLE_RATE)) != audio.SAMPLE_RATE:
+        raise InputError(
+            f"{model} expects {rate} Hz, and records are 16 kHz. Choose another MODEL."
+        )
+    own = vocabulary.load(folder, config)
+    return Checkpoint(model, folder, config, own, settings.get("do_normalize", True))
+
+
+def choose_vocabulary(
+    checkpoint: Checkpoint, texts: Sequence[str], choice: str = "auto"
+) -> Vocabulary:
+    """Return the checkpoint's vocabulary if it suits `texts`, or else a new one, and say which.
+
+    Args:
+        texts: The training transcripts.
+        choice: `checkpoint` and `new` overrule `auto`.
+    """
+    choice = parameters.one_of("VOCABULARY", choice, ["auto", "checkpoint", "new"])
+    own, texts = checkpoint.vocabulary, list(texts)
+    if own is None:
+        if choice == "checkpoint":
+            raise InputError(f"{checkpoint.name} has no vocabulary. Set VOCABULARY='auto'.")
+        finding = f"{checkpoint.name} brings no vocabulary."
+    else:
+        coverage = own.coverage(texts[:: len(texts) // _COVERAGE_SAMPLE + 1])
+        finding = f"The vocabulary of {checkpoint.name} has {len(own)} tokens"
+        finding += f" and covers {coverage:.1%} of the training letters." if texts else "."
+        if choice == "checkpoint" or (choice == "auto" and coverage >= MIN_COVERAGE):
+            print(f"{finding} Keeping it.")
+            return own
+    if not texts:
+        raise InputError(f"{finding} Set TRAIN_DATA, so that one can be built from its text.")
+    new = vocabulary.build(texts)
+    print(f"{finding}\nBuilt a vocabulary of {len(new)} tokens from the training text.")
+    return new
+
+
+def build_model(
+    checkpoint: Checkpoint,
+    tokens: Vocabulary,
+    texts: Sequence[str] = (),
+    *,
+    dropout: float | None = None,
+    spec_augment: bool = False,
+    seed: int = 0,
+) -> Wav2Vec2ForCTC:
+    """Return the checkpoint's model, with a head for `tokens`.
+
+    Args:
+        texts: The training transcripts, whose character counts help to start a new head.
+        dropout: One rate for every dropout layer. None keeps the checkpoint's.
+        spec_augment: Whether to mask spans in training, at the config's rates.
+    """
+    config = copy.deepcopy(checkpoint.config)
+    config.vocab_size, config.pad_token_id = len(tokens), tokens.blank_id
+    for name, token in (("bos_token_id", "<s>"), ("eos_token_id", "</s>")):
+        setattr(config, name, tokens.tokens.index(token) if token in tokens.tokens else None)
+    config.apply_spec_augment = spec_augment
+    if spec_augment and not (config.mask_time_prob or config.mask_feature_prob):
+        config.mask_time_prob = transformers.Wav2Vec2Config().mask_time_prob
+    if dropout is not None:
+        parameters.fraction(DROPOUT=dropout)
+        config.update({f"{name}_dropout": dropout for name in _DROPOUTS})
+
+    model = Wav2Vec2ForCTC(config, seed)
+    if checkpoint.folder is None:
+        weights.initialise(mapping.links(model), seed)
+        print("All weights are random.")
+        return model
+    tensors = mapping.standard_names(hub.read_tensors(checkpoint.folder))
+    may_be_new = dict(mapping.MAY_BE_NEW)
+    old, name = checkpoint.vocabulary, checkpoint.name
+    old_shapes = [
+        (checkpoint.config.vocab_size, config.hidden_size),
+        (checkpoint.config.vocab_size,),
+    ]
+    declares_head = "Wav2Vec2ForCTC" in (checkpoint.config.architectures or [])
+    if not declares_head and not tensors.keys() & set(_HEAD):
+        may_be_new["lm_head.*"] = "the checkpoint has no CTC head"
+        print("A random head emits only blanks at first, often for over a thousand steps.")
+    elif (
+        tokens != old and [getattr(tensors.get(key), "shape", None) for key in _HEAD] == old_shapes
+    ):
+        if old is None:
+            print(f"Left out (no vocab.json says what its rows mean): {', '.join(_HEAD)}")
+            tensors = {key: tensor for key, tensor in tensors.items() if key not in _HEAD}
+            may_be_new["lm_head.*"] = "a new vocabulary"
+        else:
+            new_head = head.transfer(tensors[_HEAD[0]], tensors[_HEAD[1]], tokens, old, texts)
+            tensors.update(zip(_HEAD, new_head, strict=True))
+            print("The new head starts from the old one: each token copies its nearest letter.")
+    weights.load(
+        mapping.links(model),
+        tensors,
+        source=name,
+        seed=seed,
+        may_be_new=may_be_new,
+        left_out=mapping.LEFT_OUT,
+    )
+    return model
+
+
+def export(model: Wav2Vec2ForCTC, tokens: Vocabulary, normalises: bool, folder: Path) -> None:
+    """Write a folder that `Wav2Vec2ForCTC` and `Wav2Vec2Processor` load offline."""
+    hub.write_config(model.config, "Wav2Vec2ForCTC", folder)
+    weights.save(mapping.links(model), folder)
+    extractor = transformers.Wav2Vec2FeatureExtractor(
+        do_normalize=normalises,
+        # In transformers, the group-norm form does worse with a mask than without one.
+        return_attention_mask=model.config.feat_extract_norm == "layer",
+    )
+    processor = transformers.Wav2Vec2Processor(extractor, vocabulary.tokenizer(tokens, folder))
+    processor.save_pretrained(folder)
+    extractor.save_pretrained(folder)  # preprocessor_config.json, for transformers 4.
+
+
+def _audio_settings(folder: Path) -> dict[str, Any]:
+    if (path := folder / "preprocessor_config.json").is_file():
+        return hub.read_json(path)
+    if (path := folder / "processor_config.json").is_file():
+        return hub.read_json(path).get("feature_extractor", {})
+    return {}

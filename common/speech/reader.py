@@ -1,0 +1,156 @@
+"""List the clips in speech records, ours or the older public ones, and load their audio."""
+
+import io
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import soundfile
+
+from common import hub, paths, record_sets, records, tables
+from common.errors import InputError
+from common.speech import audio, vocabulary, writer
+
+_COLUMNS = ["id", "text", "speaker", "num_samples", "shard", "offset", "size", "crc32"]
+
+
+def index(
+    sources: paths.Sources,
+    split: str = "train",
+    *,
+    vocabularies: Sequence[str] = (),
+    parameter: str = "TRAIN_DATA",
+) -> pd.DataFrame:
+    """Return a row for each clip: `id`, `text`, `speaker`, `num_samples` and where it is stored.
+
+    Args:
+        split: What to take from a folder that holds a manifest.
+        vocabularies: For older records, which hold ids instead of text: the `vocab.json`,
+            model folder or hub name that made them. `DATA=VOCABULARY` applies to the
+            shards in DATA alone.
+    """
+    parts = []
+    for shard in record_sets.find(sources, writer.KIND, split, parameter):
+        if shard.suffix.lower() in tables.SUFFIXES:
+            raise InputError(
+                f"{shard} is a table, not records. Run 01_speech_records on it, and set "
+                f"{parameter} to the folder that it writes."
+            )
+        if records.index_path(shard).is_file():
+            parts.append(records.read_index(shard, writer.KIND, parameter))
+        else:
+            parts.append(_scan(shard, vocabularies, parameter))
+    clips = pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=_COLUMNS)
+    return clips[_COLUMNS].astype({"num_samples": int})
+
+
+def index_splits(
+    train_data: paths.Sources, valid_data: paths.Sources, vocabularies: Sequence[str] = ()
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Return the training and validation clips, and say if they overlap.
+
+    With no `valid_data`, validation is the `valid` split that lies beside `train_data`.
+    """
+    train = index(train_data, "train", vocabularies=vocabularies)
+    sources = paths.as_list(valid_data) or record_sets.beside(train_data, "valid", "TRAIN_DATA")
+    valid = index(sources, "valid", vocabularies=vocabularies, parameter="VALID_DATA")
+    if valid.empty:
+        raise InputError(
+            f"There are no validation clips in or beside {sources or train_data}. Set VALID_DATA, "
+            "or run 01_speech_records with a VALID_TABLE or a larger VALID_FRACTION."
+        )
+    identity = ["id", "text", "num_samples"]
+    if repeated := len(valid.merge(train[identity].drop_duplicates())):
+        print(f"{repeated} validation clips are also training clips, which flatters the scores.")
+    elif shared := (set(train["speaker"]) & set(valid["speaker"])) - {""}:
+        print(f"{len(shared)} speakers are in both splits. Expect worse scores on new voices.")
+    return train, valid
+
+
+def waveform(clip: Any) -> np.ndarray:
+    """Return the float32 samples of one row of `index`."""
+    # By key, since a pandas row has a `size` of its own.
+    place = (clip["shard"], clip["offset"], clip["size"], clip["crc32"])
+    return audio.decode(records.fetch(*place)["audio"])
+
+
+def _scan(shard: Path, vocabularies: Sequence[str], parameter: str) -> pd.DataFrame:
+    rows = []
+    tokens: Mapping[int, str] | None = None
+    for number, (features, place) in enumerate(records.scan(shard, parameter)):
+        if {"audio", "text", "format_version"} <= features.keys():
+            records.check_version(features["format_version"], shard)
+            summary = {name: features[name].decode() for name in ("id", "text", "speaker")}
+            rows.append({**summary, "num_samples": features["num_samples"], **place})
+        elif {"audio", "label"} <= features.keys():
+            tokens = tokens or _tokens_for(shard, vocabularies)
+            where = f"{shard}, record {number + 1},"
+            summary = {
+                "id": f"{shard.stem}-{number:05d}",
+                "text": _old_text(features["label"], tokens, where),
+                "speaker": "",
+            }
+            length = _old_length(features["audio"], where, parameter)
+            rows.append({**summary, "num_samples": length, **place})
+        else:
+            raise InputError(
+                f"{shard} does not hold speech records: its features are "
+                f"{', '.join(sorted(features))}. Check {parameter}."
+            )
+    return pd.DataFrame(rows)
+
+
+def _tokens_for(shard: Path, vocabularies: Sequence[str]) -> dict[int, str]:
+    parameter = "RECORD_VOCABULARY"
+    general, specific = [], []
+    for entry in vocabularies:
+        data, equals, source = entry.partition("=")
+        if not equals or Path(entry).exists():
+            general.append(entry)
+        elif any(
+            shard.resolve().is_relative_to(m.resolve()) for m in paths.matches(data, parameter)
+        ):
+            specific.append(source)
+    if len(named := specific or general) != 1:
+        raise InputError(
+            f"{shard} holds label ids, which mean nothing without the vocabulary that made them, "
+            f"and {parameter} names {len(named)} for it. Set {parameter} to that vocab.json or "
+            "its model. For several sets, list one DATA=VOCABULARY for each."
+        )
+    path = Path(named[0]).expanduser()
+    if not path.is_file():
+        path = hub.locate(named[0], with_weights=False, parameter=parameter) / "vocab.json"
+    return vocabulary.read_tokens(path, parameter)
+
+
+def _old_text(label: Any, tokens: Mapping[int, str], where: str) -> str:
+    try:
+        ids = [int(word) for word in label.split()]
+    except (AttributeError, ValueError):
+        raise InputError(f"{where} has a label that is not ids separated by spaces.") from None
+    # A tokenizer numbers its start and end tokens after the last entry of vocab.json.
+    if len(ids) >= 2 and {ids[0], ids[-1]} == {len(tokens), len(tokens) + 1}:
+        ids = ids[1:-1]
+    if unknown := [number for number in ids if number not in tokens]:
+        raise InputError(
+            f"{where} holds id {unknown[0]}, but its vocabulary has {len(tokens)} tokens. "
+            "Set RECORD_VOCABULARY to the one that made these records."
+        )
+    return " ".join("".join(vocabulary.as_text(tokens[number]) for number in ids).split())
+
+
+def _old_length(wav: bytes, where: str, parameter: str) -> int:
+    try:
+        info = soundfile.info(io.BytesIO(wav))
+    except soundfile.SoundFileError:
+        raise InputError(
+            f"{where} holds audio that is not a WAV file. Check {parameter}."
+        ) from None
+    if (info.samplerate, info.channels) != (audio.SAMPLE_RATE, 1):
+        raise InputError(
+            f"{where} holds {info.channels} channels at {info.samplerate} Hz, not 16 kHz mono. "
+            f"Make new records with 01_speech_records, and set {parameter} to them."
+        )
+    return info.frames

@@ -1,0 +1,18 @@
+"""The synthetic Bengali clips that the speech notebooks use by default."""
+
+from pathlib import Path
+
+from common import paths
+from common.speech import corpus, transcripts, writer
+
+TRAIN_TABLE = paths.samples("speech", "train.tsv")
+VALID_TABLE = paths.samples("speech", "dev.tsv")
+
+
+def write_records(folder: Path) -> Path:
+    """Do what `01_speech_records` does by default, into a new `folder`."""
+    clips = corpus.read(TRAIN_TABLE, VALID_TABLE)
+    clips["text"] = transcripts.normalise(clips["sentence"].tolist(), "bn").sentences
+    folder.mkdir()
+    writer.write(clips, folder, language="bn")
+    return folder

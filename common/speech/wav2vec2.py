@@ -1,0 +1,224 @@
+"""wav2vec2 with a CTC head, in both its forms.
+
+The base form has a group norm after its first convolution and norms after each
+sub-layer. The XLS-R form has a layer norm after every convolution and norms before.
+In both, padding never changes a clip's logits.
+"""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from common import compiled, layers, randomness, training
+from common.speech import ctc, spec_augment
+
+Tensor = Any
+# PyTorch's default, which transformers uses in the feature encoder whatever the config says.
+_CONVOLUTION_EPSILON = 1e-5
+
+
+def num_frames(config: Any, num_samples: Tensor) -> Tensor:
+    """Return how many frames the model makes of `num_samples`: numbers, arrays or tensors."""
+    for kernel, stride in zip(config.conv_kernel, config.conv_stride, strict=True):
+        num_samples = (num_samples - kernel) // stride + 1
+    return (num_samples + abs(num_samples)) // 2  # max(…, 0), for every kind of argument.
+
+
+def min_samples(config: Any) -> int:
+    """Return the samples that one frame spans: 400 in the published models."""
+    span = 1
+    for kernel, stride in zip(config.conv_kernel[::-1], config.conv_stride[::-1], strict=True):
+        span = (span - 1) * stride + kernel
+    return span
+
+
+class MaskedInstanceNorm(keras.layers.Layer):
+    """A group norm with one channel a group, whose statistics ignore padding."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__(name="norm")
+        self.gamma = self.add_weight((channels,), "ones", name="gamma", autocast=False)
+        self.beta = self.add_weight((channels,), "zeros", name="beta", autocast=False)
+        self.built = True
+
+    def call(self, hidden: Tensor, lengths: Tensor) -> Tensor:
+        """Normalise `(batch, time, channels)` over each row's first `lengths` steps."""
+        real = ops.cast(layers.length_mask(lengths, ops.shape(hidden)[1]), "float32")[..., None]
+        count = ops.maximum(ops.sum(real, axis=1, keepdims=True), 1.0)
+        values = ops.cast(hidden, "float32")
+        centred = (values - ops.sum(values * real, axis=1, keepdims=True) / count) * real
+        variance = ops.sum(ops.square(centred), axis=1, keepdims=True) / count
+        scale = ops.rsqrt(variance + _CONVOLUTION_EPSILON) * self.gamma
+        return ops.cast(centred * scale + self.beta, hidden.dtype)
+
+
+class FeatureEncoder(keras.layers.Layer):
+    """Strided convolutions that turn samples into one vector every 20 ms."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(name="feature_encoder")
+        self.activation = layers.activation(config.feat_extract_activation)
+        self.convolutions: list[keras.layers.Conv1D] = []
+        self.norms: list[keras.layers.Layer] = []
+        shapes = zip(config.conv_dim, config.conv_kernel, config.conv_stride, strict=True)
+        for index, (channels, kernel, stride) in enumerate(shapes):
+            with keras.name_scope(f"features_{index}"):
+                convolution = keras.layers.Conv1D(
+                    channels,
+                    kernel,
+                    strides=stride,
+                    use_bias=config.conv_bias,
+                    kernel_initializer="zeros",
+                    name="convolution",
+                )
+                convolution.build((None, None, config.conv_dim[index - 1] if index else 1))
+                self.convolutions.append(convolution)
+                if config.feat_extract_norm == "layer":
+                    self.norms.append(layers.layer_norm(channels, _CONVOLUTION_EPSILON, "norm"))
+                elif index == 0:
+                    self.norms.append(MaskedInstanceNorm(channels))
+        self.built = True
+
+    def call(self, audio: Tensor, num_samples: Tensor) -> Tensor:
+        """Map `(batch, samples)` to `(batch, frames, channels)`."""
+        hidden = audio[..., None]
+        for index, convolution in enumerate(self.convolutions):
+            hidden = convolution(hidden)
+            norm = self.norms[index] if index < len(self.norms) else None
+            if isinstance(norm, MaskedInstanceNorm):
+                kernel, stride = convolution.kernel_size[0], convolution.strides[0]
+                hidden = norm(hidden, (num_samples - kernel) // stride + 1)
+            elif norm is not None:
+                hidden = norm(hidden)
+            hidden = self.activation(hidden)
+        return hidden
+
+
+class PositionalConvolution(keras.layers.Layer):
+    """A wide grouped convolution that tells each frame about its neighbours."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(name="positions")
+        width, self.size = config.hidden_size, config.num_conv_pos_embeddings
+        self.groups = config.num_conv_pos_embedding_groups
+        self.activation = layers.activation(config.feat_extract_activation)
+        # Weight norm: the kernel is trained as a direction and a magnitude.
+        shape = (self.size, width // self.groups, width)
+        self.direction = self.add_weight(shape, "ones", name="direction", autocast=False)
+        self.magnitude = self.add_weight(
+            (self.size, 1, 1), "ones", name="magnitude", autocast=False
+        )
+        self.bias = self.add_weight((width,), "zeros", name="bias")
+        self.built = True
+
+    def call(self, hidden: Tensor) -> Tensor:
+        """Map `(batch, frames, width)` to the same shape."""
+        scale = ops.rsqrt(ops.sum(ops.square(self.direction), axis=(1, 2), keepdims=True))
+        kernel = ops.cast(self.direction * (scale * self.magnitude), hidden.dtype)
+        padded = ops.pad(hidden, [(0, 0), (self.size // 2, (self.size - 1) // 2), (0, 0)])
+        if compiled.on_cpu():
+            # XLA's CPU gradient of a grouped convolution is ten times slower than this.
+            parts = zip(
+                ops.split(padded, self.groups, -1), ops.split(kernel, self.groups, -1), strict=True
+            )
+            mixed = ops.concatenate([ops.conv(part, weights) for part, weights in parts], -1)
+        else:
+            mixed = ops.conv(padded, kernel)
+        return self.activation(mixed + self.bias)
+
+
+class Wav2Vec2ForCTC(keras.Model):
+    """Scores every token of the vocabulary, every 20 ms.
+
+    Inputs are a dict of `audio`, float32 `(batch, samples)`, and `num_samples`, int32
+    `(batch,)`. The output is float32 logits `(batch, frames, tokens)`. Targets are a dict
+    of `labels`, int32 `(batch, length)`, and `num_labels`, int32 `(batch,)`.
+
+    Args:
+        config: A `transformers.Wav2Vec2Config`. Its `pad_token_id` is the CTC blank.
+        seed: Seeds dropout and SpecAugment.
+    """
+
+    def __init__(self, config: Any, seed: int = 0) -> None:
+        super().__init__(name="wav2vec2")
+        self.config = config
+        width, epsilon = config.hidden_size, config.layer_norm_eps
+        self.feature_encoder = FeatureEncoder(config)
+        self.feature_norm = layers.layer_norm(config.conv_dim[-1], epsilon, "feature_norm")
+        self.projection = layers.dense(config.conv_dim[-1], width, "projection")
+        self.mask_embedding = None
+        if config.mask_time_prob > 0 or config.mask_feature_prob > 0:
+            self.mask_embedding = self.add_weight(
+                (width,),
+                "zeros",
+                name="mask_embedding",
+                trainable=bool(config.apply_spec_augment and config.mask_time_prob > 0),
+            )
+        self.positions = PositionalConvolution(config)
+        self.encoder_norm = layers.layer_norm(width, epsilon, "encoder_norm")
+        self.blocks = [
+            layers.EncoderBlock(
+                width=width,
+                heads=config.num_attention_heads,
+                inner_width=config.intermediate_size,
+                activation_name=config.hidden_act,
+                epsilon=epsilon,
+                pre_norm=config.do_stable_layer_norm,
+                hidden_dropout=config.hidden_dropout,
+                attention_dropout=config.attention_dropout,
+                activation_dropout=config.activation_dropout,
+                name=f"block_{index}",
+            )
+            for index in range(config.num_hidden_layers)
+        ]
+        self.head = layers.dense(width, config.vocab_size, "head", dtype="float32")
+        self.keys = randomness.KeySource(seed)
+        self.batch_loss = training.BatchLoss()
+        self.built = True
+
+    def call(self, inputs: dict[str, Tensor], training: bool = False) -> Tensor:
+        """Return the logits."""
+        config, key = self.config, self.keys.draw(training)
+        features = self.feature_encoder(inputs["audio"], inputs["num_samples"])
+        frames = num_frames(config, inputs["num_samples"])
+        real = layers.length_mask(frames, ops.shape(features)[1])
+
+        hidden = self.projection(self.feature_norm(features))
+        hidden = randomness.dropout(hidden, config.feat_proj_dropout, randomness.fold(key, 0))
+        if training and config.apply_spec_augment:
+            hidden = spec_augment.apply(
+                hidden, frames, self.mask_embedding, config, randomness.fold(key, 1)
+            )
+        # Zeros are what the positional convolution would see past the end of a lone clip.
+        hidden = ops.where(real[..., None], hidden, ops.zeros_like(hidden))
+        hidden = hidden + self.positions(hidden)
+        if not config.do_stable_layer_norm:
+            hidden = self.encoder_norm(hidden)
+        hidden = randomness.dropout(hidden, config.hidden_dropout, randomness.fold(key, 2))
+
+        bias = layers.attention_bias(real[:, None, None, :])
+        for index, block in enumerate(self.blocks):
+            hidden = block(hidden, bias, key=randomness.fold(key, 4 + index))
+        if config.do_stable_layer_norm:
+            hidden = self.encoder_norm(hidden)
+        return self.head(randomness.dropout(hidden, config.final_dropout, randomness.fold(key, 3)))
+
+    def compute_loss(
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Tensor = None,
+        sample_weight: Tensor = None,
+        training: bool = True,
+    ) -> Tensor:
+        """Return the CTC loss per label, summed with weights that add up to 1 over the batch."""
+        losses = ctc.loss(
+            y_pred,
+            num_frames(self.config, x["num_samples"]),
+            y["labels"],
+            y["num_labels"],
+            blank_id=self.config.pad_token_id,
+        )
+        per_label = losses / ops.cast(ops.maximum(y["num_labels"], 1), "float32")
+        return self.batch_loss.record(ops.sum(per_label * sample_weight))
