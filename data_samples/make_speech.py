@@ -21,7 +21,37 @@ TRAIN_VOICES = ["m1", "m2", "m3", "m7", "f1", "f2", "f4"]
 DEV_VOICES = ["m4", "f3"]
 NUM_DEV = 24
 
+# A few words in many combinations, so that minutes of training are enough to learn them.
+SUBJECTS = [("আমি", "আমরা"), ("তুমি", "তোমরা"), ("সে", "তারা")]
+TIMES = ["আজ", "রোজ", "সকালে", "রাতে", "এখন"]
+PREDICATES = [  # In the first, second and third person.
+    ("ভাত খাই", "ভাত খাও", "ভাত খায়"),
+    ("বই পড়ি", "বই পড়ো", "বই পড়ে"),
+    ("গান শুনি", "গান শোনো", "গান শোনে"),
+    ("মাঠে খেলি", "মাঠে খেলো", "মাঠে খেলে"),
+    ("বাজারে যাই", "বাজারে যাও", "বাজারে যায়"),
+    ("চিঠি লিখি", "চিঠি লেখো", "চিঠি লেখে"),
+    ("মাছ ধরি", "মাছ ধরো", "মাছ ধরে"),
+    ("নদী দেখি", "নদী দেখো", "নদী দেখে"),
+    ("কাজ করি", "কাজ করো", "কাজ করে"),
+    ("জল আনি", "জল আনো", "জল আনে"),
+]
+NUM_COMBINATIONS = 200
+
 Row = list[str | int]
+
+
+def all_sentences(generator: random.Random) -> list[str]:
+    """Return the free-standing sentences, followed by distinct combinations."""
+    combinations = [
+        f"{subject} {time} {predicate[person]}।"
+        for person, subjects in enumerate(SUBJECTS)
+        for subject in subjects
+        for time in TIMES
+        for predicate in PREDICATES
+    ]
+    free = (HERE / "speech_sentences.txt").read_text(encoding="utf-8").splitlines()
+    return free + generator.sample(combinations, NUM_COMBINATIONS)
 
 
 def speak(sentence: str, voice: str, generator: random.Random) -> np.ndarray:
@@ -71,7 +101,7 @@ def main() -> None:
     """Write `clips/`, `train.tsv` and `dev.tsv`, which share no sentence and no voice."""
     (FOLDER / "clips").mkdir(parents=True, exist_ok=True)
     generator = random.Random(0)
-    sentences = (HERE / "speech_sentences.txt").read_text(encoding="utf-8").splitlines()
+    sentences = all_sentences(generator)
     tables: dict[str, list[Row]] = {"train": [], "dev": []}
     for number, sentence in enumerate(sentences):
         split = "dev" if number >= len(sentences) - NUM_DEV else "train"
