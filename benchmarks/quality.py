@@ -89,7 +89,9 @@ def main() -> int:
         run = RUNS[name]
         parameters = run.parameters()
         started = time.monotonic()
-        scores = json.loads((execute(run.notebook, name, **parameters) / "metrics.json").read_text())
+        scores = json.loads(
+            (execute(run.notebook, name, **parameters) / "metrics.json").read_text()
+        )
         met = all(low <= scores[metric] <= high for metric, (low, high) in run.targets.items())
         missed |= not met
         verdict = "met" if met else "MISSED"

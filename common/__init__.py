@@ -5,7 +5,11 @@ the modules that use Keras, because Keras fixes its backend on import.
 """
 
 import os
+import warnings
 
 # TensorFlow and transformers greet every import with advice that does not apply here.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # Unused under XLA, and loud when on.
 os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+# The hub's client asks for notebook widgets, which none of our progress bars need.
+warnings.filterwarnings("ignore", message="IProgress not found")

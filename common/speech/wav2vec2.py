@@ -5,6 +5,7 @@ sub-layer. The XLS-R form has a layer norm after every convolution and norms bef
 In both, padding never changes a clip's logits.
 """
 
+import math
 from typing import Any
 
 import keras
@@ -116,16 +117,36 @@ class PositionalConvolution(keras.layers.Layer):
         """Map `(batch, frames, width)` to the same shape."""
         scale = ops.rsqrt(ops.sum(ops.square(self.direction), axis=(1, 2), keepdims=True))
         kernel = ops.cast(self.direction * (scale * self.magnitude), hidden.dtype)
-        padded = ops.pad(hidden, [(0, 0), (self.size // 2, (self.size - 1) // 2), (0, 0)])
         if compiled.on_cpu():
-            # XLA's CPU gradient of a grouped convolution is ten times slower than this.
-            parts = zip(
-                ops.split(padded, self.groups, -1), ops.split(kernel, self.groups, -1), strict=True
-            )
-            mixed = ops.concatenate([ops.conv(part, weights) for part, weights in parts], -1)
+            mixed = self._as_one_product(hidden, kernel)
         else:
-            mixed = ops.conv(padded, kernel)
+            mixed = ops.conv(_pad_time(hidden, self.size // 2, (self.size - 1) // 2), kernel)
         return self.activation(mixed + self.bias)
+
+    def _as_one_product(self, hidden: Tensor, kernel: Tensor) -> Tensor:
+        """Convolve through a matrix product: XLA's CPU gradient of `conv` takes seconds.
+
+        The kernel is cut into pieces of `taps` frames. Every piece meets every window of
+        that many frames, and the pieces' results are shifted into place and added.
+        """
+        batch, frames, width = ops.shape(hidden)
+        taps, channels = math.gcd(self.size, 16), width // self.groups
+        padded = ops.reshape(
+            _pad_time(hidden, taps - 1, taps - 1), (batch, -1, self.groups, channels)
+        )
+        windows = ops.stack([padded[:, at : at + frames + taps - 1] for at in range(taps)], axis=3)
+        pieces = ops.reshape(kernel, (-1, taps, channels, self.groups, channels))
+        products = ops.einsum("bfgti,ptigo->pbfgo", windows, pieces)
+        total = 0
+        for piece, product in enumerate(ops.unstack(products)):
+            flat = _pad_time(ops.reshape(product, (batch, -1, width)), self.size // 2, self.size)
+            start = (piece + 1) * taps - 1
+            total = total + flat[:, start : start + frames]
+        return total
+
+
+def _pad_time(hidden: Tensor, before: int, after: int) -> Tensor:
+    return ops.pad(hidden, [(0, 0), (before, after), (0, 0)])
 
 
 class Wav2Vec2ForCTC(keras.Model):
