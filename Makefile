@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+TORCH := torch==2.13.0
+PAPERMILL := $(BIN)/papermill --log-output --no-progress-bar
+
+.PHONY: demo test lint notebooks quality
+
+demo: .venv/.installed  ## Make speech records from the samples, and fine-tune on them.
+	mkdir -p outputs
+	$(PAPERMILL) notebooks/01_speech_records.ipynb outputs/01_speech_records.ipynb
+	$(PAPERMILL) notebooks/02_wav2vec2_ctc.ipynb outputs/02_wav2vec2_ctc.ipynb \
+		-p TRAIN_DATA outputs/01_speech_records
+
+test: lint  ## Every check. The model tests run a second time, on TensorFlow.
+	$(BIN)/pytest -q
+	$(BIN)/pytest -q --backend tensorflow -m both_backends
+
+lint: .venv/.test-tools
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+notebooks: .venv/.installed  ## Refresh the committed outputs from the default runs.
+	$(BIN)/python scripts/refresh_notebooks.py $(ONLY)
+
+quality: .venv/.installed  ## Train on real data, and compare the scores with the targets.
+	$(BIN)/python benchmarks/quality.py $(ONLY)
+
+.venv/.installed: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r requirements.txt
+	touch $@
+
+# PyTorch is the tests' independent reference. Its +cpu build is used wherever pip can
+# see one; on macOS and Windows the plain build is the CPU build.
+.venv/.test-tools: .venv/.installed
+	$(BIN)/pip install --quiet "$(TORCH)+cpu" 2>/dev/null || $(BIN)/pip install --quiet "$(TORCH)"
+	$(BIN)/pip install --quiet -e ".[cpu,test]"
+	touch $@

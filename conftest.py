@@ -1,0 +1,24 @@
+"""Start the runtime before any test or doctest imports Keras."""
+
+import hypothesis
+import matplotlib
+import pytest
+
+from common import runtime
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--backend", default="jax", choices=["jax", "tensorflow"])
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    matplotlib.use("Agg")
+    hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    hypothesis.settings.load_profile("seeded")
+
+    backend = config.getoption("--backend")
+    runtime.setup(backend=backend, accelerator="cpu", cpu_devices=8 if backend == "jax" else 1)
+    import keras
+
+    # Tests use one device, unless they ask for the others with `support.devices`.
+    keras.distribution.set_distribution(None)

@@ -1,0 +1,51 @@
+"""Run the notebooks with their defaults, and store the outputs in them.
+
+python scripts/refresh_notebooks.py [NUMBER ...]
+"""
+
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import nbformat
+import papermill
+
+NOTEBOOKS = Path(__file__).absolute().parent.parent / "notebooks"
+
+
+def tidy(notebook: Any) -> None:
+    """Drop what differs from run to run, and leave only the last state of progress bars."""
+    notebook.metadata = {name: notebook.metadata[name] for name in ("kernelspec", "language_info")}
+    for cell in notebook.cells:
+        cell.metadata = {"tags": cell.metadata["tags"]} if cell.metadata.get("tags") else {}
+        merged: list[Any] = []
+        for output in cell.get("outputs", []):
+            if output.get("name") == "stderr":
+                print(f"A cell wrote to stderr, which the tests refuse:\n{output.text}")
+            if merged and output.get("name") == merged[-1].get("name") == "stdout":
+                merged[-1].text += output.text
+            else:
+                merged.append(output)
+        for output in merged:
+            if "text" in output:
+                output.text = "\n".join(s.rpartition("\r")[2] for s in output.text.split("\n"))
+        if merged:
+            cell.outputs = merged
+
+
+def main() -> None:
+    """Refresh the notebooks whose names start with an argument, or all of them."""
+    for path in sorted(NOTEBOOKS.glob("*.ipynb")):
+        if path.name.startswith(tuple(sys.argv[1:]) or ""):
+            started = time.monotonic()
+            with tempfile.TemporaryDirectory() as scratch:
+                notebook = papermill.execute_notebook(path, None, cwd=scratch, progress_bar=False)
+            tidy(notebook)
+            nbformat.write(notebook, path)
+            print(f"{path.name}: {time.monotonic() - started:.0f} s")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,21 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from common.speech import samples
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    default = Path(__file__).absolute().parents[2] / "shared" / "data"
+    folder = Path(os.environ.get("TPU_NOTEBOOKS_REAL_DATA", default)).absolute()
+    if not folder.is_dir():
+        stop = pytest.fail if os.environ.get("TPU_NOTEBOOKS_REQUIRE_REAL_DATA") else pytest.skip
+        stop(f"No real data at {folder}. Set TPU_NOTEBOOKS_REAL_DATA.")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def speech_records(tmp_path_factory):
+    return samples.write_records(tmp_path_factory.mktemp("speech") / "records")

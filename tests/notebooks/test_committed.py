@@ -1,0 +1,44 @@
+"""Checks on the notebooks as they are committed."""
+
+import ast
+import shutil
+import subprocess
+import sys
+
+import nbformat
+import papermill
+import pytest
+
+from tests import support
+
+NOTEBOOKS = sorted((support.ROOT / "notebooks").glob("*.ipynb"))
+pytestmark = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+
+
+def test_papermill_reads_every_parameter_and_its_comment(path):
+    cells = nbformat.read(path, 4).cells
+    (cell,) = [cell for cell in cells if "parameters" in cell.metadata.get("tags", [])]
+    declared = {
+        node.target.id: ast.literal_eval(node.value) for node in ast.parse(cell.source).body
+    }
+    found = papermill.inspect_notebook(path)
+    assert {name: ast.literal_eval(each["default"]) for name, each in found.items()} == declared
+    assert all(each["help"] for each in found.values())
+
+
+def test_outputs_are_present_and_clean(path):
+    code = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
+    assert [cell.execution_count for cell in code] == list(range(1, len(code) + 1))
+    for output in (output for cell in code for output in cell.outputs):
+        text = output.get("text") or output.get("data", {}).get("text/plain", "")
+        assert output.output_type != "error"
+        assert output.get("name") != "stderr"
+        assert not any(mark in text for mark in ("\r", "Warning", "/tmp/", "site-packages"))
+
+
+def test_deterministic_cells_give_their_committed_outputs(path, tmp_path):
+    assert "nbval-check-output" in path.read_text()
+    shutil.copy(path, tmp_path)
+    command = [sys.executable, "-m", "pytest", "--nbval-lax", "--nbval-current-env", path.name]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout

@@ -1,0 +1,111 @@
+"""Notebooks 00 to 02, executed by papermill."""
+
+import jiwer
+import numpy as np
+import papermill
+import pytest
+import transformers
+
+from common.speech import reader
+from tests import support
+from tests.speech import helpers
+from tests.support import NotebookRun
+
+
+@pytest.mark.parametrize(("backend", "devices"), [("jax", 8), ("tensorflow", 1)])
+def test_setup(tmp_path, backend, devices):
+    run = NotebookRun("00", tmp_path, BACKEND=backend)
+    found = run.json("runtime.json")
+    assert (found["backend"], found["num_devices"]) == (backend, devices)
+    assert "Keras:   0.1641\nBy hand: 0.1641" in run.printed
+    assert "20 compilations" in run.printed
+    assert "]: 3 compilations" in run.printed
+
+
+@pytest.mark.parametrize(
+    ("parameters", "message"),
+    [
+        ({"EPOCS": 1}, "no parameter EPOCS"),
+        ({"STEPS": "many"}, "STEPS must be a whole number"),
+        ({"ACCELERATOR": "tpu", "TRAIN_DATA": "absent"}, "this machine has no TPU"),
+    ],
+)
+def test_mistakes_stop_the_run_at_once(tmp_path, parameters, message):
+    with pytest.raises(papermill.PapermillExecutionError, match=message):
+        NotebookRun("02", tmp_path, **parameters)
+    assert not list(tmp_path.iterdir())
+
+
+def test_records_from_the_samples(tmp_path):
+    run = NotebookRun("01", tmp_path)
+    manifest = run.json("manifest.json")
+    counts = {name: split["examples"] for name, split in manifest["splits"].items()}
+    assert manifest["format_version"] == 1
+    assert counts == {"train": 205, "unverified": 14, "valid": 24}
+    assert run.csv("rejected.csv")["reason"].nunique() == 5
+    assert "248 rows in = 243 records + 5 rejections" in run.printed
+    assert run.pictures == 2
+
+
+def test_common_voice_keeps_its_quotes(tmp_path, real_data):
+    table = real_data / "common_voice/en/validated.tsv"
+    run = NotebookRun("01", tmp_path, TRAIN_TABLE=str(table), LANGUAGE="en")
+    texts = reader.index([run.output / name for name in ("train", "unverified", "valid")])["text"]
+    assert len(texts) == 40
+    assert 'These feasts were of two kinds, "public" and "private".' in set(texts)
+
+
+def test_training_without_pytorch_is_the_same_on_both_backends(tmp_path, monkeypatch):
+    helpers.save_reference(model := tmp_path / "a=b")
+    # Python runs this at start-up, and None makes the import fail as if it were not installed.
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['torch'] = None")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    shared = {"MODEL": str(model), "STEPS": 6, "LEARNING_RATE": "5e-4", "SPEC_AUGMENT": "true"}
+    jax = NotebookRun("02", tmp_path / "jax", CPU_DEVICES=8, **shared)
+    tensorflow = NotebookRun("02", tmp_path / "tf", BACKEND="tensorflow", **shared)
+
+    history = jax.csv("history.csv")
+    assert history["step"].tolist() == list(range(7))
+    assert history["learning_rate"].max() == pytest.approx(5e-4)
+    np.testing.assert_allclose(tensorflow.csv("history.csv")["loss"], history["loss"], rtol=1e-4)
+    scores, predictions = jax.json("metrics.json"), jax.csv("predictions.csv", na_filter=False)
+    assert list(predictions) == ["id", "reference", "prediction"]
+    assert scores["examples"] == predictions["id"].nunique() == 24
+    pairs = predictions["reference"].tolist(), predictions["prediction"].tolist()
+    assert (scores["wer"], scores["cer"]) == (jiwer.wer(*pairs), jiwer.cer(*pairs))
+    assert "'too short for its transcript': 1" in jax.printed
+    assert jax.pictures == 3
+    support.load_strictly(transformers.Wav2Vec2ForCTC, jax.output / "model")
+
+
+def test_a_random_model_learns_in_bfloat16_on_the_plateau_schedule(tmp_path, speech_records):
+    run = NotebookRun(
+        "02",
+        tmp_path,
+        TRAIN_DATA=[str(speech_records / "train/*.tfrecord"), str(speech_records / "unverified")],
+        MODEL="tiny",
+        PRETRAINED="false",
+        PRECISION="bfloat16",
+        SCHEDULE="plateau",
+        FREEZE_FEATURE_ENCODER=False,
+        LEARNING_RATE=2e-3,
+        STEPS=20,
+        NUM_BUCKETS=1,
+    )
+    loss = run.csv("history.csv")["loss"].dropna()
+    assert loss.iloc[-1] < loss.iloc[0] / 2
+    assert "Training: 219 clips" in run.printed
+    assert "empty_share 1.0000" in run.printed
+
+
+def test_librispeech_wer_in_padded_batches_on_8_devices(tmp_path, real_data):
+    table = real_data / "en_librispeech/validation.csv"
+    helpers.write_records(tmp_path / "records", (), table)
+    run = NotebookRun("02", tmp_path, VALID_DATA="records/valid", STEPS=0, CPU_DEVICES=8)
+    assert run.json("metrics.json")["wer"] == pytest.approx(0.0678, abs=0.003)
+    assert run.json("metrics.json")["examples"] == 20
+
+    transcribe = transformers.pipeline("automatic-speech-recognition", str(run.output / "model"))
+    first = reader.index(tmp_path / "records", "valid").iloc[0]
+    expected = run.csv("predictions.csv").set_index("id")["prediction"][first["id"]]
+    assert transcribe(reader.waveform(first))["text"] == expected

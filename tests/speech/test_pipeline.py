@@ -1,0 +1,90 @@
+import numpy as np
+import pandas as pd
+import pytest
+import soundfile
+import transformers
+
+from common import training
+from common.errors import InputError
+from common.speech import batches, evaluation, reader, vocabulary
+from tests import support
+from tests.speech import helpers
+
+
+def test_clips_that_cannot_be_learned_are_counted():
+    cases = [
+        (720, "aa", "too short for its transcript"),
+        (720, "ab", "usable"),
+        (399, "a", "too short for its transcript"),
+        (400, "a", "usable"),
+        (16_000, "a", "usable"),
+        (16_001, "a", "too long"),
+        (720, "?", "no character in the vocabulary"),
+    ]
+    clips = pd.DataFrame(cases, columns=["num_samples", "text", "expected"])
+    screened = batches.screen(clips, vocabulary.build(["ab"]), transformers.Wav2Vec2Config(), 1.0)
+    assert screened["verdict"].tolist() == clips["expected"].tolist()
+    with pytest.raises(InputError, match=r"'too long': 1.*MAX_SECONDS"):
+        batches.usable(screened[5:], steps=1)
+
+
+def evaluator(model, tokens, clips, batch_size):
+    return evaluation.Evaluator(model, tokens, clips, batch_size, num_buckets=2, normalise=True)
+
+
+def test_19_clips_on_8_devices_come_back_once_each_in_order(tmp_path):
+    reference = helpers.save_reference(tmp_path)
+    generator = np.random.default_rng(0)
+    lengths = [399, 400, *generator.integers(1000, 9000, 17)]
+    for number, length in enumerate(lengths):
+        soundfile.write(tmp_path / f"{number}.wav", generator.uniform(0.1, 0.9, length), 16_000)
+    (tmp_path / "t.csv").write_text("id,sentence\n" + "".join(f"{n},A b!\n" for n in range(19)))
+    helpers.write_records(tmp_path / "records", tmp_path / "t.csv")
+    clips = reader.index(tmp_path / "records")
+
+    with support.devices(8):
+        model, tokens = helpers.load(tmp_path)
+        result = evaluator(model, tokens, clips, 8)()
+    tokenizer = transformers.Wav2Vec2CTCTokenizer.from_pretrained(tmp_path)
+    expected = [""]
+    for clip in clips[1:].to_dict("records"):
+        inputs = transformers.Wav2Vec2FeatureExtractor()(
+            reader.waveform(clip), sampling_rate=16_000, return_tensors="pt"
+        )
+        text = tokenizer.decode(reference(**inputs).logits[0].argmax(-1))
+        expected.append(" ".join(text.replace("[UNK]", "").split()))
+    assert result.predictions["id"].tolist() == [str(number) for number in range(19)]
+    assert set(result.predictions["reference"]) == {"a b"}
+    assert result.predictions["prediction"].tolist() == expected
+    assert len(set(expected)) > 3
+
+    model, _ = helpers.load(tmp_path)
+    model.head.bias.assign(1e3 * np.eye(len(tokens))[tokens.blank_id])
+    assert evaluator(model, tokens, clips, 4)().metrics["empty_share"] == 1
+
+
+@pytest.mark.parametrize("form", helpers.FORMS)
+def test_three_steps_on_8_devices_equal_three_on_one(tmp_path, speech_records, form):
+    helpers.save_reference(tmp_path, form)
+    clips = reader.index(speech_records, "valid")[:19]  # The third batch is mostly filler.
+
+    def train(count):
+        with support.devices(count):
+            model, tokens = helpers.load(tmp_path, clips["text"].tolist(), spec_augment=True)
+            model.feature_encoder.trainable = form == "base"
+            start = model.get_weights()
+            screened = batches.screen(clips, tokens, model.config, 15)
+            lengths = batches.buckets(screened, 1, model.config)
+            dataset = batches.for_training(screened, lengths, 8, normalise=True, seed=0)
+            # A larger epsilon, or Adam would blow up the rounding noise of zero gradients.
+            model.compile(optimizer=training.AdamW(1e-2, epsilon=1e-4, global_clipnorm=1.0))
+            history = model.fit(dataset, steps_per_epoch=1, epochs=3, shuffle=False, verbose=0)
+            moved = [new - old for new, old in zip(model.get_weights(), start, strict=True)]
+            frozen = [w is model.feature_encoder.weights[0] for w in model.weights].index(True)
+            assert moved[frozen].any() == (form == "base")
+            return history.history["batch_loss"], np.concatenate([m.ravel() for m in moved])
+
+    (one_losses, one), (eight_losses, eight) = train(1), train(8)
+    np.testing.assert_allclose(eight_losses, one_losses, rtol=1e-5)
+    assert np.abs(one).max() > 1e-2
+    np.testing.assert_allclose(eight, one, atol=1e-5)

@@ -1,0 +1,108 @@
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import soundfile
+import tensorflow as tf
+
+from common.errors import InputError
+from common.speech import audio, reader, samples
+from tests.speech.helpers import tone, write_clips, write_records
+
+
+def test_every_row_becomes_a_record_or_a_rejection(tmp_path):
+    write_clips(tmp_path, ["good.wav", "wordless.wav"])
+    (tmp_path / "empty.wav").touch()
+    (tmp_path / "broken.mp3").write_text("<html>Not found</html>")
+    for name, values in {"silent": [0.0] * 99, "nan": [0.1, np.nan], "no_frames": []}.items():
+        soundfile.write(tmp_path / f"{name}.wav", np.array(values), 16_000, subtype="FLOAT")
+    expected = {
+        "missing.wav": "missing file",
+        "empty.wav": "empty file",
+        "no_frames.wav": "empty audio",
+        "broken.mp3": "undecodable audio",
+        "silent.wav": "silent clip",
+        "nan.wav": "non-finite samples",
+    }
+    rows = [f"{name},hello" for name in ["good.mp3", *expected]]
+    (tmp_path / "t.csv").write_text("\n".join(["path,sentence", *rows, "wordless.wav,..."]))
+
+    manifest = write_records(tmp_path / "out", tmp_path / "t.csv")
+    rejected = pd.read_csv(tmp_path / "out/rejected.csv").set_index("path")["reason"].to_dict()
+    assert rejected == expected | {"wordless.wav": "empty transcript"}
+    assert (manifest["rows"], manifest["splits"]["train"]["examples"]) == (8, 1)
+    (clip,) = reader.index(tmp_path / "out").to_dict("records")
+    assert (clip["id"], clip["text"], clip["num_samples"]) == ("good", "hello", 1600)
+    np.testing.assert_allclose(reader.waveform(clip), tone(seconds=0.1), atol=1e-4)
+
+
+def test_any_number_of_workers_writes_the_same_bytes(tmp_path):
+    def files(workers):
+        folder = tmp_path / str(workers)
+        write_records(folder, samples.TRAIN_TABLE, workers=workers, shard_megabytes=1)
+        return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+    assert files(1) == files(3)
+    assert len(list(tmp_path.glob("1/train/*.tfrecord"))) > 2
+
+
+def test_wav_and_flac_hold_the_same_samples(tmp_path):
+    clips = {}
+    for name in ("wav", "flac"):
+        write_records(tmp_path / name, samples.VALID_TABLE, audio_format=name)
+        clips[name] = reader.index(tmp_path / name).iloc[0]
+    assert clips["flac"]["size"] < clips["wav"]["size"]
+    assert np.array_equal(reader.waveform(clips["wav"]), reader.waveform(clips["flac"]))
+
+
+def test_a_shard_copied_without_its_index_reads_the_same(speech_records, tmp_path):
+    shutil.copy(speech_records / "valid/shard-00000.tfrecord", tmp_path)
+    alone, indexed = reader.index(tmp_path), reader.index(speech_records, "valid")
+    pd.testing.assert_frame_equal(alone.drop(columns="shard"), indexed.drop(columns="shard"))
+
+
+def test_splits_join_and_validation_is_found_beside_them(speech_records):
+    train, valid = reader.index_splits([speech_records / "train/*", speech_records / "unv*"], [])
+    splits = json.loads((speech_records / "manifest.json").read_text())["splits"]
+    assert len(train) == splits["train"]["examples"] + splits["unverified"]["examples"]
+    assert len(valid) == splits["valid"]["examples"]
+    assert not set(train["text"]) & set(valid["text"])
+
+
+def test_a_table_given_as_records_points_to_notebook_01():
+    with pytest.raises(InputError, match="Run 01_speech_records"):
+        reader.index(samples.TRAIN_TABLE)
+
+
+def old_records(folder, tokens, labels):
+    """Write the public layout with TensorFlow alone, and return its vocabulary's path."""
+    (folder / "part").mkdir(parents=True)
+    wav = tf.audio.encode_wav(tone()[:, None].astype("float32"), 16_000).numpy()
+    with tf.io.TFRecordWriter(str(folder / "part/0.tfrecord")) as file:
+        for label in labels:
+            example = tf.train.Example()
+            example.features.feature["audio"].bytes_list.value.append(wav)
+            example.features.feature["label"].bytes_list.value.append(label.encode())
+            file.write(example.SerializeToString())
+    (folder / "vocab.json").write_text(json.dumps({token: n for n, token in enumerate(tokens)}))
+    return str(folder / "vocab.json")
+
+
+def test_older_records_are_read_through_their_own_vocabularies(tmp_path):
+    first = old_records(tmp_path / "a", ["|", "ক", "খ", "[PAD]"], ["1 1 0 2", "4 2 1 5"])
+    second = old_records(tmp_path / "b", ["<s>", "œ", "</s>", "[UNK]"], ["0 1 3 2"])
+    named = [first, f"{tmp_path / 'b'}={second}"]
+    clips = reader.index([tmp_path / "a", tmp_path / "b"], vocabularies=named)
+    assert clips["text"].tolist() == ["কক খ", "খক", "œ\ufffd"]
+    assert clips["num_samples"].tolist() == [audio.SAMPLE_RATE] * 3
+    np.testing.assert_allclose(reader.waveform(clips.iloc[1]), tone(), atol=1e-4)
+
+
+def test_older_records_need_the_right_vocabulary(tmp_path):
+    small = old_records(tmp_path, ["|", "a"], ["1 29"])
+    with pytest.raises(InputError, match=r"0\.tfrecord holds label ids.*RECORD_VOCABULARY"):
+        reader.index(tmp_path)
+    with pytest.raises(InputError, match="record 1, holds id 29, but its vocabulary has 2"):
+        reader.index(tmp_path, vocabularies=[small])

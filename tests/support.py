@@ -1,0 +1,106 @@
+"""Helpers that the tests of every model share."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+import pandas as pd
+import papermill
+
+ROOT = Path(__file__).absolute().parent.parent
+
+
+@contextlib.contextmanager
+def devices(count):
+    """Build and run models over `count` simulated devices."""
+    layout = None
+    if count > 1:
+        layout = keras.distribution.DataParallel(devices=keras.distribution.list_devices()[:count])
+    keras.distribution.set_distribution(layout)
+    try:
+        yield
+    finally:
+        keras.distribution.set_distribution(None)
+
+
+@contextlib.contextmanager
+def bfloat16():
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    try:
+        yield
+    finally:
+        keras.config.set_dtype_policy("float32")
+
+
+def loss_and_gradients(model, links, inputs, targets, weights):
+    """Return them by PyTorch's names, read off one real training step of plain SGD."""
+    rate = 1024.0  # Large, so that the step is not lost in the weights' own rounding.
+    before = [link.variable.numpy() for link in links]
+    model.compile(optimizer=keras.optimizers.SGD(rate), jit_compile=True)
+    loss = model.train_on_batch(inputs, targets, weights, return_dict=True)["batch_loss"]
+    return loss, {
+        link.name: link.to_torch((old - link.variable.numpy()) / rate)
+        for link, old in zip(links, before, strict=True)
+    }
+
+
+def assert_gradients_match(ours, reference):
+    """Compare with the `.grad` of every parameter of a PyTorch model."""
+    expected = dict(reference.named_parameters())
+    assert expected.keys() <= ours.keys()
+    for name, parameter in expected.items():
+        wanted = np.zeros(parameter.shape) if parameter.grad is None else parameter.grad.numpy()
+        tolerance = 1e-5 + 1e-3 * np.abs(wanted).max()
+        np.testing.assert_allclose(ours[name], wanted, rtol=0, atol=tolerance, err_msg=name)
+
+
+def randomise(reference, scale=0.1):
+    """Move a PyTorch model's biases and norms off 0 and 1, where a mix-up would not show."""
+    import torch
+
+    torch.manual_seed(0)
+    with torch.no_grad():
+        for parameter in reference.parameters():
+            parameter.add_(scale * torch.randn_like(parameter))
+    return reference.eval()
+
+
+def load_strictly(model_class, folder):
+    """Load an export with transformers, offline, and insist that every key matched."""
+    model, info = model_class.from_pretrained(
+        folder, output_loading_info=True, local_files_only=True
+    )
+    assert not any(info.values()), info
+    return model.eval()
+
+
+def python(code, **environment):
+    """Run `code` in a new process, as a user's script would be."""
+    command = [sys.executable, "-c", code]
+    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+
+
+class NotebookRun:
+    """Executes a notebook under papermill, from a folder outside the project."""
+
+    def __init__(self, number, folder, **parameters):
+        (path,) = (ROOT / "notebooks").glob(f"{number}_*.ipynb")
+        folder.mkdir(parents=True, exist_ok=True)
+        self.output = folder / "outputs" / path.stem
+        self.notebook = papermill.execute_notebook(
+            path, None, parameters, cwd=folder, progress_bar=False
+        )
+        shown = [output for cell in self.notebook.cells for output in cell.get("outputs", [])]
+        self.printed = "".join(output.get("text", "") for output in shown)
+        self.pictures = sum("image/png" in output.get("data", {}) for output in shown)
+
+    def json(self, name):
+        return json.loads((self.output / name).read_text())
+
+    def csv(self, name, **options):
+        return pd.read_csv(self.output / name, **options)
