@@ -94,7 +94,7 @@ def read_tensors(folder: Path) -> dict[str, np.ndarray]:
 
 
 def _download(name: str, patterns: list[str], parameter: str) -> Path:
-    import huggingface_hub
+    import huggingface_hub.utils
 
     # Its bars need notebook widgets, and leave debris in a saved notebook.
     huggingface_hub.utils.disable_progress_bars()

@@ -142,9 +142,13 @@ class EncoderBlock(keras.layers.Layer):
         return self.feed_forward_norm(hidden + self._feed_forward(hidden, key))
 
     def _attend(self, hidden: Tensor, bias: Tensor, key: Tensor | None) -> Tensor:
+        keys = self.to_keys(hidden)
+        # A softmax ignores whatever all keys share. Left in, that part gives wav2vec2's last
+        # block such large scores that rounding them makes its logits ten times less exact.
+        keys = keys - keys[:, :1]
         mixed = attend(
             split_heads(self.to_query(hidden) * self.scale, self.heads),
-            split_heads(self.to_keys(hidden), self.heads),
+            split_heads(keys, self.heads),
             split_heads(self.to_values(hidden), self.heads),
             bias,
             self.attention_dropout,
@@ -158,3 +162,18 @@ class EncoderBlock(keras.layers.Layer):
         inner = randomness.dropout(inner, self.activation_dropout, randomness.fold(key, 2))
         output = self.contract(inner)
         return randomness.dropout(output, self.hidden_dropout, randomness.fold(key, 3))
+
+
+class Embedding(keras.layers.Layer):
+    """Looks up float32 rows. Unlike Keras's, it has dense gradients on TensorFlow too."""
+
+    def __init__(self, rows: int, width: int, name: str) -> None:
+        super().__init__(name=name, dtype="float32")
+        self.table = self.add_weight((rows, width), "zeros", name="table")
+        self.built = True
+
+    def call(self, ids: Tensor) -> Tensor:
+        """Add an axis of size `width` to `ids`."""
+        # Without the product, TensorFlow's gradient lists a repeated row twice, and the
+        # norm that clipping sees is wrong.
+        return ops.take(self.table * 1.0, ids, axis=0)

@@ -9,7 +9,7 @@ import random
 import subprocess
 from pathlib import Path
 
-import librosa
+import librosa.effects
 import numpy as np
 import soundfile
 
@@ -115,7 +115,7 @@ def main() -> None:
     for row in bad_rows(generator):
         tables["train"].insert(generator.randrange(len(tables["train"])), row)
     for split, rows in tables.items():
-        lines = ["\t".join(map(str, row)) + "\n" for row in [COLUMNS, *rows]]
+        lines = ["\t".join(COLUMNS) + "\n", *("\t".join(map(str, row)) + "\n" for row in rows)]
         (FOLDER / f"{split}.tsv").write_text("".join(lines), encoding="utf-8")
 
 

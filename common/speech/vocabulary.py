@@ -97,7 +97,8 @@ class Vocabulary:
         return "upper" if upper > 4 * lower else "lower" if lower >= 4 * upper else "mixed"
 
     def _fold(self, text: str) -> str:
-        text = {"upper": str.upper, "lower": str.lower, "mixed": str}[self._case](text)
+        if self._case != "mixed":
+            text = text.upper() if self._case == "upper" else text.lower()
         text = " ".join(unicodedata.normalize("NFC", text).split())
         return text if "’" in self._ids else text.replace("’", "'")
 
@@ -144,7 +145,8 @@ def load(folder: Path, config: Any) -> Vocabulary | None:
     size = config.vocab_size
     # Tokenizers often add start and end tokens that the head never scored. Those can go.
     if any(number not in tokens for number in range(size)) or any(
-        number >= size and not _SPECIAL.fullmatch(token) for number, token in own.items()
+        number >= size and (number == config.pad_token_id or not _SPECIAL.fullmatch(token))
+        for number, token in own.items()
     ):
         raise InputError(
             f"{path} has {len(own)} tokens ({len(tokens)} with the added ones), but the model has "

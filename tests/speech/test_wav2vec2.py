@@ -30,7 +30,7 @@ def assert_logits_match(model, reference, clips, length, tolerance):
     logits = compiled.function(model, model)(as_batch(clips, length))
     for row, clip in zip(logits, clips, strict=True):
         with torch.no_grad():
-            expected = reference(torch.tensor(clip)[None]).logits[0]
+            expected = reference(torch.tensor(clip, dtype=reference.dtype)[None]).logits[0]
         assert wav2vec2.num_frames(model.config, len(clip)) == len(expected)
         np.testing.assert_allclose(row[: len(expected)], expected, rtol=0, atol=tolerance)
 
@@ -42,7 +42,8 @@ def test_the_real_checkpoint_matches_transformers(real_data):
     extractor = transformers.Wav2Vec2FeatureExtractor.from_pretrained(name)
     expected = extractor(speech[0], sampling_rate=16_000).input_values[0]
     np.testing.assert_allclose(clips[0], expected, atol=1e-5)
-    reference = transformers.Wav2Vec2ForCTC.from_pretrained(name).eval()
+    # In float32, transformers' own logits for this model are up to 3e-3 from the exact ones.
+    reference = transformers.Wav2Vec2ForCTC.from_pretrained(name).double().eval()
     assert_logits_match(helpers.load(name)[0], reference, clips, 80_000, 1e-3)
 
 
