@@ -21,8 +21,13 @@ class Batch(NamedTuple):
     rows: np.ndarray
 
 
-def choose_buckets(lengths: ArrayLike, count: int, multiple: int = 1) -> list[int]:
+def choose_buckets(
+    lengths: ArrayLike, count: int, multiple: int = 1, repeats: ArrayLike | None = None
+) -> list[int]:
     """Return at most `count` multiples of `multiple` that pad `lengths` the least.
+
+    Args:
+        repeats: How many rows have each length. By default, one.
 
     Example:
         >>> choose_buckets([3, 4, 4, 15, 16], count=2)
@@ -32,7 +37,8 @@ def choose_buckets(lengths: ArrayLike, count: int, multiple: int = 1) -> list[in
     sizes = np.unique(rounded)
     if len(sizes) > _MAX_CANDIDATES:
         sizes = sizes[np.linspace(0, len(sizes) - 1, _MAX_CANDIDATES).round().astype(int)]
-    covered = np.searchsorted(np.sort(rounded), sizes, side="right")
+    rows = np.ones(len(rounded)) if repeats is None else np.asarray(repeats, float)
+    covered = np.bincount(np.searchsorted(sizes, rounded), rows).cumsum()
 
     # cost[j] is the least padded total for the rows up to sizes[j], with sizes[j] a bucket.
     cost = (covered * sizes).astype(float)

@@ -81,6 +81,11 @@ class Tracker(keras.callbacks.Callback):
         """A row for each step, with metrics on those that were validated."""
         return pd.DataFrame(self._rows)
 
+    @property
+    def latest(self) -> dict[str, float]:
+        """The last row of the history, if there is one."""
+        return dict(self._rows[-1]) if self._rows else {}
+
     def validate(self) -> Evaluation:
         """Score the model now, and keep it if it is the best so far."""
         self._sync()
@@ -124,11 +129,11 @@ class Tracker(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         """Read the learning rate now: on JAX, the optimizer is out of reach during `fit`."""
-        rate = self.model.optimizer.get_config()["learning_rate"]
-        if isinstance(rate, dict):
-            schedule = self.model.optimizer._learning_rate
+        schedule = self.model.optimizer._learning_rate
+        if isinstance(schedule, keras.optimizers.schedules.LearningRateSchedule):
             self._rate = lambda step: float(schedule(step))
         else:
+            rate = float(schedule.numpy())
             self._rate = lambda step: rate
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:

@@ -13,7 +13,7 @@ import pandas as pd
 from common import paths
 from common.errors import InputError
 
-TRAINING_OUTPUTS = ("metrics.json", "predictions.csv", "history.csv", "model")
+TRAINING_OUTPUTS = ("metrics.json", "predictions.csv", "history.csv", "model", "tensorboard")
 PREVIOUS = "previous"
 # Lists the names that a run of ours claimed, to tell them from the user's own files.
 _CLAIMS = ".tpu-notebooks.json"

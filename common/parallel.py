@@ -31,7 +31,7 @@ def ordered_map(
         workers: The number of processes. 0 means one a core; 1 stays in this process.
     """
     stream = iter(items)
-    chunks = iter(lambda: list(itertools.islice(stream, chunk_size)), [])
+    chunks = chunked(stream, chunk_size)
     first = list(itertools.islice(chunks, workers or joblib.cpu_count()))
     if len(first) <= 1:
         yield from map(function, itertools.chain(*first, stream))
@@ -51,9 +51,18 @@ def ordered_map(
         pool.shutdown(kill_workers=bool(pending))
 
 
-def progress(items: Iterable[Item], total: int | None, unit: str) -> Iterable[Item]:
+def progress(
+    items: Iterable[Item], total: int | None, unit: str, *, after_seconds: float = 0
+) -> Iterable[Item]:
     """Show a text progress bar, which needs no widgets and so works in every log."""
-    return tqdm(items, total=total, unit=f" {unit}", file=sys.stdout, mininterval=2, ncols=80)
+    style = {"file": sys.stdout, "mininterval": 2, "ncols": 80}
+    return tqdm(items, total=total, unit=f" {unit}", delay=after_seconds, **style)
+
+
+def chunked(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    """Yield lists of `size` items, and then of what is left."""
+    stream = iter(items)
+    return iter(lambda: list(itertools.islice(stream, size)), [])
 
 
 def _apply(function: Callable[[Any], Any], chunk: list[Any]) -> list[Any]:

@@ -16,10 +16,14 @@ from common.errors import InputError
 
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _KINDS = {bool: "True or False", int: "a whole number", float: "a number", str: "text"}
+# A name means the same in every notebook, and so has the same range.
+_NOT_NEGATIVE = ("STEPS", "LEARNING_RATE", "CLIP_NORM", "EVALUATE_EVERY", "PATIENCE", "WORKERS")
+_POSITIVE = ("BATCH_SIZE", "NUM_BUCKETS")
+_FRACTIONS = ("WARMUP_FRACTION", "DROPOUT", "WEIGHT_DECAY")
 
 
 def check(namespace: dict[str, Any]) -> None:
-    """Refuse unknown parameters, and convert the others to their annotated types.
+    """Refuse unknown or out-of-range parameters, and give the others their annotated types.
 
     Args:
         namespace: The notebook's `globals()`, which is changed in place.
@@ -33,11 +37,15 @@ def check(namespace: dict[str, Any]) -> None:
                 f"Its parameters are {', '.join(declared)}."
             )
     for name, kind in declared.items():
-        namespace[name] = convert(name, namespace[name], kind)
+        value = namespace[name] = convert(name, namespace[name], kind)
+        if name in _NOT_NEGATIVE + _POSITIVE:
+            at_least(int(name in _POSITIVE), **{name: value})
+        elif name in _FRACTIONS:
+            fraction(**{name: value})
 
 
 def convert(name: str, value: Any, kind: Any) -> Any:
-    """Return `value` as `kind`: `bool`, `int`, `float`, `str` or a list of one of them.
+    """Return `value` as `kind`: `bool`, `int`, `float`, `str`, `object`, or a list of one.
 
     Example:
         >>> convert("LEARNING_RATE", "5e-5", float), convert("PRETRAINED", "false", bool)
@@ -106,6 +114,8 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def _convert_one(value: Any, kind: type) -> Any:
+    if kind is object:
+        return value
     if kind is bool:
         return _BOOLEANS[str(value).strip().lower()]
     if isinstance(value, bool):

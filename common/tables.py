@@ -45,7 +45,7 @@ def rows(
     _, header = next(stream, (0, []))
     if not header:
         raise InputError(f"{path} is empty. Check {parameter}.")
-    places = _find_columns(path, header, required, optional or {}, parameter)
+    places = find_columns(path, header, required, optional or {}, parameter)
     width = max(place for place, name in enumerate(header, 1) if name.strip())
     for line, cells in stream:
         if not "".join(cells).strip() or cells == header:
@@ -63,19 +63,21 @@ def _plain(name: str) -> str:
     return re.sub(r"[\s_\-\ufeff]+", "", name).casefold()
 
 
-def _find_columns(
-    path: Path, header: list[str], required: Columns, optional: Columns, parameter: str
+def find_columns(
+    path: Path | str, header: list[str], required: Columns, optional: Columns, parameter: str
 ) -> dict[str, int]:
+    """Return each field's place in `header`. A field in capitals is a notebook's parameter."""
     plain = [_plain(name) for name in header]
     places = {}
     for field, known in {**required, **optional}.items():
         name = next((name for name in known if _plain(name) in plain), None)
         if name is None and field in required:
             shown = ", ".join(repr(cell[:40]) for cell in header[:20])
+            remedy = f"Set {field} to one of those" if field.isupper() else "Rename the column"
             raise InputError(
                 f"{path} has no column {' or '.join(map(repr, known))}."
-                f"{parameters.suggest(known[0], header)} Its header is {shown}. Rename the "
-                f"column, or check {parameter}."
+                f"{parameters.suggest(known[0], header)} Its header is {shown}. {remedy}, or "
+                f"check {parameter}."
             )
         if name is None:
             continue

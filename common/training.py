@@ -1,9 +1,10 @@
-"""Additions to Keras's optimizers and metrics for fine-tuning."""
+"""Additions to Keras's optimizers, losses and metrics for fine-tuning."""
 
 from collections.abc import Iterable
 from typing import Any
 
 import keras
+from keras import ops
 
 Tensor = Any
 
@@ -20,13 +21,17 @@ class BatchLoss(keras.metrics.Metric):
         self.update_state(loss)
         return loss
 
+    def record_cross_entropy(self, logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
+        """Remember and return the sum of the labels' losses, whose `weights` add up to 1."""
+        return self.record(ops.sum(cross_entropy(logits, labels) * weights))
+
     def update_state(self, loss: Tensor) -> None:
         """Replace the remembered loss."""
         self.latest.assign(loss)
 
     def result(self) -> Tensor:
         """Return the remembered loss."""
-        return keras.ops.convert_to_tensor(self.latest)
+        return ops.convert_to_tensor(self.latest)
 
 
 class AdamW(keras.optimizers.AdamW):
@@ -71,3 +76,32 @@ def warmup_cosine(peak: float, steps: int, warmup_steps: int) -> Any:
         warmup_target=peak if warmup_steps else None,
         warmup_steps=warmup_steps,
     )
+
+
+class InverseSquareRoot(keras.optimizers.schedules.LearningRateSchedule):
+    """Climbs to `peak` in a line, then falls as one over the square root of the step.
+
+    It does not depend on the length of the run, so a run can be made longer later.
+
+    Example:
+        >>> [round(float(InverseSquareRoot(1.0, 4)(step)), 2) for step in (0, 3, 15)]
+        [0.25, 1.0, 0.5]
+    """
+
+    def __init__(self, peak: float, warmup_steps: int) -> None:
+        self.peak, self.warmup_steps = peak, max(warmup_steps, 1)
+
+    def __call__(self, step: Tensor) -> Tensor:
+        """Return the rate after `step` steps."""
+        progress = (ops.cast(step, "float32") + 1) / self.warmup_steps
+        return self.peak * ops.minimum(progress, ops.rsqrt(progress))
+
+    def get_config(self) -> dict[str, Any]:
+        """Return the arguments, for Keras's serialisation."""
+        return {"peak": self.peak, "warmup_steps": self.warmup_steps}
+
+
+def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    """Return the loss of each int32 label, given float32 `logits` with one more axis."""
+    chosen = labels[..., None] == ops.arange(logits.shape[-1], dtype="int32")
+    return ops.logsumexp(logits, axis=-1) - ops.sum(ops.where(chosen, logits, 0.0), axis=-1)

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 import safetensors.numpy
 
-from common import hub
+from common import hub, layers
 from common.errors import InputError
 
 
@@ -56,6 +56,21 @@ def dense(name: str, layer: keras.layers.Dense, std: float) -> list[Link]:
 def norm(name: str, layer: keras.layers.Layer) -> list[Link]:
     """Link the scale and offset of a normalisation layer."""
     return [Link(f"{name}.weight", layer.gamma), Link(f"{name}.bias", layer.beta)]
+
+
+def block(name: str, layer: layers.EncoderBlock, parts: Sequence[str], std: float) -> list[Link]:
+    """Link an encoder block, given the checkpoint's names for its eight parts, in order of use."""
+    query, keys, values, output, attention_norm, expand, contract, last_norm = parts
+    return [
+        *dense(f"{name}.{query}", layer.to_query, std),
+        *dense(f"{name}.{keys}", layer.to_keys, std),
+        *dense(f"{name}.{values}", layer.to_values, std),
+        *dense(f"{name}.{output}", layer.attention_output, std),
+        *norm(f"{name}.{attention_norm}", layer.attention_norm),
+        *dense(f"{name}.{expand}", layer.expand, std),
+        *dense(f"{name}.{contract}", layer.contract, std),
+        *norm(f"{name}.{last_norm}", layer.feed_forward_norm),
+    ]
 
 
 def initialise(links: Sequence[Link], seed: int) -> None:

@@ -16,6 +16,13 @@ _OLD_NAMES = {
 }
 _BODY = ("feature_extractor.", "feature_projection.", "encoder.", "masked_spec_embed")
 _CONVOLUTION_AXES = (2, 1, 0)  # (outputs, inputs, width) to (width, inputs, outputs)
+_BLOCK_PARTS = (
+    *(f"attention.{name}_proj" for name in ("q", "k", "v", "out")),
+    "layer_norm",
+    "feed_forward.intermediate_dense",
+    "feed_forward.output_dense",
+    "final_layer_norm",
+)
 
 LEFT_OUT = {
     "quantizer.*": "used only in pretraining",
@@ -65,15 +72,5 @@ def links(model: Wav2Vec2ForCTC) -> list[Link]:
         *weights.norm("wav2vec2.encoder.layer_norm", model.encoder_norm),
     ]
     for index, block in enumerate(model.blocks):
-        name = f"wav2vec2.encoder.layers.{index}"
-        found += [
-            *weights.dense(f"{name}.attention.q_proj", block.to_query, std),
-            *weights.dense(f"{name}.attention.k_proj", block.to_keys, std),
-            *weights.dense(f"{name}.attention.v_proj", block.to_values, std),
-            *weights.dense(f"{name}.attention.out_proj", block.attention_output, std),
-            *weights.norm(f"{name}.layer_norm", block.attention_norm),
-            *weights.dense(f"{name}.feed_forward.intermediate_dense", block.expand, std),
-            *weights.dense(f"{name}.feed_forward.output_dense", block.contract, std),
-            *weights.norm(f"{name}.final_layer_norm", block.feed_forward_norm),
-        ]
+        found += weights.block(f"wav2vec2.encoder.layers.{index}", block, _BLOCK_PARTS, std)
     return found + weights.dense("lm_head", model.head, std)

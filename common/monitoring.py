@@ -1,0 +1,82 @@
+"""Optional records of a run for TensorBoard: its curves, and a profiler trace."""
+
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from common import callbacks
+
+FOLDER = "tensorboard"
+_PROFILE_FROM_STEP, _PROFILED_STEPS = 10, 3
+
+
+def watchers(
+    tracker: callbacks.Tracker, folder: Path, *, tensorboard: bool, profile: bool
+) -> list[keras.callbacks.Callback]:
+    """Return the callbacks asked for, which write under `folder`. List them after `tracker`."""
+    wanted = {_Curves: tensorboard, _Profiler: profile}
+    return [kind(tracker, folder / FOLDER) for kind, asked in wanted.items() if asked]
+
+
+class _Curves(keras.callbacks.Callback):
+    """Writes the history as events. `tf.summary` would need TensorBoard to be installed."""
+
+    def __init__(self, tracker: callbacks.Tracker, folder: Path) -> None:
+        super().__init__()
+        self._tracker, self._folder = tracker, folder
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._folder.mkdir(exist_ok=True)
+        path = self._folder / f"events.out.tfevents.{time.time_ns()}"
+        self._writer = tf.io.TFRecordWriter(str(path))
+        self._write(tf.compat.v1.Event(file_version="brain.Event:2"))
+        self.on_train_batch_end(0)  # The scores from before training.
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        event = tf.compat.v1.Event(step=self._tracker.step)
+        for name, value in self._tracker.latest.items():
+            if name != "step" and math.isfinite(value):
+                event.summary.value.add(tag=name, simple_value=value)
+        self._write(event)
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._writer.close()
+
+    def _write(self, event: Any) -> None:
+        event.wall_time = time.time()
+        self._writer.write(event.SerializeToString())
+        self._writer.flush()
+
+
+class _Profiler(keras.callbacks.Callback):
+    """Traces a few steps, late enough that most shapes have been compiled."""
+
+    def __init__(self, tracker: callbacks.Tracker, folder: Path) -> None:
+        super().__init__()
+        self._tracker, self._folder, self._tracing = tracker, folder, False
+        self._first = min(_PROFILE_FROM_STEP, tracker.steps // 2)
+        if keras.backend.backend() == "jax":
+            import jax
+
+            self._start, self._stop = jax.profiler.start_trace, jax.profiler.stop_trace
+        else:
+            self._start, self._stop = tf.profiler.experimental.start, tf.profiler.experimental.stop
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if self._tracker.step == self._first:
+            self._start(str(self._folder))
+            self._tracing = True
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        if self._tracker.step == self._first + _PROFILED_STEPS:
+            self.on_train_end()
+
+    def on_train_end(self, logs: Any = None) -> None:
+        if self._tracing:
+            self._stop()
+            self._tracing = False
+            print(f"Wrote a profiler trace under {self._folder}.")
