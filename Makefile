@@ -35,5 +35,5 @@ quality: .venv/.installed  ## Train on real data, and compare the scores with th
 # see one; on macOS and Windows the plain build is the CPU build.
 .venv/.test-tools: .venv/.installed
 	$(BIN)/pip install --quiet "$(TORCH)+cpu" 2>/dev/null || $(BIN)/pip install --quiet "$(TORCH)"
-	$(BIN)/pip install --quiet -e ".[cpu,test]"
+	$(BIN)/pip install --quiet -e ".[cpu,datasets,test]"
 	touch $@

@@ -74,6 +74,24 @@ RUNS = {
         lambda: speech("bn_openslr53", "bn", STEPS=150, BATCH_SIZE=4),
         {"cer": (0, 0.50)},
     ),
+    "t5_default": Run("04_t5_text_to_text", dict, {"exact_match": (0.8, 1)}),
+    "squad": Run(
+        "04_t5_text_to_text",
+        lambda: {"VALID_DATA": str(DATA / "squad/dev-v1.1.json"), "STEPS": 0, "NUM_BUCKETS": 4},
+        {"exact_match": (0.7495, 0.7595), "f1": (0.8319, 0.8419)},
+    ),
+    "roberta_default": Run("05_roberta_classifier", dict, {"accuracy": (0.6, 1)}),
+    "banking77": Run(
+        "05_roberta_classifier",
+        lambda: {
+            "TRAIN_DATA": str(DATA / "banking77/train.csv"),
+            "VALID_DATA": str(DATA / "banking77/validation.csv"),
+            "STEPS": 300,
+            "BATCH_SIZE": 32,
+            "LEARNING_RATE": 1e-4,
+        },
+        {"accuracy": (0.84, 1)},
+    ),
 }
 
 

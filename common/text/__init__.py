@@ -1,0 +1,1 @@
+"""Text-to-text with T5, and classification with RoBERTa."""

@@ -1,0 +1,141 @@
+"""A stream of examples that can be read again and again, split, and shuffled."""
+
+import hashlib
+import itertools
+import math
+import random
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from common.errors import InputError
+from common.text import sources, tasks
+from common.text.tasks import Example, Skipped
+
+HELD_OUT_SHARE, MAX_HELD_OUT = 0.1, 1000
+SHUFFLE_ROWS, MAX_SWEEPS = 50_000, 16
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """Iterating reads the sources afresh, so nothing is held in memory.
+
+    Attributes:
+        keep: Chooses this corpus's part of the rows.
+    """
+
+    sources: Sequence[sources.Source]
+    task: tasks.Task
+    keep: Callable[[Example | Skipped], bool] | None = None
+
+    def __str__(self) -> str:
+        more = f" and {len(self.sources) - 1} more" if len(self.sources) > 1 else ""
+        return self.sources[0].name + more if self.sources else "No data"
+
+    def __bool__(self) -> bool:
+        return bool(self.sources)
+
+    def __iter__(self) -> Iterator[Example]:
+        return (item for item in self.items() if isinstance(item, Example))
+
+    def items(self) -> Iterator[Example | Skipped]:
+        """Yield every row as an example or as skipped. Rows without ids are numbered from 0."""
+        task, numbers = self.task, itertools.count()
+        for source in self.sources:
+            for cells in sources.rows(source, task.required, task.optional):
+                row_id = tasks.row_id(cells, str(next(numbers)))
+                try:
+                    made = list(task.convert(row_id, cells))
+                except tasks.UnusableRowError as error:
+                    made = [Skipped(row_id, str(error))]
+                yield from filter(self.keep, made)
+
+    def head(self, count: int = 5) -> list[Example]:
+        """Return the first examples."""
+        return list(itertools.islice(self, count))
+
+
+def read(data: Any, task: tasks.Task, parameter: str) -> Corpus:
+    """Return the corpus in a data parameter, having checked the columns of every source."""
+    found = sources.find(data, parameter)
+    for source in found:
+        next(sources.rows(source, task.required, task.optional), None)
+    return Corpus(found, task)
+
+
+def splits(train_data: Any, valid_data: Any, task: tasks.Task) -> tuple[Corpus, Corpus]:
+    """Return the training and validation corpora. With no `valid_data`, some is held out."""
+    train, valid = read(train_data, task, "TRAIN_DATA"), read(valid_data, task, "VALID_DATA")
+    if not valid:
+        return _hold_out(train)
+    taken = set(map(_identity, valid.sources))
+    own = [source for source in train.sources if _identity(source) not in taken]
+    if train and not own:
+        print("TRAIN_DATA and VALID_DATA are the same, so the scores will flatter the model.")
+    elif len(own) < len(train.sources):
+        print("TRAIN_DATA takes in the files of VALID_DATA, which are left out of training.")
+        train = replace(train, sources=own)
+    return train, valid
+
+
+def shuffled(corpus: Corpus, rows: int, seed: int, epoch: int) -> Iterator[Example]:
+    """Yield one pass in a new order, with a row for each target, in bounded memory.
+
+    A buffer alone would show a file that is sorted by label one label at a time. So each
+    row is dealt to one of a few sweeps of the file, and each sweep is shuffled.
+
+    Args:
+        rows: About how many rows a pass has.
+    """
+    sweeps = min(math.ceil(rows / SHUFFLE_ROWS), MAX_SWEEPS)
+    shuffler = random.Random(f"order {seed} {epoch}")
+    for sweep in range(sweeps):
+        dealer = random.Random(f"sweeps {seed} {epoch}")
+        dealt = (
+            example._replace(targets=(target,), references=(), group="")
+            for example in corpus
+            for target in example.targets
+            if int(dealer.random() * sweeps) == sweep
+        )
+        # The room to spare takes in a sweep that chance has made a little larger.
+        while block := list(itertools.islice(dealt, SHUFFLE_ROWS * 11 // 10)):
+            shuffler.shuffle(block)
+            while block:
+                yield block.pop()
+
+
+def _identity(source: sources.Source) -> object:
+    return source.content.resolve() if isinstance(source.content, Path) else id(source.content)
+
+
+def _rank(example: Example) -> bytes:
+    return hashlib.blake2b((example.group or example.text).encode(), digest_size=8).digest()
+
+
+def _hold_out(whole: Corpus) -> tuple[Corpus, Corpus]:
+    """Take the groups with the lowest hashes: the same ones in any order, under any seed."""
+    lowest: Counter[bytes] = Counter()
+    total = 0
+    for example in whole:
+        total += 1
+        lowest[_rank(example)] += 1
+        if len(lowest) > 4 * MAX_HELD_OUT:
+            lowest = Counter(dict(sorted(lowest.items())[:MAX_HELD_OUT]))
+    if len(lowest) < 2:
+        raise InputError(
+            f"{whole} has {total} usable rows and too few different texts to hold some out. "
+            "Check TRAIN_DATA and its columns, or set VALID_DATA."
+        )
+    held = 0
+    for cutoff in sorted(lowest)[:-1]:
+        held += lowest[cutoff]
+        if held >= min(total * HELD_OUT_SHARE, MAX_HELD_OUT):
+            break
+    print(f"There is no VALID_DATA, so {held:,} of the {total:,} rows are held out.")
+
+    def is_held(item: Example | Skipped) -> bool:
+        return isinstance(item, Example) and _rank(item) <= cutoff
+
+    return replace(whole, keep=lambda item: not is_held(item)), replace(whole, keep=is_held)

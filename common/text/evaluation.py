@@ -1,0 +1,129 @@
+"""Run a text model over every row of a corpus, in order, and score what it says."""
+
+import csv
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from keras import ops
+
+from common import callbacks, compiled, outputs, training
+from common.text import batches, generation, metrics, roberta, survey, t5
+from common.text.encoding import Encoder
+from common.text.tasks import Example
+from common.text.tokenizer import Tokenizer
+
+Scorer = Callable[[metrics.References, Sequence[str]], dict[str, float]]
+TEST_PREDICTIONS = "test_predictions.csv"
+
+
+class Writer:
+    """Generates text with T5 as it stands.
+
+    Args:
+        shapes: The lengths to pad to, from the survey of the rows to come.
+        max_tokens: The most to generate for a row, the end token included.
+    """
+
+    def __init__(
+        self,
+        model: t5.T5,
+        tokenizer: Tokenizer,
+        encode: Encoder,
+        shapes: survey.Shapes,
+        batch_size: int,
+        *,
+        max_tokens: int,
+        decoding: generation.Decoding,
+    ) -> None:
+        self._tokenizer, self._encode = tokenizer, encode
+        self._shapes, self._batch_size = shapes, batch_size
+        self._generate = generation.Generator(model, max_tokens, decoding)
+
+        def teacher_forced(batch: dict[str, Any]) -> Any:
+            logits = model(batch)
+            losses = training.cross_entropy(logits, batch["targets"])
+            right = ops.cast(ops.argmax(logits, axis=-1) == batch["targets"], "float32")
+            real = ops.cast(batch["weights"] > 0, "float32")
+            return ops.stack([ops.sum(part * real, axis=1) for part in (losses, right, real)], 1)
+
+        self._teacher_forced = compiled.function(model, teacher_forced)
+
+    def __call__(self, text: str) -> str:
+        """Return the model's output for one input, of any length."""
+        example = Example("", text)
+        length = len(self._encode([example])[0].tokens)
+        shapes = self._shapes if length <= max(self._shapes) else {length: 1}
+        found = batches.in_order([example], self._encode, shapes, self._batch_size, self._write)
+        return next(found)[1]
+
+    def evaluate(self, examples: Iterable[Example], score: Scorer) -> callbacks.Evaluation:
+        """Score the generated text, and each target token given the true ones before it."""
+
+        def step(arrays: batches.Arrays) -> list[Any]:
+            given = {name: array for name, array in arrays.items() if name != "positions"}
+            return list(zip(self._write(arrays), self._teacher_forced(given), strict=True))
+
+        ids, references, texts, totals = [], [], [], np.zeros(3)
+        for example, (text, sums) in batches.in_order(
+            examples, self._encode, self._shapes, self._batch_size, step
+        ):
+            ids.append(example.id)
+            references.append(example.references)
+            texts.append(text)
+            totals += sums
+        loss, accuracy = (totals[:2] / totals[2]).tolist()
+        scores = {"examples": len(ids), **score(references, texts)}
+        scores |= {"token_accuracy": accuracy, "validation_loss": loss}
+        table = {"id": ids, "reference": [row[0] for row in references], "prediction": texts}
+        return callbacks.Evaluation(scores, pd.DataFrame(table))
+
+    def _write(self, arrays: batches.Arrays) -> list[str]:
+        rows = self._generate(arrays["tokens"], arrays["num_tokens"], arrays["positions"])
+        return self._tokenizer.decode(rows)
+
+
+class Labeller:
+    """Predicts labels with RoBERTa as it stands."""
+
+    def __init__(self, model: roberta.RobertaClassifier, encode: Encoder, batch_size: int) -> None:
+        self._labels, self._encode, self._batch_size = model.config.id2label, encode, batch_size
+        self._forward = compiled.function(model, lambda batch: ops.log_softmax(model(batch)))
+
+    def evaluate(self, examples: Iterable[Example], shapes: survey.Shapes) -> callbacks.Evaluation:
+        """Score every row. `confidence` is the probability of the predicted label."""
+        classes = {label: index for index, label in self._labels.items()}
+        rows, loss = [], 0.0
+        for example, logs in self._log_probabilities(examples, shapes):
+            rows.append((example.id, example.targets[0], *self._verdict(logs)))
+            loss -= float(logs[classes[example.targets[0]]])
+        table = pd.DataFrame(rows, columns=["id", "reference", "prediction", "confidence"])
+        scores = metrics.classes(table["reference"].tolist(), table["prediction"].tolist())
+        return callbacks.Evaluation(
+            {"examples": len(rows), **scores, "validation_loss": loss / len(rows)}, table
+        )
+
+    def write(self, examples: Iterable[Example], shapes: survey.Shapes, path: Path) -> None:
+        """Stream `id`, `prediction` and `confidence` for unlabelled rows into a CSV file."""
+        with (
+            outputs.replacing(path) as partial,
+            partial.open("w", encoding="utf-8", newline="") as file,
+        ):
+            writer = csv.writer(file, lineterminator="\n")
+            writer.writerow(["id", "prediction", "confidence"])
+            for example, logs in self._log_probabilities(examples, shapes):
+                writer.writerow([example.id, *self._verdict(logs)])
+
+    def _verdict(self, logs: np.ndarray) -> tuple[str, float]:
+        return self._labels[int(logs.argmax())], round(math.exp(logs.max()), 6)
+
+    def _log_probabilities(
+        self, examples: Iterable[Example], shapes: survey.Shapes
+    ) -> Iterator[tuple[Example, np.ndarray]]:
+        def step(arrays: batches.Arrays) -> Any:
+            return self._forward({name: arrays[name] for name in ("tokens", "num_tokens")})
+
+        return batches.in_order(examples, self._encode, shapes, self._batch_size, step)

@@ -1,0 +1,199 @@
+"""Write T5's output a token at a time: greedily, by sampling, or by beam search.
+
+The whole loop is one compiled program. It reuses each position's keys and values, and
+ends as soon as every row of the batch has.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from common import compiled, parameters
+from common.errors import InputError
+from common.text import t5
+
+Tensor = Any
+_NEVER = -1e9
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """How to choose tokens.
+
+    Attributes:
+        method: `greedy`, `beam` or `sample`.
+        length_penalty: A finished beam's log-probability is divided by its length to this power.
+        top_k: Sample from this many of the likeliest tokens. 0 means all.
+        top_p: Of those, sample from the fewest whose probabilities add up to this.
+    """
+
+    method: str = "greedy"
+    beams: int = 4
+    length_penalty: float = 1.0
+    temperature: float = 1.0
+    top_k: int = 50
+    top_p: float = 1.0
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        method = parameters.one_of("DECODING", self.method, ["greedy", "beam", "sample"])
+        object.__setattr__(self, "method", method)
+        parameters.at_least(1, BEAMS=self.beams)
+        parameters.at_least(0, TOP_K=self.top_k)
+        parameters.at_least(0.001, TEMPERATURE=self.temperature)
+        if not 0 < self.top_p <= 1:
+            raise InputError(f"TOP_P={self.top_p} must be above 0 and at most 1.")
+
+
+class Generator:
+    """Call it on a padded batch to get each row's new tokens.
+
+    Attributes:
+        steps: How many times the loop ran for the latest batch.
+    """
+
+    def __init__(self, model: t5.T5, max_tokens: int, decoding: Decoding) -> None:
+        self._model, self._length, self._decoding = model, max_tokens, decoding
+        self._end = model.config.eos_token_id
+        search = self._beam_search if decoding.method == "beam" else self._one_sequence
+        self._search = compiled.function(model, search)
+        self.steps = 0
+
+    def __call__(
+        self, tokens: np.ndarray, num_tokens: np.ndarray, positions: np.ndarray | None = None
+    ) -> list[list[int]]:
+        """Return each row's tokens, with the end token unless the limit came first.
+
+        Args:
+            num_tokens: 0 for a row that only fills the batch.
+            positions: Each row's place in the data, which seeds its sampling. A row then
+                gets the same sample in any batch, on any number of devices.
+        """
+        draws = [
+            np.random.default_rng([self._decoding.seed, position]).random(self._length, np.float32)
+            for position in (range(len(tokens)) if positions is None else positions)
+        ]
+        batch = {"tokens": tokens, "num_tokens": num_tokens, "draws": np.stack(draws)}
+        written, steps = self._search(batch)
+        self.steps = int(steps)
+        rows = written[:, : self.steps].tolist()
+        return [row[: row.index(self._end) + 1] if self._end in row else row for row in rows]
+
+    def _start(self, batch: dict[str, Tensor], beams: int) -> tuple[Any, dict[str, Any]]:
+        """Return a function that decodes one position, and the state that both loops share."""
+        model, rows = self._model, batch["tokens"].shape[0]
+        memory = model.encode(batch["tokens"], batch["num_tokens"])
+        bias = model.decoder.bias(self._length)
+        state = {
+            "step": ops.zeros((), "int32"),
+            "open": batch["num_tokens"] > 0,
+            "last": ops.full((rows, beams), model.config.decoder_start_token_id, "int32"),
+            "written": ops.zeros((rows, beams, self._length), "int32"),
+            "cache": model.empty_cache(rows * beams, self._length),
+        }
+        return lambda s: model.decode_step(s["last"], s["step"], bias, memory, s["cache"]), state
+
+    def _loop(self, advance: Any, state: dict[str, Any]) -> dict[str, Any]:
+        def going(state: dict[str, Any]) -> Tensor:
+            return ops.logical_and(state["step"] < self._length, ops.any(state["open"]))
+
+        def body(state: dict[str, Any]) -> tuple[dict[str, Any]]:
+            new = {**advance(state), "step": state["step"] + 1}
+            # TensorFlow loses track of some shapes, and a loop's must not change.
+            return (keras.tree.map_structure(lambda a, b: ops.reshape(a, b.shape), new, state),)
+
+        return ops.while_loop(going, body, (state,))[0]
+
+    def _write(self, written: Tensor, tokens: Tensor, step: Tensor) -> Tensor:
+        here = ops.arange(self._length, dtype="int32") == step
+        return ops.where(here, tokens[..., None], written)
+
+    def _one_sequence(self, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        decode, state = self._start(batch, 1)
+
+        def advance(state: dict[str, Any]) -> dict[str, Any]:
+            logits, cache = decode(state)
+            if self._decoding.method == "sample":
+                draws = ops.take(batch["draws"], state["step"], axis=1)
+                tokens = sample(logits[:, 0], draws, self._decoding)[:, None]
+            else:
+                tokens = ops.argmax(logits, axis=-1)
+            return {
+                "open": ops.logical_and(state["open"], tokens[:, 0] != self._end),
+                "last": tokens,
+                "written": self._write(state["written"], tokens, state["step"]),
+                "cache": cache,
+            }
+
+        state = self._loop(advance, state)
+        return state["written"][:, 0], state["step"]
+
+    def _beam_search(self, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """Search by the rules of transformers, so that an export gives the same text there."""
+        beams, size = self._decoding.beams, self._model.config.vocab_size
+        decode, state = self._start(batch, beams)
+        rows = state["last"].shape[0]
+        # The beams start alike, so only the first may branch at the first step.
+        state["scores"] = ops.tile(np.array([[0] + [_NEVER] * (beams - 1)], "float32"), (rows, 1))
+        state["finished"] = state["written"]
+        state["finished_scores"] = ops.full((rows, beams), _NEVER, "float32")
+
+        def advance(state: dict[str, Any]) -> dict[str, Any]:
+            logits, cache = decode(state)
+            totals = ops.log_softmax(logits) + state["scores"][..., None]
+            # Twice as many as needed, so that enough go on even if every beam ends here.
+            scores, chosen = ops.top_k(ops.reshape(totals, (rows, -1)), 2 * beams)
+            parents, tokens = chosen // size, chosen % size
+            written = self._write(_pick(state["written"], parents), tokens, state["step"])
+            length = state["step"] + 1
+            ends = ops.logical_or(tokens == self._end, length == self._length)
+            divisor = ops.cast(length, "float32") ** self._decoding.length_penalty
+
+            eligible = ops.logical_and(ends[:, :beams], state["open"][:, None])
+            rivals = ops.where(eligible, scores[:, :beams] / divisor, _NEVER)
+            finished_scores, best = ops.top_k(
+                ops.concatenate([state["finished_scores"], rivals], axis=1), beams
+            )
+            finished = ops.concatenate([state["finished"], written[:, :beams]], axis=1)
+
+            scores, kept = ops.top_k(ops.where(ends, _NEVER, scores), beams)
+            parents = _pick(parents, kept)
+
+            def follow(part: Tensor) -> Tensor:
+                return _pick(ops.reshape(part, (rows, beams, *part.shape[1:])), parents)
+
+            may_improve = scores[:, 0] / divisor > finished_scores[:, -1]
+            return {
+                "open": ops.logical_and(state["open"], may_improve),
+                "last": _pick(tokens, kept),
+                "written": _pick(written, kept),
+                "cache": keras.tree.map_structure(follow, cache),
+                "scores": scores,
+                "finished": _pick(finished, best),
+                "finished_scores": finished_scores,
+            }
+
+        state = self._loop(advance, state)
+        return state["finished"][:, 0], state["step"]
+
+
+def sample(logits: Tensor, draws: Tensor, decoding: Decoding) -> Tensor:
+    """Choose a token for each row of `(batch, tokens)`, given its uniform draw from [0, 1)."""
+    count = min(decoding.top_k or logits.shape[-1], logits.shape[-1])
+    logits, tokens = ops.top_k(logits / decoding.temperature, count)
+    shares = ops.softmax(logits)
+    if decoding.top_p < 1:
+        shares = ops.where(ops.cumsum(shares, axis=-1) - shares < decoding.top_p, shares, 0.0)
+    running = ops.cumsum(shares, axis=-1)
+    place = ops.sum(ops.cast(running < draws[:, None] * running[:, -1:], "int32"), axis=-1)
+    return _pick(tokens, place[:, None])[:, 0]
+
+
+def _pick(values: Tensor, choices: Tensor) -> Tensor:
+    """Return `values[row, choices[row, i]]`, of shape `(batch, choices, ...)`."""
+    index = ops.reshape(choices, (*choices.shape, *[1] * (len(values.shape) - 2)))
+    picked = ops.take_along_axis(values, index, axis=1)
+    return ops.reshape(picked, (*choices.shape, *values.shape[2:]))

@@ -1,0 +1,120 @@
+"""Build tokenizers that return any text exactly, code and Bengali included.
+
+T5's own folds all whitespace into one space and has no `{`, `<` or backslash. These have
+no normaliser, and spell any character that they lack as its UTF-8 bytes.
+"""
+
+import json
+import string
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+import tokenizers
+import transformers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
+
+from common import parallel, parameters
+from common.errors import InputError
+from common.text.tokenizer import Tokenizer
+
+Piece = tuple[str, float]  # Its text, and its log-probability.
+
+_NEW_SCORE = -12.0  # About that of a rare piece, so that the old pieces keep their uses.
+_WHITESPACE = ["\r\n", "\n\n", "\t\t", "\t\t\t", *(" " * width for width in (2, 3, 4, 7, 8, 11))]
+_MAX_NEW_CHARACTERS, _MIN_USES = 1000, 5
+_CHUNK_TEXTS = 1024
+
+
+def choose(
+    own: Tokenizer, targets: Iterable[str], choice: str = "auto", tolerance: float = 0.0
+) -> Tokenizer:
+    """Return T5's `own` tokenizer if it can write `targets`, or else extend it, and say which.
+
+    Args:
+        choice: `checkpoint` and `extended` overrule `auto`.
+        tolerance: The share of targets that `auto` lets be damaged.
+    """
+    choice = parameters.one_of("TOKENIZER", choice, ["auto", "checkpoint", "extended"])
+    total, lost, example = 0, 0, ""
+    characters: Counter[str] = Counter()
+    for texts in parallel.chunked(targets, _CHUNK_TEXTS):
+        damaged = own.damaged(texts)
+        total, lost = total + len(texts), lost + len(damaged)
+        characters.update("".join(text for text, _ in damaged))
+        if damaged and not example:
+            example = f" For one, {damaged[0][0][:60]!r} comes back as {damaged[0][1][:60]!r}."
+    if total:
+        print(f"The tokenizer returns {total - lost:,} of {total:,} targets intact.{example}")
+    if choice == "checkpoint" or (choice == "auto" and lost <= tolerance * total):
+        return own
+    frequent = characters.most_common(_MAX_NEW_CHARACTERS)
+    extended = extend(own, [character for character, uses in frequent if uses >= _MIN_USES])
+    print(f"Extended it from {len(own):,} to {len(extended):,} tokens, so that any text survives.")
+    return extended
+
+
+def extend(own: Tokenizer, characters: Iterable[str] = ()) -> Tokenizer:
+    """Return a lossless form of a T5 tokenizer, in which every old token keeps its id.
+
+    Args:
+        characters: These get tokens of their own, in place of several bytes.
+    """
+    original = own.original
+    model = json.loads(original.backend_tokenizer.to_str())["model"]
+    if model["type"] != "Unigram":
+        raise InputError(
+            f"A {model['type']} tokenizer cannot be extended. Set TOKENIZER=checkpoint."
+        )
+    pieces = [(text.replace("▁", " "), score) for text, score in model["vocab"]]
+    later = original.convert_ids_to_tokens(list(range(len(pieces), len(own))))
+    pieces += [(text, _NEW_SCORE) for text in later]
+    roles = {f"{r}_token": str(getattr(original, f"{r}_token")) for r in ("pad", "eos", "unk")}
+    return _build(pieces, characters, roles, f"$A {roles['eos_token']}", "$B")
+
+
+def for_tiny_t5() -> Tokenizer:
+    """Return a tokenizer of single characters, with T5's special ids."""
+    roles = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
+    return _build([(token, 0.0) for token in roles.values()], (), roles, "$A </s>", "$B")
+
+
+def for_tiny_roberta() -> Tokenizer:
+    """Return a tokenizer of single characters, with RoBERTa's special ids."""
+    roles = {"bos_token": "<s>", "pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
+    return _build([(token, 0.0) for token in roles.values()], (), roles, "<s> $A </s>", "</s> $B")
+
+
+def _build(
+    pieces: Sequence[Piece],
+    characters: Iterable[str],
+    roles: dict[str, str],
+    first_template: str,
+    second_template: str,
+) -> Tokenizer:
+    known = {text for text, _ in pieces}
+    as_bytes = [f"<0x{byte:02X}>" for byte in range(256)]
+    new = dict.fromkeys([*as_bytes, *string.printable, *_WHITESPACE, *characters])
+    pieces = [*pieces, *((text, _NEW_SCORE) for text in new if text not in known)]
+    ids = {text: index for index, (text, _) in enumerate(pieces)}
+
+    core = tokenizers.Tokenizer(models.Unigram(pieces, ids[roles["unk_token"]], byte_fallback=True))
+    # T5 knows a word by the space before it, so the first word gets one too.
+    core.normalizer = normalizers.Prepend(" ")
+    # With each `<` alone, text that reads `</s>` or `<0x41>` cannot match those tokens.
+    core.pre_tokenizer = pre_tokenizers.Split("<", "isolated")
+    core.decoder = decoders.Sequence(
+        [decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
+    )
+    core.post_processor = processors.TemplateProcessing(
+        single=first_template,
+        pair=f"{first_template} {second_template} {roles['eos_token']}",
+        special_tokens=[(token, ids[token]) for token in roles.values()],
+    )
+    wrapped = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        split_special_tokens=True,
+        clean_up_tokenization_spaces=False,
+        model_input_names=["input_ids", "attention_mask"],
+        **roles,
+    )
+    return Tokenizer(wrapped)

@@ -1,0 +1,77 @@
+"""Score generated answers and predicted labels. Every score is a fraction."""
+
+import itertools
+import re
+import string
+from collections import Counter
+from collections.abc import Sequence
+
+import pandas as pd
+import sacrebleu
+import sklearn.metrics
+
+References = Sequence[Sequence[str]]  # For each row, every answer that counts as right.
+
+_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_ARTICLES = re.compile(r"\b(?:a|an|the)\b")
+
+
+def squad_words(text: str) -> list[str]:
+    """Return the words that SQuAD's rules compare: no case, ASCII punctuation or articles.
+
+    Example:
+        >>> squad_words("The  Eiffel Tower's top!")
+        ['eiffel', 'towers', 'top']
+    """
+    return _ARTICLES.sub(" ", text.lower().translate(_NO_PUNCTUATION)).split()
+
+
+def squad(references: References, predictions: Sequence[str]) -> dict[str, float]:
+    """Return exact match and F1, each against a row's best reference.
+
+    The rules are those of SQuAD 2.0 if any row's reference is the empty text, which means
+    no answer, and otherwise those of 1.1. They differ only on answers that have no words.
+    """
+    version_2 = any(not any(answers) for answers in references)
+    exact = overlap = 0.0
+    for answers, prediction in zip(references, predictions, strict=True):
+        said, wanted = squad_words(prediction), [squad_words(answer) for answer in answers]
+        if version_2:
+            wanted = [words for words in wanted if words] or [[]]
+        exact += said in wanted
+        if version_2 and wanted == [[]]:
+            overlap += not said
+        else:
+            overlap += max(_f1(words, said) for words in wanted)
+    return {"exact_match": exact / len(predictions), "f1": overlap / len(predictions)}
+
+
+def free_text(references: References, predictions: Sequence[str]) -> dict[str, float]:
+    """Return exact match, to the character, and sacreBLEU's corpus BLEU and chrF."""
+    streams = list(itertools.zip_longest(*references))
+    pairs = zip(references, predictions, strict=True)
+    return {
+        "exact_match": sum(said in answers for answers, said in pairs) / len(predictions),
+        "bleu": min(sacrebleu.BLEU(force=True).corpus_score(predictions, streams).score / 100, 1),
+        "chrf": sacrebleu.CHRF().corpus_score(predictions, streams).score / 100,
+    }
+
+
+def classes(references: Sequence[str], predictions: Sequence[str]) -> dict[str, float]:
+    """Return accuracy, and F1 averaged over the labels that occur on either side."""
+    right = sum(wanted == said for wanted, said in zip(references, predictions, strict=True))
+    macro = sklearn.metrics.f1_score(references, predictions, average="macro", zero_division=0)
+    return {"accuracy": right / len(predictions), "macro_f1": float(macro)}
+
+
+def most_confused(predictions: pd.DataFrame, count: int = 8) -> pd.DataFrame:
+    """Return the commonest mistakes, with the share of the true class that each takes."""
+    wrong = predictions[predictions["reference"] != predictions["prediction"]]
+    table = wrong.groupby(["reference", "prediction"]).size().rename("rows").reset_index()
+    table["share"] = table["rows"] / table["reference"].map(predictions["reference"].value_counts())
+    return table.sort_values("rows", ascending=False, kind="stable", ignore_index=True).head(count)
+
+
+def _f1(wanted: Sequence[str], said: Sequence[str]) -> float:
+    shared = (Counter(wanted) & Counter(said)).total()
+    return 2 * shared / (len(wanted) + len(said)) if shared else 0.0

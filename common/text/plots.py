@@ -1,0 +1,42 @@
+"""Pictures of a text corpus and of a classifier's mistakes."""
+
+import matplotlib.pyplot as plt
+import pandas as pd
+
+from common.text import metrics, survey
+
+
+def lengths(found: survey.Survey, shapes: survey.Shapes) -> None:
+    """Draw the input lengths, and the buckets that they are padded to."""
+    _, axes = plt.subplots(figsize=(8, 2.5), layout="constrained")
+    width = -(-max(shapes) // 64)
+    edges = [edge + 0.5 for edge in range(0, max(shapes) + width, width)]
+    axes.hist(list(found.lengths), edges, weights=list(found.lengths.values()))
+    for length in shapes:
+        axes.axvline(length + 0.5, color="red")
+    axes.set(xlabel="Input tokens", ylabel="Rows", title="Buckets in red")
+    plt.show()
+
+
+def confusion(predictions: pd.DataFrame, max_classes: int = 12) -> None:
+    """Draw the confusion matrix: of every class if there are few, or else of the most confused."""
+    worst = metrics.most_confused(predictions, max_classes)[["reference", "prediction"]]
+    ranked = dict.fromkeys([*worst.to_numpy().ravel(), *predictions["reference"]])
+    shown = sorted(list(ranked)[:max_classes])
+    counts = pd.crosstab(predictions["reference"], predictions["prediction"])
+    counts = counts.reindex(index=shown, columns=shown, fill_value=0).to_numpy()
+
+    _, axes = plt.subplots(figsize=(6, 5), layout="constrained")
+    axes.imshow(counts, cmap="Blues")
+    for row, column in zip(*counts.nonzero(), strict=True):
+        colour = "white" if counts[row, column] > counts.max() / 2 else "black"
+        axes.text(column, row, counts[row, column], ha="center", va="center", color=colour)
+    # The default font has only some scripts, so other labels go by number.
+    names = [name[:30] if name.isascii() else f"label {n}" for n, name in enumerate(shown)]
+    axes.set_xticks(range(len(shown)), names, rotation=40, ha="right", parse_math=False)
+    axes.set_yticks(range(len(shown)), names, parse_math=False)
+    axes.set(xlabel="Predicted", ylabel="True")
+    plt.show()
+    for number, name in enumerate(shown):
+        if not name.isascii():
+            print(f"label {number}: {name}")

@@ -1,0 +1,146 @@
+"""Build a RoBERTa classifier from a Hugging Face folder, and write it back as one."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from common import hub, weights
+from common.text import lossless, tokenizer
+from common.text.roberta import RobertaClassifier
+from common.text.tokenizer import Tokenizer
+from common.weights import Link
+
+_ARCHITECTURES = {
+    "roberta": "RobertaForSequenceClassification",
+    "xlm-roberta": "XLMRobertaForSequenceClassification",
+}
+_BODY = ("embeddings.", "encoder.", "pooler.")
+_BLOCK_PARTS = (
+    *(f"attention.self.{name}" for name in ("query", "key", "value")),
+    "attention.output.dense",
+    "attention.output.LayerNorm",
+    "intermediate.dense",
+    "output.dense",
+    "output.LayerNorm",
+)
+_LEFT_OUT = {
+    "lm_head.*": "used only in pretraining",
+    "roberta.pooler.*": "the classifier has its own",
+    "roberta.embeddings.*_ids": "constants",
+}
+_TINY = {
+    "vocab_size": 384,
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "intermediate_size": 64,
+    "max_position_embeddings": 514,
+    "type_vocab_size": 1,
+}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """What a model's folder says about it, short of its weights.
+
+    Attributes:
+        folder: None if there are no weights to load.
+        labels: Those of its head, if it has one.
+    """
+
+    name: str
+    folder: Path | None
+    config: Any
+    tokenizer: Tokenizer
+    labels: tuple[str, ...] = ()
+
+
+def open_checkpoint(model: str, *, pretrained: bool = True) -> Checkpoint:
+    """Return the checkpoint of a hub name, a folder, or `tiny`.
+
+    Args:
+        pretrained: False reads the config, and the tokenizer if there is one.
+    """
+    if model == "tiny":
+        config = transformers.RobertaConfig(**_TINY)
+        return Checkpoint(model, None, config, lossless.for_tiny_roberta())
+    folder = hub.locate(model, with_weights=pretrained)
+    config = hub.read_config(folder, list(_ARCHITECTURES))
+    own = tokenizer.load(folder, config, None if pretrained else lossless.for_tiny_roberta)
+    if not pretrained:
+        return Checkpoint(model, None, config, own)
+    labels: tuple[str, ...] = ()
+    if _ARCHITECTURES[config.model_type] in (config.architectures or []):
+        # LABEL_3 is what transformers calls class 3 when it has no name.
+        names = [str(config.id2label[index]) for index in range(config.num_labels)]
+        labels = tuple(str(n) if name == f"LABEL_{n}" else name for n, name in enumerate(names))
+    return Checkpoint(model, folder, config, own, labels)
+
+
+def build_model(
+    checkpoint: Checkpoint, labels: Sequence[str], *, dropout: float | None = None, seed: int = 0
+) -> RobertaClassifier:
+    """Return the checkpoint's model, with a head for `labels`.
+
+    Args:
+        dropout: One rate for every dropout layer. None keeps the checkpoint's.
+    """
+    config = copy.deepcopy(checkpoint.config)
+    config.id2label = dict(enumerate(labels))
+    config.label2id = {label: index for index, label in enumerate(labels)}
+    config.problem_type = "single_label_classification"
+    config.vocab_size = max(config.vocab_size, len(checkpoint.tokenizer))
+    if dropout is not None:
+        config.hidden_dropout_prob = config.attention_probs_dropout_prob = dropout
+        config.classifier_dropout = None
+    model = RobertaClassifier(config, seed)
+    if checkpoint.folder is None:
+        weights.initialise(links(model), seed)
+        print("All weights are random.")
+        return model
+
+    tensors = {
+        f"roberta.{name}" if name.startswith(_BODY) else name: tensor
+        for name, tensor in hub.read_tensors(checkpoint.folder).items()
+    }
+    may_be_new = {} if checkpoint.labels else {"classifier.*": "the checkpoint has no classifier"}
+    if checkpoint.labels and tuple(labels) != checkpoint.labels:
+        old = sorted(name for name in tensors if name.startswith("classifier.out_proj."))
+        print(f"Left out (made for other labels): {', '.join(old)}")
+        tensors = {name: tensor for name, tensor in tensors.items() if name not in old}
+        may_be_new = {"classifier.out_proj.*": "new labels"}
+    weights.load(
+        links(model),
+        tensors,
+        source=checkpoint.name,
+        seed=seed,
+        may_be_new=may_be_new,
+        left_out=_LEFT_OUT,
+    )
+    return model
+
+
+def export(model: RobertaClassifier, own: Tokenizer, folder: Path) -> None:
+    """Write a folder that a transformers `text-classification` pipeline loads offline."""
+    hub.write_config(model.config, _ARCHITECTURES[model.config.model_type], folder)
+    weights.save(links(model), folder)
+    own.save(folder)
+
+
+def links(model: RobertaClassifier) -> list[Link]:
+    """Return a link for every weight of `model`."""
+    std, name = model.config.initializer_range, "roberta.embeddings"
+    found = [
+        Link(f"{name}.word_embeddings.weight", model.words.table, std=std),
+        Link(f"{name}.position_embeddings.weight", model.positions.table, std=std),
+        Link(f"{name}.token_type_embeddings.weight", model.segments.table, std=std),
+        *weights.norm(f"{name}.LayerNorm", model.embedding_norm),
+    ]
+    for index, block in enumerate(model.blocks):
+        found += weights.block(f"roberta.encoder.layer.{index}", block, _BLOCK_PARTS, std)
+    found += weights.dense("classifier.dense", model.pooler, std)
+    return found + weights.dense("classifier.out_proj", model.head, std)

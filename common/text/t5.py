@@ -1,0 +1,286 @@
+"""T5 in both its forms: the original (ReLU, tied head) and v1.1 or Flan (gated, own head)."""
+
+import math
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+from keras import ops
+
+from common import compiled, layers, randomness, training
+
+Tensor = Any
+KeysAndValues = tuple[Tensor, Tensor]  # Each `(batch, heads, positions, head_size)`.
+
+
+class Memory(NamedTuple):
+    """The encoder's result, as the decoder's blocks use it."""
+
+    projected: list[KeysAndValues]
+    bias: Tensor
+
+
+def position_buckets(num_buckets: int, max_distance: int, *, causal: bool) -> np.ndarray:
+    """Return the bucket of each key-minus-query offset, from -`max_distance` to +`max_distance`.
+
+    Near offsets have a bucket each, and far ones share buckets that grow logarithmically.
+    """
+    offsets = np.arange(-max_distance, max_distance + 1)
+    size = num_buckets if causal else num_buckets // 2
+    distance, exact = np.maximum(-offsets, 0) if causal else np.abs(offsets), size // 2
+    # In float32, as the checkpoints were trained: some distances lie on a bucket's edge.
+    growth = np.log(np.maximum(distance, 1).astype(np.float32) / exact)
+    far = exact + (growth / math.log(max_distance / exact) * (size - exact)).astype(int)
+    buckets = np.where(distance < exact, distance, np.minimum(far, size - 1))
+    return (buckets + (0 if causal else size * (offsets > 0))).astype(np.int32)
+
+
+class Norm(keras.layers.Layer):
+    """Scales to a root mean square of 1, in float32. There is no centring and no offset."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(name="norm")
+        self.epsilon = config.layer_norm_epsilon
+        self.gamma = self.add_weight((config.d_model,), "ones", name="gamma", autocast=False)
+        self.built = True
+
+    def call(self, hidden: Tensor) -> Tensor:
+        """Normalise the last axis."""
+        values = ops.cast(hidden, "float32")
+        scale = ops.rsqrt(ops.mean(ops.square(values), axis=-1, keepdims=True) + self.epsilon)
+        return ops.cast(values * scale * self.gamma, hidden.dtype)
+
+
+class Attention(keras.layers.Layer):
+    """One attention sub-layer, in two halves so that keys and values can be cached."""
+
+    def __init__(self, config: Any, name: str) -> None:
+        super().__init__(name=name, autocast=False)
+        self.heads, self.dropout = config.num_heads, config.dropout_rate
+        width, inner = config.d_model, config.num_heads * config.d_kv
+        with keras.name_scope(name):
+            self.norm = Norm(config)
+            self.to_query = layers.dense(width, inner, "query", use_bias=False)
+            self.to_keys = layers.dense(width, inner, "keys", use_bias=False)
+            self.to_values = layers.dense(width, inner, "values", use_bias=False)
+            self.to_output = layers.dense(inner, width, "output", use_bias=False)
+        self.built = True
+
+    def project(self, source: Tensor) -> KeysAndValues:
+        """Return the keys and values of `(batch, positions, width)`."""
+        keys, values = self.to_keys(source), self.to_values(source)
+        return layers.split_heads(keys, self.heads), layers.split_heads(values, self.heads)
+
+    def mix(self, normed: Tensor, source: KeysAndValues, bias: Tensor, key: Tensor) -> Tensor:
+        """Return what to add to the hidden state. T5 does not scale its queries."""
+        query = layers.split_heads(self.to_query(normed), self.heads)
+        mixed = layers.attend(query, *source, bias, self.dropout, randomness.fold(key, 0))
+        output = self.to_output(layers.join_heads(mixed))
+        return randomness.dropout(output, self.dropout, randomness.fold(key, 1))
+
+
+class FeedForward(keras.layers.Layer):
+    """The feed-forward sub-layer, with a gate in v1.1."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(name="feed_forward")
+        self.activation, self.dropout = layers.activation(config.dense_act_fn), config.dropout_rate
+        width, inner = config.d_model, config.d_ff
+        with keras.name_scope(self.name):
+            self.norm = Norm(config)
+            self.expand = layers.dense(width, inner, "expand", use_bias=False)
+            self.gate = None
+            if config.is_gated_act:
+                self.gate = layers.dense(width, inner, "gate", use_bias=False)
+            self.contract = layers.dense(inner, width, "contract", use_bias=False)
+        self.built = True
+
+    def call(self, hidden: Tensor, key: Tensor | None = None) -> Tensor:
+        """Return what to add to the hidden state."""
+        normed = self.norm(hidden)
+        inner = self.activation(self.expand(normed))
+        if self.gate is not None:
+            inner = inner * self.gate(normed)
+        output = self.contract(randomness.dropout(inner, self.dropout, randomness.fold(key, 0)))
+        return randomness.dropout(output, self.dropout, randomness.fold(key, 1))
+
+
+class Block(keras.layers.Layer):
+    """Self-attention, then in the decoder attention to the input, then a feed-forward network."""
+
+    def __init__(self, config: Any, name: str, *, decoder: bool) -> None:
+        super().__init__(name=name, autocast=False)
+        with keras.name_scope(name):
+            self.self_attention = Attention(config, "self_attention")
+            if decoder:
+                self.cross_attention = Attention(config, "cross_attention")
+            self.feed_forward = FeedForward(config)
+        self.built = True
+
+    def call(
+        self,
+        hidden: Tensor,
+        bias: Tensor,
+        memory: KeysAndValues | None = None,
+        memory_bias: Tensor | None = None,
+        key: Tensor | None = None,
+    ) -> Tensor:
+        """Map `(batch, positions, width)` to the same shape."""
+        attention = self.self_attention
+        normed = attention.norm(hidden)
+        hidden += attention.mix(normed, attention.project(normed), bias, randomness.fold(key, 0))
+        if memory is not None:
+            normed = self.cross_attention.norm(hidden)
+            hidden += self.cross_attention.mix(normed, memory, memory_bias, randomness.fold(key, 1))
+        return hidden + self.feed_forward(hidden, key=randomness.fold(key, 2))
+
+    def step(
+        self,
+        hidden: Tensor,
+        bias: Tensor,
+        memory: KeysAndValues,
+        memory_bias: Tensor,
+        cache: KeysAndValues,
+        position: Tensor,
+    ) -> tuple[Tensor, KeysAndValues]:
+        """Decode one position of `(batch, beams, width)`, and add it to the cache."""
+        attention = self.self_attention
+        normed = ops.reshape(attention.norm(hidden), (-1, 1, hidden.shape[-1]))
+        keys, values = (
+            ops.slice_update(old, [0, 0, position, 0], new)
+            for old, new in zip(cache, attention.project(normed), strict=True)
+        )
+        hidden += ops.reshape(attention.mix(normed, (keys, values), bias, None), hidden.shape)
+        # A row's beams act as its positions here, so they share one copy of the memory.
+        normed = self.cross_attention.norm(hidden)
+        hidden += self.cross_attention.mix(normed, memory, memory_bias, None)
+        return hidden + self.feed_forward(hidden), (keys, values)
+
+
+class Stack(keras.layers.Layer):
+    """The encoder or the decoder: blocks that share one table of position biases."""
+
+    def __init__(self, config: Any, *, decoder: bool) -> None:
+        super().__init__(name="decoder" if decoder else "encoder", autocast=False)
+        self.causal, self.dropout = decoder, config.dropout_rate
+        self.reach, size = (
+            config.relative_attention_max_distance,
+            config.relative_attention_num_buckets,
+        )
+        self.buckets = position_buckets(size, self.reach, causal=decoder)
+        self.position_biases = self.add_weight(
+            (size, config.num_heads), "zeros", name="position_bias", autocast=False
+        )
+        depth = config.num_decoder_layers if decoder else config.num_layers
+        with keras.name_scope(self.name):
+            self.blocks = [Block(config, f"block_{i}", decoder=decoder) for i in range(depth)]
+            self.norm = Norm(config)
+        self.built = True
+
+    def bias(self, length: Tensor | int) -> Tensor:
+        """Return float32 `(1, heads, length, length)`. In the decoder, it hides the future."""
+        places = ops.arange(length, dtype="int32")
+        offsets = places[None, :] - places[:, None]
+        buckets = ops.take(self.buckets, ops.clip(offsets, -self.reach, self.reach) + self.reach)
+        # A product and not a lookup, whose gradient would be a slow scatter on a TPU.
+        chosen = ops.one_hot(buckets, self.position_biases.shape[0], dtype="float32")
+        with compiled.exact_products():
+            bias = ops.einsum("qkn,nh->hqk", chosen, self.position_biases)[None]
+        return bias + layers.attention_bias(offsets <= 0) if self.causal else bias
+
+    def run(self, hidden: Tensor, bias: Tensor, memory: Memory | None, key: Tensor) -> Tensor:
+        """Map embeddings `(batch, positions, width)` to the same shape."""
+        hidden = ops.cast(hidden, self.compute_dtype)
+        hidden = randomness.dropout(hidden, self.dropout, randomness.fold(key, 0))
+        for index, block in enumerate(self.blocks):
+            context = (memory.projected[index], memory.bias) if memory else ()
+            hidden = block(hidden, bias, *context, key=randomness.fold(key, 2 + index))
+        return randomness.dropout(self.norm(hidden), self.dropout, randomness.fold(key, 1))
+
+
+class T5(keras.Model):
+    """Scores every token of the vocabulary at each place of a target, given those before it.
+
+    Inputs are a dict of int32 `tokens` `(batch, length)`, `num_tokens` `(batch,)` and
+    `targets` `(batch, target length)`. The output is float32 `(batch, target length, tokens)`.
+
+    Args:
+        config: A `transformers.T5Config`.
+        own_head: Whether the head has weights of its own, or reuses the embeddings.
+        scaled: Whether the head's input is divided by the square root of its width.
+        seed: Seeds dropout.
+    """
+
+    def __init__(self, config: Any, *, own_head: bool, scaled: bool, seed: int = 0) -> None:
+        super().__init__(name="t5")
+        self.config, self.scaled = config, scaled
+        self.embedding = layers.Embedding(config.vocab_size, config.d_model, "embedding")
+        self.encoder = Stack(config, decoder=False)
+        self.decoder = Stack(config, decoder=True)
+        self.head = self.embedding
+        if own_head:
+            self.head = layers.Embedding(config.vocab_size, config.d_model, "head")
+        self.keys = randomness.KeySource(seed)
+        self.batch_loss = training.BatchLoss()
+        self.built = True
+
+    def call(self, inputs: dict[str, Tensor], training: bool = False) -> Tensor:
+        """Return the logits."""
+        key, targets = self.keys.draw(training), inputs["targets"]
+        memory = self.encode(inputs["tokens"], inputs["num_tokens"], randomness.fold(key, 0))
+        start = ops.zeros_like(targets[:, :1]) + self.config.decoder_start_token_id
+        hidden = self.embedding(ops.concatenate([start, targets[:, :-1]], axis=1))
+        bias = self.decoder.bias(ops.shape(targets)[1])
+        return self._logits(self.decoder.run(hidden, bias, memory, randomness.fold(key, 1)))
+
+    def encode(self, tokens: Tensor, num_tokens: Tensor, key: Tensor | None = None) -> Memory:
+        """Read the input, once for any number of decoding steps."""
+        length = ops.shape(tokens)[1]
+        padding = layers.attention_bias(layers.length_mask(num_tokens, length)[:, None, None, :])
+        bias = self.encoder.bias(length) + padding
+        hidden = self.encoder.run(self.embedding(tokens), bias, None, key)
+        return Memory([b.cross_attention.project(hidden) for b in self.decoder.blocks], padding)
+
+    def empty_cache(self, rows: int, length: int) -> list[KeysAndValues]:
+        """Return room for the keys and values of `length` positions of `rows` sequences."""
+        shape = (rows, self.config.num_heads, length, self.config.d_kv)
+        zeros = ops.zeros(shape, self.decoder.compute_dtype)
+        return [(zeros, zeros) for _ in self.decoder.blocks]
+
+    def decode_step(
+        self,
+        tokens: Tensor,
+        position: Tensor,
+        bias: Tensor,
+        memory: Memory,
+        cache: list[KeysAndValues],
+    ) -> tuple[Tensor, list[KeysAndValues]]:
+        """Return the logits that follow `tokens` `(batch, beams)`, and the new cache.
+
+        Args:
+            bias: From `decoder.bias`, for the cache's length.
+        """
+        hidden = ops.cast(self.embedding(tokens), self.decoder.compute_dtype)
+        bias = ops.take(bias, ops.reshape(position, (1,)), axis=2)
+        updated = []
+        for block, projected, old in zip(self.decoder.blocks, memory.projected, cache, strict=True):
+            hidden, new = block.step(hidden, bias, projected, memory.bias, old, position)
+            updated.append(new)
+        return self._logits(self.decoder.norm(hidden)), updated
+
+    def compute_loss(
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Tensor = None,
+        sample_weight: Tensor = None,
+        training: bool = True,
+    ) -> Tensor:
+        """Return the loss per target token."""
+        return self.batch_loss.record_cross_entropy(y_pred, y, sample_weight)
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        if self.scaled:
+            hidden = hidden * self.config.d_model**-0.5
+        # In float32: bfloat16 logits are so coarse that the best tokens would often tie.
+        return ops.einsum("btd,vd->btv", ops.cast(hidden, "float32"), self.head.table)

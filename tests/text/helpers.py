@@ -1,0 +1,87 @@
+import json
+
+import numpy as np
+import torch
+import transformers
+
+from common import batching
+from common.text import corpus, lossless, roberta_pretrained, t5_pretrained, tasks
+from tests import support
+
+T5_FORMS = {
+    "original": {"feed_forward_proj": "relu"},
+    "v1.1": {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False},
+}
+
+
+def write_lines(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def pairs(folder, rows):
+    path = write_lines(folder / "pairs.jsonl", [{"input": a, "target": b} for a, b in rows])
+    return corpus.read(path, tasks.pairs("input", "target"), "TRAIN_DATA")
+
+
+def as_batch(rows, length, batch_size=None):
+    batch_size = batch_size or len(rows)
+    return {
+        "tokens": batching.pad(rows, (batch_size, length), np.int32),
+        "num_tokens": batching.fill([len(row) for row in rows], batch_size, np.int32),
+    }
+
+
+def random_ids(*lengths):
+    generator = np.random.default_rng(0)
+    return [generator.integers(3, 200, length).tolist() for length in lengths]
+
+
+def as_torch(rows, fill=0):
+    shape = (len(rows), max(map(len, rows)))
+    mask = batching.pad([[1] * len(row) for row in rows], shape, np.int64)
+    ids = batching.pad(rows, shape, np.int64, fill)
+    return {"input_ids": torch.tensor(ids), "attention_mask": torch.tensor(mask)}
+
+
+def save_t5(folder, form="original"):
+    """Save a small random model with transformers, and return it."""
+    config = transformers.T5Config(
+        **t5_pretrained._TINY | {"d_kv": 8},  # So that heads x d_kv is not d_model.
+        **T5_FORMS[form],
+        num_decoder_layers=1,
+        decoder_start_token_id=0,
+        relative_attention_num_buckets=8,
+        relative_attention_max_distance=12,
+    )
+    model = transformers.T5ForConditionalGeneration(config)
+    if form == "v1.1":
+        model.lm_head.weight = torch.nn.Parameter(torch.zeros_like(model.shared.weight))
+    support.randomise(model).save_pretrained(folder)
+    lossless.for_tiny_t5().save(folder)
+    return model
+
+
+def load_t5(model, **options):
+    checkpoint = t5_pretrained.open_checkpoint(str(model))
+    return t5_pretrained.build_model(checkpoint, checkpoint.tokenizer, **options), checkpoint
+
+
+def save_roberta(folder, family="Roberta", head="ForSequenceClassification", **settings):
+    config = getattr(transformers, f"{family}Config")(**roberta_pretrained._TINY, **settings)
+    model = support.randomise(getattr(transformers, family + head)(config))
+    model.save_pretrained(folder)
+    lossless.for_tiny_roberta().save(folder)
+    return model
+
+
+def load_roberta(model, labels=None, **options):
+    checkpoint = roberta_pretrained.open_checkpoint(str(model))
+    built = roberta_pretrained.build_model(checkpoint, labels or checkpoint.labels, **options)
+    return built, checkpoint
+
+
+def generate(reference, rows, max_tokens, **options):
+    """Return what transformers writes for each row alone, without the start token."""
+    options |= {"max_new_tokens": max_tokens, "do_sample": False}
+    return [reference.generate(**as_torch([row]), **options)[0, 1:].tolist() for row in rows]

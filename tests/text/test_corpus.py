@@ -1,0 +1,65 @@
+import itertools
+from collections import Counter
+
+import pytest
+
+from common import paths
+from common.errors import InputError
+from common.text import corpus, labels, tasks
+from tests.text import helpers
+
+TASK = tasks.classification("text", "label")
+
+
+def labelled(path, names):
+    return helpers.write_lines(
+        path, [{"text": f"row {n}", "label": x} for n, x in enumerate(names)]
+    )
+
+
+def test_held_out_questions_share_no_context_with_training():
+    train, valid = corpus.splits(paths.samples("text", "squad_train.json"), [], tasks.squad())
+    assert (len(list(train)), len(list(valid))) == (1080, 120)
+    assert not {row.group for row in train} & {row.group for row in valid}
+
+
+def test_the_held_out_part_stops_growing(tmp_path, monkeypatch):
+    monkeypatch.setattr(corpus, "MAX_HELD_OUT", 10)
+    train, valid = corpus.splits(labelled(tmp_path / "a.jsonl", "ab" * 250), [], TASK)
+    assert (len(list(train)), len(list(valid))) == (490, 10)
+
+
+def test_a_folder_does_not_leak_its_validation_file(tmp_path):
+    labelled(tmp_path / "train.jsonl", "ab")
+    train, _ = corpus.splits(tmp_path, labelled(tmp_path / "valid.jsonl", "aab"), TASK)
+    assert len(list(train)) == 2
+
+
+def test_a_sorted_file_larger_than_the_buffer_is_mixed_from_the_start(tmp_path, monkeypatch):
+    monkeypatch.setattr(corpus, "SHUFFLE_ROWS", 200)
+    data = corpus.read(labelled(tmp_path / "a.jsonl", "a" * 1000 + "b" * 1000), TASK, "X")
+    first, again, second = (list(corpus.shuffled(data, 2000, 0, epoch)) for epoch in (0, 0, 1))
+    assert first == again != second
+    assert sorted(row.id for row in first) == sorted(row.id for row in data)
+    assert 30 < Counter(row.targets[0] for row in itertools.islice(first, 100))["a"] < 70
+
+
+@pytest.mark.parametrize(
+    ("names", "known", "expected"),
+    [
+        ([10, 9, -1], (), ["-1", "9", "10"]),
+        (["b", "10", "9"], (), ["10", "9", "b"]),
+        (["a", "b"], ("c", "b", "a"), ["c", "b", "a"]),
+        (["a", "d"], ("c", "b", "a"), ["a", "d"]),
+    ],
+)
+def test_label_order(tmp_path, names, known, expected):
+    path = labelled(tmp_path / "a.jsonl", names)
+    assert labels.choose(*corpus.splits(path, path, TASK), known) == expected
+
+
+def test_an_unseen_validation_label_is_named(tmp_path):
+    train = labelled(tmp_path / "train.jsonl", ["refund", "late"])
+    valid = labelled(tmp_path / "valid.jsonl", ["late", "Refund"])
+    with pytest.raises(InputError, match=r"valid.jsonl, row 1.*'Refund'.*Did you mean refund"):
+        labels.choose(*corpus.splits(train, valid, TASK))
