@@ -7,6 +7,7 @@ Results go to `outputs/quality/<run>`. The data is read from `$TPU_NOTEBOOKS_REA
 
 import argparse
 import json
+import math
 import os
 import sys
 import time
@@ -91,6 +92,16 @@ RUNS = {
             "LEARNING_RATE": 1e-4,
         },
         {"accuracy": (0.84, 1)},
+    ),
+    "lyft_default": Run("07_lyft_resnet", dict, {"nll": (0, 770)}),  # Constant velocity's.
+    "lyft_real_scene": Run(
+        "07_lyft_resnet",
+        lambda: {
+            "TRAIN_DATA": str(DATA / "lyft/scenes/single_scene.zarr"),
+            "STEPS": 40,
+            "BATCH_SIZE": 8,
+        },
+        {"nll": (0, math.inf)},  # One scene can show that it runs, and nothing of quality.
     ),
 }
 

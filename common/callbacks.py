@@ -3,9 +3,10 @@
 `Tracker` holds all the state. The other callbacks only read it, so list it first.
 """
 
+import contextlib
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 import keras
 import pandas as pd
 
-from common import outputs, parameters
+from common import averaging, outputs, parameters
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class Tracker(keras.callbacks.Callback):
         every: The steps between validations.
         warming_up: Given the metrics, says that the model has yet to start learning.
             Such validations do not use up anyone's patience.
+        average: If given, this is what is validated and kept, in place of the weights.
+        printed: The metrics to print. By default, all.
     """
 
     def __init__(
@@ -58,6 +61,8 @@ class Tracker(keras.callbacks.Callback):
         steps: int,
         every: int,
         warming_up: Callable[[dict[str, float]], bool] = lambda metrics: False,
+        average: averaging.MovingAverage | None = None,
+        printed: Sequence[str] = (),
     ) -> None:
         super().__init__()
         parameters.at_least(1, EVALUATE_EVERY=every)
@@ -65,7 +70,8 @@ class Tracker(keras.callbacks.Callback):
         self.monitor, self.steps, self.every = monitor, steps, every
         self._folder, self._evaluate, self._export = folder, evaluate, export
         self._sign = -1 if higher_is_better else 1
-        self._warming_up = warming_up
+        self._warming_up, self._printed = warming_up, printed
+        self._scored_weights = average.applied if average else contextlib.nullcontext
         self._started = time.monotonic()
         self._best_weights: list[Any] | None = None
         self._rows: list[dict[str, float]] = []
@@ -89,13 +95,17 @@ class Tracker(keras.callbacks.Callback):
     def validate(self) -> Evaluation:
         """Score the model now, and keep it if it is the best so far."""
         self._sync()
+        with self._scored_weights():
+            return self._validate()
+
+    def _validate(self) -> Evaluation:
         evaluation = self._evaluate()
         metrics = {name: value for name, value in evaluation.metrics.items() if name != "examples"}
         if not self._rows:
             self._add_row(math.nan, math.nan)
         self._rows[-1] |= metrics
 
-        scores = "  ".join(f"{name} {value:.4f}" for name, value in metrics.items())
+        scores = "  ".join(f"{name} {metrics[name]:.4f}" for name in self._printed or metrics)
         if self.step or not self.steps:
             score = self._sign * metrics[self.monitor]
             best = self._sign * self.best.metrics[self.monitor] if self.best else math.inf
@@ -113,8 +123,7 @@ class Tracker(keras.callbacks.Callback):
         if not self._rows or self.monitor not in self._rows[-1]:
             self.validate()
         assert self.best is not None and self._best_weights is not None
-        if self.best_step != self.step:
-            self.model.set_weights(self._best_weights)
+        self.model.set_weights(self._best_weights)
         print(f"Kept the model of step {self.best_step}.")
         baseline = self._rows[0].get(self.monitor, math.nan)
         if self._sign * baseline < self._sign * self.best.metrics[self.monitor]:

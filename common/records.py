@@ -162,9 +162,14 @@ def scan(shard: Path, parameter: str) -> Iterator[tuple[dict[str, Any], dict[str
 
 def fetch(shard: str, offset: int, size: int, crc32: int) -> dict[str, Any]:
     """Return the features of one record, given its place from an index."""
+    return parse(fetch_bytes(shard, offset, size, crc32))
+
+
+def fetch_bytes(shard: str, offset: int, size: int, crc32: int) -> bytes:
+    """Return one record as it is stored, if its checksum is right."""
     with Path(shard).open("rb") as file:
         file.seek(offset)
         record = file.read(size)
     if zlib.crc32(record) != crc32:
         raise InputError(f"{shard} is damaged at byte {offset:,}. Copy or create it again.")
-    return parse(record)
+    return record

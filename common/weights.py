@@ -17,6 +17,8 @@ import safetensors.numpy
 from common import hub, layers
 from common.errors import InputError
 
+_MAX_LISTED = 12
+
 
 @dataclass(frozen=True)
 class Link:
@@ -122,7 +124,9 @@ def load(
     print(f"Loaded {len(present)} tensors from {source}.")
     for action, groups in (("Newly initialised", new), ("Left out", unused)):
         for reason, names in groups.items():
-            print(f"{action} ({reason}): {', '.join(names)}")
+            # A long list would hide the short ones.
+            shown = names if len(names) <= _MAX_LISTED else [f"{len(names)} like {names[0]}"]
+            print(f"{action} ({reason}): {', '.join(shown)}")
 
 
 def save(links: Sequence[Link], folder: Path) -> None:

@@ -68,7 +68,8 @@ def most_confused(predictions: pd.DataFrame, count: int = 8) -> pd.DataFrame:
     """Return the commonest mistakes, with the share of the true class that each takes."""
     wrong = predictions[predictions["reference"] != predictions["prediction"]]
     table = wrong.groupby(["reference", "prediction"]).size().rename("rows").reset_index()
-    table["share"] = table["rows"] / table["reference"].map(predictions["reference"].value_counts())
+    sizes = predictions["reference"].value_counts()
+    table["share"] = table["rows"] / sizes[table["reference"]].to_numpy()
     return table.sort_values("rows", ascending=False, kind="stable", ignore_index=True).head(count)
 
 

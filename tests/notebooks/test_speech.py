@@ -57,9 +57,7 @@ def test_common_voice_keeps_its_quotes(tmp_path, real_data):
 
 def test_training_without_pytorch_is_the_same_on_both_backends(tmp_path, monkeypatch):
     helpers.save_reference(model := tmp_path / "a=b")
-    # Python runs this at start-up, and None makes the import fail as if it were not installed.
-    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['torch'] = None")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    support.hide_pytorch(tmp_path, monkeypatch)
     shared = {"MODEL": str(model), "STEPS": 6, "LEARNING_RATE": "5e-4", "SPEC_AUGMENT": "true"}
     jax = NotebookRun("02", tmp_path / "jax", CPU_DEVICES=8, **shared)
     tensorflow = NotebookRun("02", tmp_path / "tf", BACKEND="tensorflow", **shared)

@@ -15,7 +15,8 @@ from tests.text import helpers
 SMALL = {"MODEL": "tiny", "NUM_BUCKETS": 1}
 
 
-def test_t5_trains_the_same_on_both_backends_and_logs_it(tmp_path):
+def test_t5_trains_the_same_on_both_backends_and_logs_it(tmp_path, monkeypatch):
+    support.hide_pytorch(tmp_path, monkeypatch)
     shared = SMALL | {"TASK": "pairs", "PREFIX": "date: ", "STEPS": 30, "LEARNING_RATE": 1e-2}
     shared |= {"DECODING": "sample", "TENSORBOARD": True, "PROFILE": True, "QUESTION": "1 May 2001"}
     shared |= {"MAX_TARGET_TOKENS": 16, "EVALUATE_EVERY": 15}

@@ -1,0 +1,1 @@
+"""Motion prediction on the Lyft Level 5 dataset."""

@@ -1,0 +1,112 @@
+"""Predict every row of a source once: to score it, or to write a submission."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from keras import ops
+
+from common import batching, callbacks, compiled
+from common.errors import InputError
+from common.motion import data, metrics, resnet, submission, tracks
+from common.motion.examples import Arrays
+
+_REPORTED = ("nll", "ade", "fde")
+
+
+class Predictor:
+    """Runs the model as it stands, in batches of one shape."""
+
+    def __init__(self, model: resnet.MotionModel, batch_size: int) -> None:
+        self._batch_size, self._modes = batch_size, model.modes
+
+        def forward(images: Any) -> tuple[Any, Any]:
+            outputs = model(images)
+            return outputs["paths"], ops.log_softmax(outputs["logits"])
+
+        self._forward = compiled.function(model, forward)
+
+    def __call__(self, batch: Arrays) -> Arrays:
+        """Return `batch` with float64 `confidences`, and `paths` in the agent's frame."""
+        rows = len(batch["image"])
+        images = batching.fill(batch["image"], rows + -rows % self._batch_size, np.uint8)
+        parts = map(self._forward, np.split(images, len(images) // self._batch_size))
+        paths, logs = (np.concatenate(each)[:rows] for each in zip(*parts, strict=True))
+        return {**batch, "paths": paths, "confidences": np.exp(logs.astype(float))}
+
+    def over(self, source: data.Source) -> Iterator[Arrays]:
+        """Yield the source's batches in order, with their predictions."""
+        return map(self, data.batches(source, self._batch_size))
+
+    def evaluate(self, source: data.Source) -> callbacks.Evaluation:
+        """Score every row, beside the baselines.
+
+        A row's `reference` is its last known position, and its `prediction` is where the
+        most confident mode is at that time.
+        """
+        tables: list[pd.DataFrame] = []
+        count = 0
+        for batch in self.over(source):
+            truth = batch["target_positions"], batch["target_availabilities"]
+            rows = np.arange(len(batch["paths"]))
+            scores = metrics.score(batch["paths"], batch["confidences"], *truth)
+            for name, path in metrics.baselines(len(rows), batch.get("history_positions")).items():
+                own = metrics.score(path, np.ones((len(rows), 1)), *truth)
+                scores |= {f"{name}_{metric}": own[metric] for metric in _REPORTED}
+            last = -1 - truth[1][:, ::-1].argmax(axis=1)
+            likeliest = batch["paths"][rows, batch["confidences"].argmax(axis=1), last]
+            ids = list(map(str, rows + count))
+            if source.has_keys:
+                ids = [f"{timestamp}_{track}" for timestamp, track in _keys(batch)]
+            shown = {"reference": _as_text(truth[0][rows, last]), "prediction": _as_text(likeliest)}
+            tables.append(pd.DataFrame({"id": ids, **shown, **scores}))
+            count += len(rows)
+        if not tables:
+            raise InputError(
+                f"{source.name} has no row to validate on. Check VALID_DATA and STRIDE."
+            )
+        table = pd.concat(tables, ignore_index=True)
+        means = table.iloc[:, 3:].mean(skipna=False).to_dict()
+        return callbacks.Evaluation({"examples": count, **means}, table.iloc[:, :6])
+
+    def submit(self, source: data.Source, path: Path) -> None:
+        """Write and check the competition's file."""
+        count = submission.write(
+            path,
+            (
+                submission.Rows(
+                    _keys(batch),
+                    batch["confidences"],
+                    tracks.to_world_axes(batch["paths"], batch["world_from_agent"]),
+                )
+                for batch in self.over(source)
+            ),
+        )
+        if self._modes > submission.MODES:
+            print(f"Of each row's {self._modes} modes, the file has room for the likeliest three.")
+        print(f"Wrote and checked {path.name}: {count:,} rows, {len(submission.COLUMNS)} columns.")
+
+
+def comparison(scores: dict[str, float]) -> pd.DataFrame:
+    """Return the model's metrics beside those of the baselines."""
+    prefixes = {
+        "stand still": "stand_still_",
+        "constant velocity": "constant_velocity_",
+        "model": "",
+    }
+    rows = {
+        name: {metric: scores[prefix + metric] for metric in _REPORTED}
+        for name, prefix in prefixes.items()
+        if f"{prefix}nll" in scores
+    }
+    return pd.DataFrame(rows).T
+
+
+def _keys(batch: Arrays) -> np.ndarray:
+    return np.stack([batch["timestamp"].astype(np.int64), batch["track_id"].astype(np.int64)], 1)
+
+
+def _as_text(points: np.ndarray) -> list[str]:
+    return [f"{x:.2f} {y:.2f}" for x, y in points]

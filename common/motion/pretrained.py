@@ -1,0 +1,137 @@
+"""Build the motion model from an ImageNet ResNet or from an earlier export, and write it back."""
+
+import copy
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import transformers
+
+from common import hub, parameters, weights
+from common.errors import InputError
+from common.motion import mapping, resnet
+from common.motion.raster import Geometry
+from common.motion.tracks import FUTURE_STEPS
+
+DEFAULT_MODES = 3
+_BASIC = {"layer_type": "basic", "hidden_sizes": [64, 128, 256, 512]}
+_TIMM = {
+    "resnet18": {**_BASIC, "depths": [2, 2, 2, 2]},
+    "resnet34": {**_BASIC, "depths": [3, 4, 6, 3]},
+    "resnet50": {},  # The defaults of transformers.
+}
+_TINY = {"layer_type": "basic", "embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1]}
+_FAN_METRES_A_STEP, _FAN_RADIANS = 0.5, 1.2
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    """What a model's folder says about it, short of its weights.
+
+    Attributes:
+        folder: None if there are no weights to load.
+        geometry: That of the rasters it was trained on, if it is a motion model.
+        modes: How many paths it predicts, if it is one.
+    """
+
+    name: str
+    folder: Path | None
+    config: Any
+    geometry: Geometry | None = None
+    modes: int = 0
+
+
+def open_checkpoint(model: str, *, pretrained: bool = True) -> Checkpoint:
+    """Return the checkpoint of a hub name, a folder, or `tiny`.
+
+    Args:
+        pretrained: False reads the config alone.
+    """
+    if model == "tiny":
+        return Checkpoint(model, None, transformers.ResNetConfig(**_TINY))
+    folder = hub.locate(model, with_weights=pretrained)
+    settings = hub.read_json(folder / "config.json")
+    if "model_type" in settings:
+        config = hub.read_config(folder, ["resnet"])
+    elif (architecture := settings.get("architecture")) in _TIMM:
+        config = transformers.ResNetConfig(**_TIMM[architecture])
+    else:
+        raise InputError(
+            f"{folder / 'config.json'} describes {architecture}, and of timm's models this "
+            f"notebook builds {', '.join(_TIMM)}. Choose another MODEL."
+        )
+    if config.hidden_act != "relu":
+        raise InputError(f"{model} uses {config.hidden_act}, not ReLU. Choose another MODEL.")
+    if not pretrained or "motion" not in settings:
+        return Checkpoint(model, folder if pretrained else None, config)
+    own = settings["motion"]
+    return Checkpoint(model, folder, config, Geometry(**own["geometry"]), own["modes"])
+
+
+def build_model(
+    checkpoint: Checkpoint,
+    geometry: Geometry,
+    *,
+    modes: int = 0,
+    average_decay: float = 0.0,
+    seed: int = 0,
+) -> resnet.MotionModel:
+    """Return the checkpoint's model, for rasters of `geometry`.
+
+    Args:
+        modes: 0 keeps the checkpoint's number, or takes the competition's 3.
+    """
+    parameters.at_least(0, NUM_MODES=modes)
+    modes = modes or checkpoint.modes or DEFAULT_MODES
+    config = copy.deepcopy(checkpoint.config)
+    config.num_channels = channels = geometry.shape[0]
+    config.motion = {"modes": modes, "geometry": dataclasses.asdict(geometry)}
+    config.num_labels = 2  # The default, which keeps ImageNet's thousand names out of the export.
+    model = resnet.MotionModel(config, modes, average_decay)
+    model.head.bias.assign(np.concatenate([np.zeros(modes), _fan(modes).ravel()]))
+    if checkpoint.folder is None:
+        weights.initialise(mapping.links(model), seed)
+        print("All weights are random.")
+        return model
+
+    tensors = mapping.standard_names(hub.read_tensors(checkpoint.folder))
+    stem = tensors.get(mapping.STEM, np.zeros(0))
+    if stem.ndim == 4 and stem.shape[1] == 3:
+        tensors[mapping.STEM] = widen(stem, channels)
+        print(f"Widened the first convolution from 3 channels to {channels}.")
+    if checkpoint.modes not in (0, modes):
+        print(f"Left out (made for {checkpoint.modes} modes): head.bias, head.weight")
+        tensors = {name: each for name, each in tensors.items() if not name.startswith("head.")}
+    weights.load(
+        mapping.links(model),
+        tensors,
+        source=checkpoint.name,
+        seed=seed,
+        may_be_new={} if checkpoint.modes == modes else {"head.*": "the paths' head"},
+        left_out=mapping.LEFT_OUT,
+    )
+    return model
+
+
+def widen(kernel: np.ndarray, channels: int) -> np.ndarray:
+    """Share each colour of `(outputs, 3, rows, columns)` equally among a third of `channels`.
+
+    The last three, which are the map's, keep their colours. An image whose colours are
+    repeated in that pattern gives the output that it gave before.
+    """
+    colours = (np.arange(channels) - channels) % 3
+    return kernel[:, colours] / np.bincount(colours)[colours][:, None, None].astype(np.float32)
+
+
+def export(model: resnet.MotionModel, folder: Path) -> None:
+    """Write a folder that `MODEL` accepts, and whose ResNet `transformers.ResNetModel` loads."""
+    hub.write_config(model.config, "ResNetModel", folder)
+    weights.save(mapping.links(model), folder)
+
+
+def _fan(modes: int) -> np.ndarray:
+    """Return moves `(modes, 50, 2)` that curve apart. Modes that start alike never all learn."""
+    turns = np.linspace(-_FAN_RADIANS, _FAN_RADIANS, modes) if modes > 1 else np.zeros(1)
+    headings = turns[:, None] * np.arange(FUTURE_STEPS) / FUTURE_STEPS
+    return _FAN_METRES_A_STEP * np.stack([np.cos(headings), np.sin(headings)], axis=-1)

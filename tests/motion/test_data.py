@@ -1,0 +1,130 @@
+import itertools
+import shutil
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from common.errors import InputError
+from common.motion import data, examples, raster, writer
+from tests.motion import helpers
+
+ZARR = helpers.SCENES / "validate.zarr"
+FROM_ZARR = {"fallback": helpers.SMALL, "stride": 60, "workers": 1}
+
+
+def keys(batch):
+    return list(zip(batch["timestamp"].tolist(), batch["track_id"].tolist(), strict=True))
+
+
+def everything(source):
+    return helpers.joined(data.batches(source, 7))
+
+
+@pytest.fixture(scope="module")
+def expected():
+    maker = helpers.maker(stride=60)
+    made = [maker.example(number, row) for number in range(8) for row in maker.rows(number)]
+    return {name: np.stack([example[name] for example in made]) for name in made[0]}
+
+
+def test_any_number_of_workers_writes_the_same_bytes(tmp_path, motion_records, expected):
+    manifest = helpers.write_records(tmp_path, workers=2)
+    shards = manifest["splits"]["records"]["shards"]
+    assert len(shards) > 1 and manifest["coordinate_frame"] == "agent"
+    for path in tmp_path.rglob("*.*"):
+        assert path.read_bytes() == (motion_records / path.relative_to(tmp_path)).read_bytes()
+    estimate = helpers.maker(stride=60).estimate()
+    assert estimate.examples == manifest["examples"] == len(expected["image"])
+    assert estimate.bytes == pytest.approx(sum(shard["bytes"] for shard in shards), rel=0.15)
+
+
+def test_a_warning_comes_past_20_gb(tmp_path):
+    under, over = (writer.describe(examples.Estimate(1, n * 10**9), tmp_path) for n in (19, 50))
+    assert "Kaggle" not in under
+    assert "20 GB that Kaggle keeps. Multiply STRIDE by 3" in over
+
+
+def test_records_and_zarrs_give_the_same_examples(motion_records, expected):
+    for source in data.open_splits(motion_records, ZARR, **FROM_ZARR)[:2]:
+        for name, found in everything(source).items():
+            np.testing.assert_array_equal(found, expected[name], strict=True)
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_training_batches_are_full_and_pass_over_every_row(motion_records, expected, seed):
+    records, zarr, _ = data.open_splits(motion_records, ZARR, **FROM_ZARR)
+    wanted = keys(expected)
+    drawn = helpers.joined(itertools.islice(data.batches(records, 3, seed), len(wanted)))
+    assert Counter(keys(drawn)) == dict.fromkeys(wanted, 3)
+    assert keys(drawn)[: len(wanted)] != wanted
+
+    first, again = (keys(next(data.batches(zarr, 10 * len(wanted), seed))) for _ in range(2))
+    assert first == again and set(first) == set(wanted)
+
+
+@pytest.mark.parametrize("validation", [False, True])
+def test_public_records_come_back_in_the_agents_frame(tmp_path, expected, validation):
+    helpers.write_public(tmp_path / "part/shard0.tfrecord", expected, validation=validation)
+    train, valid, _ = data.open_splits(tmp_path, tmp_path / "part/shard*.tfrecord")
+    found = everything(valid)
+    assert (valid.has_keys, valid.geometry.shape) == (validation, helpers.SMALL.shape)
+    for name in ("image", "target_positions", "target_availabilities"):
+        np.testing.assert_allclose(found[name], expected[name], atol=1e-5, strict=True)
+    assert not validation or keys(found) == keys(expected)
+    with data.for_training(train, 200, 0) as batches:
+        assert next(batches)[0].shape == (200, *helpers.SMALL.shape)
+
+
+def test_a_cut_or_empty_public_shard_is_named(tmp_path, expected):
+    for number in range(2):
+        helpers.write_public(
+            path := tmp_path / f"shard{number}.tfrecord", expected, validation=False
+        )
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    with pytest.raises(InputError, match=r"shard1.tfrecord is damaged at record"):
+        everything(data.open_splits([], tmp_path)[1])
+    path.write_bytes(b"")
+    with pytest.raises(InputError, match=r"shard1.tfrecord is empty"):
+        data.open_splits([], tmp_path)
+
+
+def test_a_changed_byte_in_our_records_is_named(tmp_path, motion_records):
+    shard = shutil.copytree(motion_records, tmp_path / "a") / "records/shard-00001.tfrecord"
+    content = bytearray(shard.read_bytes())
+    content[-50] ^= 1
+    shard.write_bytes(content)
+    with pytest.raises(InputError, match=r"shard-00001.tfrecord is damaged at byte"):
+        everything(data.open_splits([], tmp_path / "a")[1])
+
+
+def test_rasters_of_another_size_are_refused(tmp_path, motion_records):
+    helpers.write_records(tmp_path, geometry=raster.Geometry(48, 2.0, 2))
+    for arguments, options in [
+        ((motion_records, tmp_path), {}),
+        (([], [motion_records, tmp_path]), {}),
+        (([], tmp_path), {"raster_size": 32}),
+        (([], tmp_path), {"trained_on": helpers.SMALL}),
+    ]:
+        with pytest.raises(InputError, match=rf"{tmp_path}/records/shard-00000.*9 x 48 x 48"):
+            data.open_splits(*arguments, **options)
+
+
+def test_a_test_set_is_not_scored():
+    with pytest.raises(InputError, match=r"test.zarr is a test set"):
+        data.open_splits([], helpers.SCENES / "test.zarr")
+
+
+def test_whole_scenes_are_held_out(motion_records, expected):
+    for given in (motion_records, ZARR):
+        train, valid = (everything(each) for each in data.open_splits(given, [], **FROM_ZARR)[:2])
+        assert keys(train) + keys(valid) == keys(expected)
+        assert valid["timestamp"].min() - train["timestamp"].max() > 60e9
+
+
+def test_whole_tracks_of_a_lone_scene_are_held_out(lyft):
+    zarr = lyft / "scenes/single_scene.zarr"
+    parts = data.open_splits(zarr, [], fallback=helpers.SMALL, workers=1)[:2]
+    train, valid = (everything(part)["track_id"] for part in parts)
+    assert len(train) + len(valid) == 1127
+    assert (len(set(train)), len(set(valid)), set(train) & set(valid)) == (28, 7, set())

@@ -1,0 +1,59 @@
+"""Notebooks 06 and 07, executed by papermill."""
+
+import re
+
+import numpy as np
+import pytest
+
+from common.motion import metrics, submission
+from tests import support
+from tests.support import NotebookRun
+
+
+def test_from_real_scenes_to_a_submission_that_scores_as_reported(tmp_path, real_data, monkeypatch):
+    support.hide_pytorch(tmp_path, monkeypatch)
+    lyft = real_data / "lyft"
+    chopped = NotebookRun(
+        "06",
+        tmp_path,
+        SCENES=str(lyft / "scenes/two_scenes.zarr"),
+        CHOP_FRAMES=100,
+        MAP_DIR=str(lyft),
+    )
+    assert chopped.json("manifest.json")["examples"] == len(chopped.csv("gt.csv")) == 12
+    assert chopped.pictures == 2
+
+    data = {"TRAIN_DATA": str(lyft / "scenes/single_scene.zarr"), "VALID_DATA": str(chopped.output)}
+    small = {"MODEL": "tiny", "STEPS": 3, "BATCH_SIZE": 8, "STRIDE": 10}
+    run = NotebookRun("07", tmp_path, CPU_DEVICES=8, AVERAGE_DECAY=0.9, **data | small)
+    truth = submission.read(
+        lyft / "reference/two_scenes/chopped_100/gt.csv", submission.TRUTH_COLUMNS
+    )
+    said = submission.read(run.output / "submission.csv")
+    np.testing.assert_array_equal(said.keys, truth.keys)
+    scores, reported = (
+        metrics.score(said.offsets, said.weights, truth.offsets[:, 0], truth.weights),
+        run.json("metrics.json"),
+    )
+    for name, values in scores.items():
+        assert reported[name] == pytest.approx(values.mean(), rel=1e-4)
+    assert reported["constant_velocity_nll"] < reported["stand_still_nll"]
+    assert run.csv("predictions.csv")["id"].nunique() == reported["examples"] == 12
+    moved, apart = map(float, re.findall(r"Largest difference from .*: (\S+)", run.printed))
+    assert apart < 1e-5 and moved > 1e-2
+    assert run.pictures == 3
+
+    options = {"MODEL": str(run.output / "model"), "VALID_DATA": str(chopped.output), "STEPS": 0}
+    again = NotebookRun("07", tmp_path / "tf", BACKEND="tensorflow", BATCH_SIZE=8, **options)
+    assert again.json("metrics.json")["nll"] == pytest.approx(reported["nll"], rel=1e-4)
+
+
+def test_a_small_model_beats_constant_velocity_on_the_samples(tmp_path):
+    small = {"MODEL": "tiny", "RASTER_SIZE": 32, "PIXEL_SIZE": 2, "STRIDE": 20, "WORKERS": 1}
+    run = NotebookRun("07", tmp_path, STEPS=150, LEARNING_RATE=1e-2, **small)
+    scores, flags = (
+        run.json("metrics.json"),
+        np.load(support.ROOT / "data_samples/motion/scenes/mask.npz"),
+    )
+    assert scores["nll"] < scores["constant_velocity_nll"] / 2
+    assert run.csv("submission.csv").shape == (flags["arr_0"].sum(), 305)
