@@ -2,11 +2,14 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import keras
 from keras import ops
 
 from common import parameters
+
+Tensor = Any
 
 
 class MovingAverage(keras.layers.Layer):
@@ -28,25 +31,30 @@ class MovingAverage(keras.layers.Layer):
         ]
         self.built = True
 
-    def update(self) -> None:
-        """Take in the present values. Call it in each training step, which it lags by one.
+    def call(self, inputs: Tensor, training: bool = False) -> Tensor:
+        """In training, take in the values that the last step left. Make it a model's first layer.
 
-        Call it outside any mixed-precision layer, where variables read as bfloat16.
+        Being a float32 layer, it reads them unrounded even in a bfloat16 model.
         """
-        decay = ops.minimum(self.decay, self.count / (self.count + 9))
-        for mean, variable in zip(self.means, self._followed(), strict=True):
-            mean.assign(decay * mean + (1 - decay) * ops.stop_gradient(variable))
-        self.count.assign_add(1)
+        if training:
+            for mean, value in zip(self.means, self._with_present(), strict=True):
+                mean.assign(ops.stop_gradient(value))
+            self.count.assign_add(1)
+        return inputs
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        """Put the averages in the variables' place for a while, once there are any."""
-        variables = self._followed() if self.count.numpy() else []
-        own = [variable.numpy() for variable in variables]
+        """Put the averages in the variables' place for a while."""
+        own = [variable.numpy() for variable in self._followed()]
         try:
-            for variable, mean in zip(variables, self.means, strict=False):
-                variable.assign(mean.numpy())
+            for variable, value in zip(self._followed(), self._with_present(), strict=True):
+                variable.assign(value)
             yield
         finally:
-            for variable, value in zip(variables, own, strict=True):
+            for variable, value in zip(self._followed(), own, strict=True):
                 variable.assign(value)
+
+    def _with_present(self) -> list[Tensor]:
+        decay = ops.minimum(self.decay, self.count / (self.count + 9))
+        pairs = zip(self.means, self._followed(), strict=True)
+        return [decay * mean + (1 - decay) * variable for mean, variable in pairs]

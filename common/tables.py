@@ -15,6 +15,10 @@ SUFFIXES = (".csv", ".tsv", ".xlsx")
 Columns = Mapping[str, Sequence[str]]
 
 
+class MissingColumnError(InputError):
+    """A required column is not in the header."""
+
+
 class Row(NamedTuple):
     """A row's line number, and its cell for each field that the table has."""
 
@@ -74,7 +78,7 @@ def find_columns(
         if name is None and field in required:
             shown = ", ".join(repr(cell[:40]) for cell in header[:20])
             remedy = f"Set {field} to one of those" if field.isupper() else "Rename the column"
-            raise InputError(
+            raise MissingColumnError(
                 f"{path} has no column {' or '.join(map(repr, known))}."
                 f"{parameters.suggest(known[0], header)} Its header is {shown}. {remedy}, or "
                 f"check {parameter}."

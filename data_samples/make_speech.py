@@ -9,9 +9,10 @@ import random
 import subprocess
 from pathlib import Path
 
-import librosa.effects
+import librosa
 import numpy as np
 import soundfile
+from librosa.effects import trim
 
 HERE = Path(__file__).parent
 FOLDER = HERE / "speech"
@@ -60,7 +61,7 @@ def speak(sentence: str, voice: str, generator: random.Random) -> np.ndarray:
     command = ["espeak-ng", "-v", f"bn+{voice}", "-s", str(speed), "-p", str(pitch), "--stdout"]
     wav = subprocess.run([*command, sentence], check=True, capture_output=True).stdout
     audio, rate = soundfile.read(io.BytesIO(wav), dtype="float32")
-    audio, _ = librosa.effects.trim(audio, top_db=50)
+    audio, _ = trim(audio, top_db=50)
     return 0.8 * librosa.resample(np.pad(audio, rate // 20), orig_sr=rate, target_sr=SAMPLE_RATE)
 
 

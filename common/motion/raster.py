@@ -81,7 +81,7 @@ class Rasteriser:
         ego_yaws = np.arctan2(rotations[:, 1, 0], rotations[:, 0, 0]).astype(np.float32)
         corners = [
             _boxes(agents["centroid"], agents["extent"][:, :2], agents["yaw"]),
-            _boxes(frames["ego_translation"][:, :2], np.float32([_EGO_EXTENT]), ego_yaws),
+            _boxes(frames["ego_translation"][:, :2], np.array([_EGO_EXTENT], np.float32), ego_yaws),
         ]
         box_frames = np.concatenate([scene.frame_of[scene.labelled], np.arange(len(frames))])
         box_tracks = np.concatenate([agents["track_id"].astype(int), np.full(len(frames), -1)])
@@ -145,7 +145,7 @@ class Rasteriser:
             (self._geometry.raster_size + _MARGIN_PIXELS) << _SHIFT
         )
         after = np.maximum.reduceat(points, starts) > -(_MARGIN_PIXELS << _SHIFT)
-        return (before & after).all(axis=1)
+        return np.logical_and.reduce(before & after, axis=1)
 
 
 def _boxes(centres: np.ndarray, extents: np.ndarray, yaws: np.ndarray) -> np.ndarray:

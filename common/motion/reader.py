@@ -158,7 +158,8 @@ class Scenes:
 
 def open_records(shards: Sequence[Path], parameter: str) -> Records:
     """Return our own shards as one source. They must share one geometry."""
-    indexes, geometries, has_targets = [], {}, True
+    indexes, has_targets = [], True
+    geometries: dict[Geometry, Path] = {}
     for shard in shards:
         index = records.read_index(shard, writer.KIND, parameter)
         first = records.fetch(*index[["shard", "offset", "size", "crc32"]].iloc[0])

@@ -125,6 +125,8 @@ class MotionModel(keras.Model):
 
     def call(self, images: Tensor, training: bool = False) -> dict[str, Tensor]:
         """Return the paths and their logits."""
+        if self.average is not None:
+            images = self.average(images, training=training)
         # Bytes cross to the device at a quarter of the size of floats.
         scaled = ops.cast(ops.transpose(images, (0, 2, 3, 1)), self.compute_dtype) / 255
         outputs = self.head(self.resnet(scaled, training=training))
@@ -142,8 +144,6 @@ class MotionModel(keras.Model):
         training: bool = True,
     ) -> Tensor:
         """Return the NLL, summed with weights that add up to 1 over the batch."""
-        if training and self.average is not None:
-            self.average.update()
         losses = loss.nll(y_pred["paths"], y_pred["logits"], y["positions"], y["availabilities"])
         return self.batch_loss.record(ops.sum(losses * sample_weight))
 

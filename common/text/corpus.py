@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from common import tables
 from common.errors import InputError
 from common.text import sources, tasks
 from common.text.tasks import Example, Skipped
@@ -61,7 +62,10 @@ def read(data: Any, task: tasks.Task, parameter: str) -> Corpus:
     """Return the corpus in a data parameter, having checked the columns of every source."""
     found = sources.find(data, parameter)
     for source in found:
-        next(sources.rows(source, task.required, task.optional), None)
+        try:
+            next(sources.rows(source, task.required, task.optional), None)
+        except tables.MissingColumnError as error:
+            raise InputError(f"{error} {task.advice}".strip()) from None
     return Corpus(found, task)
 
 

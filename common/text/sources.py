@@ -114,7 +114,8 @@ def _json_objects(source: Source) -> Iterator[dict[str, Any]]:
         found = ((f"line {number}", parse(line, number)) for number, line in lines())
     else:
         whole = parse("".join(delimited.lines(source.content, source.parameter)), 1)
-        whole = whole.get("data", whole) if isinstance(whole, dict) else whole
+        if isinstance(whole, dict) and isinstance(whole.get("data"), list):
+            whole = whole["data"]
         items = whole if isinstance(whole, list) else [whole]
         found = ((f"item {number}", item) for number, item in enumerate(items, 1))
     for place, item in found:

@@ -8,6 +8,7 @@ from common import parameters, tables
 from common.text import sources
 
 _QUESTION = "question: {} context: "
+_OTHER_COLUMNS = "For columns of your own, set TASK='pairs', INPUT_COLUMN and TARGET_COLUMN."
 
 
 class Example(NamedTuple):
@@ -48,6 +49,7 @@ class Task(NamedTuple):
     required: tables.Columns
     optional: tables.Columns
     convert: Callable[[str, sources.Cells], Iterator[Example | Skipped]]
+    advice: str = ""  # What to add to the error for a missing column.
 
 
 def squad_input(question: str, context: str) -> str:
@@ -74,7 +76,7 @@ def squad() -> Task:
         text = squad_input(question, context)
         yield Example(row_id, text, "", references[:1], references, needed, context)
 
-    return Task(_named("question", "context", "answers"), _named("id"), convert)
+    return Task(_named("question", "context", "answers"), _named("id"), convert, _OTHER_COLUMNS)
 
 
 def apps(max_solutions: int) -> Task:
@@ -94,7 +96,7 @@ def apps(max_solutions: int) -> Task:
         yield from [Skipped(row_id, "solution past MAX_SOLUTIONS")] * (len(solutions) - len(kept))
 
     optional = {"id": ["problem_id", "id"], **_named("starter_code")}
-    return Task(_named("question", "solutions"), optional, convert)
+    return Task(_named("question", "solutions"), optional, convert, _OTHER_COLUMNS)
 
 
 def pairs(input_column: str, target_column: str, prefix: str = "") -> Task:
@@ -134,8 +136,10 @@ def classification(text_column: str, label_column: str | None, pair_column: str 
 
 def row_id(cells: sources.Cells, fallback: str) -> str:
     """Return the row's own id, if it has one."""
-    value = cells.get("id")
-    return fallback if value is None or value == "" else str(value)
+    try:
+        return _text(cells.get("id")) or fallback
+    except UnusableRowError:
+        return fallback
 
 
 def _named(*names: str) -> tables.Columns:
@@ -178,13 +182,17 @@ def _answers(cell: Any, context: str) -> list[tuple[str, int]]:
     answers = _nested(cell, "answers")
     try:
         if isinstance(answers, dict):
-            starts = answers.get("answer_start") or [-1] * len(answers["text"])
+            starts = answers.get("answer_start") or [None] * len(answers["text"])
             found = list(zip(answers["text"], starts, strict=True))
         else:
-            found = [(answer["text"], answer.get("answer_start", -1)) for answer in answers]
-        return [
-            (_text(text), start if start >= 0 else max(context.find(text), 0))
-            for text, start in found
-        ]
+            found = [(answer["text"], answer.get("answer_start")) for answer in answers]
+        return [(_text(text), _start(_text(text), start, context)) for text, start in found]
     except (AttributeError, KeyError, TypeError, ValueError):
         raise UnusableRowError("answers is missing or not in SQuAD's layout") from None
+
+
+def _start(answer: str, stated: Any, context: str) -> int:
+    """Return where the answer starts: as stated, unless the context shows otherwise."""
+    if (digits := _text(stated).strip()).isdecimal() and context.startswith(answer, int(digits)):
+        return int(digits)
+    return max(context.find(answer), 0)

@@ -3,7 +3,6 @@ import shutil
 import pytest
 
 from common import paths
-from tests.motion import helpers
 
 
 @pytest.fixture(scope="session")
@@ -19,6 +18,8 @@ def copy(tmp_path):
 
 @pytest.fixture(scope="session")
 def motion_records(tmp_path_factory):
+    from tests.motion import helpers  # Loads Keras, which must wait for the runtime.
+
     folder = tmp_path_factory.mktemp("motion")
     helpers.write_records(folder)
     return folder

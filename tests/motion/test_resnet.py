@@ -74,7 +74,8 @@ def test_resnet_34_has_its_published_size(tmp_path):
 
 
 def test_widening_keeps_the_response_to_a_repeated_image():
-    kernel, image = torch.rand(4, 3, 7, 7), torch.rand(1, 3, 9, 9)
+    chance = np.random.default_rng(0)
+    kernel, image = (torch.tensor(chance.normal(size=(n, 3, 7, 7))) for n in (4, 2))
     wide = torch.tensor(pretrained.widen(kernel.numpy(), 25))
     repeated = image.repeat(1, 9, 1, 1)[:, -25:]
     torch.testing.assert_close(functional.conv2d(repeated, wide), functional.conv2d(image, kernel))
@@ -151,13 +152,14 @@ def test_the_moving_average_is_scored_and_exported_while_training_goes_on(tmp_pa
         batches = (batch for batch in [data.as_training_batch(data.spread(source, 8))] * 9)
         model.fit(batches, steps_per_epoch=3, callbacks=watchers, shuffle=False, verbose=0)
 
-    def snapshot(*_):
+    def snapshot(batch, logs=None):
         getattr(plain, "jax_state_sync", list)()
         seen.append([link.variable.numpy() for link in mapping.links(plain)])
 
     with support.bfloat16():
         plain, averaged, seen = build(modes=2), build(modes=2, average_decay=0.15), []
         train(plain, [keras.callbacks.LambdaCallback(on_train_batch_begin=snapshot)])
+        snapshot(3)
         tracker = callbacks.Tracker(
             averaged,
             tmp_path,
@@ -173,8 +175,9 @@ def test_the_moving_average_is_scored_and_exported_while_training_goes_on(tmp_pa
     reopened = build(tmp_path / "model")
     assert reopened.modes == 2
     for model in (averaged, reopened):
-        for link, first, second, third in zip(mapping.links(model), *seen, strict=True):
-            expected = 0.15 * (0.1 * first + 0.9 * second) + 0.85 * third
+        for link, *steps in zip(mapping.links(model), *seen, strict=True):
+            expected = 0.15 * (0.15 * (0.1 * steps[0] + 0.9 * steps[1]) + 0.85 * steps[2])
+            expected += 0.85 * steps[3]
             np.testing.assert_allclose(
                 link.variable.numpy(), expected, atol=1e-6, err_msg=link.name
             )

@@ -42,3 +42,4 @@ def test_classes_by_hand():
         ["a", "b", 2, 2 / 3],
         ["c", "a", 1, 1],
     ]
+    assert metrics.most_confused(table.assign(prediction=table["reference"])).empty

@@ -153,3 +153,17 @@ def test_apps_caps_solutions_and_counts_a_row_without_any(real_data, tmp_path):
     assert sum(kept) + sum(isinstance(item, tasks.Skipped) for item in items) == 101
     assert empty == ("9", "no solutions")
     assert last.text == "starter code: def f():\nproblem: ?"
+
+
+@pytest.mark.parametrize(("start", "found"), [(4, 4), ("4", 4), (4.0, 4), (None, 0), (99, 0)])
+def test_an_answers_start_is_checked_against_its_context(tmp_path, start, found):
+    answers = [{"text": "cat", "answer_start": start}]
+    row = {"id": 7.0, "question": "?", "context": "cat cat", "answers": answers}
+    (example,) = corpus.read(helpers.write_lines(tmp_path / "a.json", [row]), tasks.squad(), "X")
+    assert (example.id, example.needed) == ("7", len("question: ? context: cat") + found)
+
+
+def test_other_columns_under_the_default_task_point_to_pairs(tmp_path):
+    (tmp_path / "a.csv").write_text("english,bengali\nrice,ভাত\n")
+    with pytest.raises(InputError, match=r"no column 'question'.*TASK='pairs'"):
+        corpus.read(tmp_path, tasks.squad(), "TRAIN_DATA")
