@@ -2,8 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH := torch==2.13.0
 PAPERMILL := $(BIN)/papermill --log-output --no-progress-bar
+# Most of the time goes into compiling, which uses one core. Each process needs up to 8 GB.
+PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist worksteal
 
-.PHONY: demo test lint notebooks quality
+.PHONY: demo test lint notebooks quality benchmarks
 
 demo: .venv/.installed  ## Make speech records from the samples, and fine-tune on them.
 	mkdir -p outputs
@@ -12,8 +14,8 @@ demo: .venv/.installed  ## Make speech records from the samples, and fine-tune o
 		-p TRAIN_DATA outputs/01_speech_records
 
 test: lint  ## Every check. The model tests run a second time, on TensorFlow.
-	$(BIN)/pytest -q
-	$(BIN)/pytest -q --backend tensorflow -m both_backends
+	$(PYTEST)
+	$(PYTEST) --backend tensorflow -m both_backends
 
 lint: .venv/.test-tools
 	$(BIN)/ruff check
@@ -25,6 +27,10 @@ notebooks: .venv/.installed  ## Refresh the committed outputs from the default r
 
 quality: .venv/.installed  ## Train on real data, and compare the scores with the targets.
 	$(BIN)/python benchmarks/quality.py $(ONLY)
+
+benchmarks: .venv/.installed  ## Measure the text pipeline's memory and the rasteriser's speed.
+	$(BIN)/python benchmarks/text_memory.py
+	$(BIN)/python benchmarks/raster_speed.py
 
 .venv/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
