@@ -103,7 +103,7 @@ def _injected_names(cells: Sequence[str]) -> list[str]:
 
 
 def _as_list(value: Any) -> list[Any]:
-    if value is None or value == "":
+    if value is None or (isinstance(value, str) and not value):
         return []
     if isinstance(value, str) and value.startswith("["):
         try:

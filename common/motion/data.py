@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from common import paths, record_sets
+from common import paths, record_sets, records
 from common.errors import InputError
 from common.motion import examples, public_records, reader, semantic_map, writer
 from common.motion.raster import Geometry
@@ -134,6 +134,10 @@ def _zarrs(sources: paths.Sources, parameter: str) -> list[Path]:
     matches = [paths.matches(source, parameter) for source in paths.as_list(sources)]
     found = list(dict.fromkeys(itertools.chain(*matches)))
     zarrs = [path for path in found if path.suffix == ".zarr" or (path / "agents").is_dir()]
+    for path in found:
+        inside = [*path.glob("*.zarr"), *path.glob("scenes/*.zarr")] if path.is_dir() else []
+        if inside and not (path / records.MANIFEST).is_file():
+            raise InputError(f"{path} holds zarrs. Set {parameter} to one, such as {min(inside)}.")
     if zarrs and len(zarrs) < len(found):
         raise InputError(f"{parameter} mixes {zarrs[0]} with other paths. Give zarrs or records.")
     return zarrs

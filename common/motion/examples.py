@@ -152,8 +152,10 @@ class Maker:
 
 def open_scenes(recipe: Recipe) -> Maker:
     """Return the maker for `recipe`, having checked that no file of its zarr is cut or missing."""
-    scenes.Zarr(recipe.path, recipe.parameter).check()
-    return _maker(recipe)
+    maker = _maker(recipe)
+    maker.zarr.check()
+    maker.selection.check()
+    return maker
 
 
 def pack(example: Arrays) -> Features:

@@ -131,7 +131,7 @@ class Zarr:
     def check(self) -> None:
         """Refuse a zarr with a missing or cut file. This reads only the start of each."""
         for array in self._arrays.values():
-            array.check(len(array))
+            array.check()
 
     def attributes(self) -> dict[str, Any]:
         """Return the zarr's format version and label names."""

@@ -58,6 +58,14 @@ class Selection:
             rule += f", in one frame of {self._stride}" if self._stride > 1 else ""
         return rule + (f", by {_CACHE}" if self._cache else "")
 
+    def check(self) -> None:
+        """Refuse a cache with a cut chunk, and say if it lacks some."""
+        if self._cache and (absent := self._cache.check()):
+            print(
+                f"{self._cache.folder} lacks {absent:,} chunks, whose rows count as unusable. If "
+                "its download stopped, fetch it again."
+            )
+
     def rows(self, number: int, scene: scenes.Scene) -> np.ndarray:
         """Return the chosen rows of scene `number`, counted from its own first."""
         start, stop = scene.first_row, scene.first_row + len(scene.agents)

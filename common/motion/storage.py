@@ -66,12 +66,10 @@ class Array:
             rows[low - start : high - start] = whole[: high - low]
         return rows
 
-    def check(self, rows: int) -> None:
-        """Check that the chunks of the first `rows` are there and whole, without decoding them."""
-        self.read(rows, rows)
-        for number in range(-(-rows // self._chunk[0])):
-            for path in self._paths(number):
-                self._is_present(path)
+    def check(self) -> int:
+        """Check the size of every chunk, and return how many a sparse array lacks."""
+        numbers = range(-(-len(self) // self._chunk[0]))
+        return sum(not self._is_present(path) for n in numbers for path in self._paths(n))
 
     def damaged(self, path: Path, problem: str) -> InputError:
         """Return the error for a problem in one of this array's files."""

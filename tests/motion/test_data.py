@@ -110,6 +110,11 @@ def test_rasters_of_another_size_are_refused(tmp_path, motion_records):
             data.open_splits(*arguments, **options)
 
 
+def test_the_datasets_own_folder_points_to_its_zarrs():
+    with pytest.raises(InputError, match=r"Set TRAIN_DATA to one, such as .*scenes/test.zarr"):
+        data.open_splits(helpers.SCENES.parent, [])
+
+
 def test_a_test_set_is_not_scored():
     with pytest.raises(InputError, match=r"test.zarr is a test set"):
         data.open_splits([], helpers.SCENES / "test.zarr")

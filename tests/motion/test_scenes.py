@@ -57,12 +57,13 @@ def write_cache(zarr, lengths, width):
 
 
 @pytest.mark.parametrize("width", [1, 2])
-def test_the_cached_mask_overrules_the_tracks(copy, width):
+def test_the_cached_mask_overrules_the_tracks(copy, width, capsys):
     lengths = np.zeros((9600, 2), "uint32")
     lengths[[3, 1205, 1206]] = (10, 1), (99, 5), (9, 50)
     write_cache(zarr := copy / "scenes/validate.zarr", lengths, width)
     maker = helpers.maker(zarr)
     assert [maker.rows(number).tolist() for number in range(8)] == [[3], [5], *[[]] * 6]
+    assert f"0.5 lacks {2 // width} chunks" in capsys.readouterr().out
 
 
 def test_the_mask_beside_the_zarrs_applies_to_the_test_set_alone():
