@@ -21,6 +21,7 @@ Piece = tuple[str, float]  # Its text, and its log-probability.
 
 _NEW_SCORE = -12.0  # About that of a rare piece, so that the old pieces keep their uses.
 _WHITESPACE = ["\r\n", "\n\n", "\t\t", "\t\t\t", *(" " * width for width in (2, 3, 4, 7, 8, 11))]
+_WHITESPACE_SCORE = -3.0  # Beats two of T5's single spaces, which a model would miscount.
 _MAX_NEW_CHARACTERS, _MIN_USES = 1000, 5
 _CHUNK_TEXTS = 1024
 
@@ -93,8 +94,9 @@ def _build(
 ) -> Tokenizer:
     known = {text for text, _ in pieces}
     as_bytes = [f"<0x{byte:02X}>" for byte in range(256)]
-    new = dict.fromkeys([*as_bytes, *string.printable, *_WHITESPACE, *characters])
-    pieces = [*pieces, *((text, _NEW_SCORE) for text in new if text not in known)]
+    new = dict.fromkeys([*as_bytes, *string.printable, *characters], _NEW_SCORE)
+    new |= dict.fromkeys(_WHITESPACE, _WHITESPACE_SCORE)
+    pieces = [*pieces, *(piece for piece in new.items() if piece[0] not in known)]
     ids = {text: index for index, (text, _) in enumerate(pieces)}
 
     core = tokenizers.Tokenizer(models.Unigram(pieces, ids[roles["unk_token"]], byte_fallback=True))

@@ -57,6 +57,13 @@ def free_text(references: References, predictions: Sequence[str]) -> dict[str, f
     }
 
 
+def code(references: References, predictions: Sequence[str]) -> dict[str, float]:
+    """Return the scores of `free_text`, with a chrF that sees indentation."""
+    streams = list(itertools.zip_longest(*references))
+    chrf = sacrebleu.CHRF(whitespace=True).corpus_score(predictions, streams).score / 100
+    return {**free_text(references, predictions), "chrf": chrf}
+
+
 def classes(references: Sequence[str], predictions: Sequence[str]) -> dict[str, float]:
     """Return accuracy, and F1 averaged over the labels that occur on either side."""
     right = sum(wanted == said for wanted, said in zip(references, predictions, strict=True))

@@ -43,3 +43,8 @@ def test_classes_by_hand():
         ["c", "a", 1, 1],
     ]
     assert metrics.most_confused(table.assign(prediction=table["reference"])).empty
+
+
+def test_wrong_indentation_costs_code_some_chrf():
+    texts = [["def f():\n    return 1"]], ["def f():\n   return 1"]
+    assert metrics.code(*texts)["chrf"] < metrics.free_text(*texts)["chrf"] == 1

@@ -68,6 +68,12 @@ def test_all_of_mbpp_survives_in_transformers_too(t5, real_data, tmp_path, capsy
     assert lossless.choose(reopened, programs) is reopened
 
 
+@pytest.mark.parametrize("depth", [4, 8, 12])
+def test_indentation_is_one_token(extended, depth):
+    plain, indented = extended.encode(["x\n return", "x\n" + " " * depth + "return"])
+    assert len(indented) == len(plain) + 1
+
+
 def test_frequent_new_characters_get_one_token_each(t5):
     assert len(lossless.choose(t5.tokenizer, ["বাংলা"] * 5).encode(["বাংলা"])[0]) == 1 + 5
 
