@@ -48,7 +48,8 @@ def ordered_map(
         while pending:
             yield from pending.popleft().result()
     finally:
-        pool.shutdown(kill_workers=bool(pending))
+        # This waits for the chunks in hand: killing workers races with loky's own thread.
+        pool.shutdown()
 
 
 def progress(
