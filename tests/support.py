@@ -59,11 +59,12 @@ def assert_gradients_match(ours, reference):
         np.testing.assert_allclose(ours[name], wanted, rtol=0, atol=tolerance, err_msg=name)
 
 
-def randomise(reference, scale=0.1):
-    """Move a PyTorch model's biases and norms off 0 and 1, where a mix-up would not show."""
+def random_model(model_class, config, scale=0.1):
+    """Return a seeded PyTorch model with biases and norms off 0 and 1, where mix-ups hide."""
     import torch
 
     torch.manual_seed(0)
+    reference = model_class(config)
     with torch.no_grad():
         for parameter in reference.parameters():
             parameter.add_(scale * torch.randn_like(parameter))

@@ -86,7 +86,9 @@ def test_gradients_match_pytorch_through_batch_norm(tmp_path, source):
     config = transformers.ResNetConfig(
         embedding_size=8, hidden_sizes=[16, 16, 32, 32], depths=[1] * 4
     )
-    support.randomise(transformers.ResNetForImageClassification(config)).save_pretrained(tmp_path)
+    support.random_model(transformers.ResNetForImageClassification, config).save_pretrained(
+        tmp_path
+    )
     model, (images, targets, shares) = (
         build(tmp_path),
         data.as_training_batch(data.spread(source, 16)),

@@ -40,7 +40,7 @@ def save_reference(folder, form="xls-r", model_class="Wav2Vec2ForCTC", **saving)
         ctc_loss_reduction="mean",
         layer_norm_eps=1e-4,
     )
-    model = support.randomise(getattr(transformers, model_class)(config))
+    model = support.random_model(getattr(transformers, model_class), config)
     model.save_pretrained(folder, **saving)
     if model_class == "Wav2Vec2ForCTC":
         save_tokenizer(folder, TOKENS)

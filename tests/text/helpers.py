@@ -54,10 +54,10 @@ def save_t5(folder, form="original"):
         relative_attention_num_buckets=8,
         relative_attention_max_distance=12,
     )
-    model = transformers.T5ForConditionalGeneration(config)
+    model = support.random_model(transformers.T5ForConditionalGeneration, config)
     if form == "v1.1":
-        model.lm_head.weight = torch.nn.Parameter(torch.zeros_like(model.shared.weight))
-    support.randomise(model).save_pretrained(folder)
+        model.lm_head.weight = torch.nn.Parameter(0.1 * torch.randn_like(model.shared.weight))
+    model.save_pretrained(folder)
     lossless.for_tiny_t5().save(folder)
     return model
 
@@ -69,7 +69,7 @@ def load_t5(model, **options):
 
 def save_roberta(folder, family="Roberta", head="ForSequenceClassification", **settings):
     config = getattr(transformers, f"{family}Config")(**roberta_pretrained._TINY, **settings)
-    model = support.randomise(getattr(transformers, family + head)(config))
+    model = support.random_model(getattr(transformers, family + head), config)
     model.save_pretrained(folder)
     lossless.for_tiny_roberta().save(folder)
     return model

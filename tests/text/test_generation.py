@@ -19,6 +19,7 @@ def saved(tmp_path_factory):
     with torch.no_grad():
         reference.lm_head.weight *= 4
         reference.lm_head.weight[12:] = 0
+        reference.lm_head.weight[1] *= 2  # The end token.
     reference.save_pretrained(folder)
     return folder, reference
 
