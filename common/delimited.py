@@ -11,8 +11,9 @@ from common.errors import InputError
 
 Cells = tuple[int, list[str]]  # A row's first line number, and its cells.
 
-MAX_CELL_CHARACTERS = 16 * 2**20
+MAX_CELL_CHARACTERS, MAX_LINE_CHARACTERS = 16 * 2**20, 64 * 2**20
 HEADER_SEARCH_LINES = 30
+_HEADER_CHARACTERS = 2**20
 _DELIMITERS = "\t,;|"
 _QUOTED_CELL = re.compile(r'"(?:[^"]|"")*"')
 
@@ -30,15 +31,20 @@ def encoding_of(path: Path) -> str:
     return "utf-16-be" if start[::2] == b"\0\0" else "utf-8-sig"
 
 
-def lines(path: Path, parameter: str) -> Iterator[str]:
-    """Yield the lines of a text file, with their line ends."""
+def lines(path: Path, parameter: str, limit: int = MAX_LINE_CHARACTERS) -> Iterator[str]:
+    """Yield the lines of a text file, with their line ends. None may exceed `limit` characters."""
     encoding = encoding_of(path)
     # Escaped bytes let the error name its line; the decoder itself reads far ahead.
     errors = "surrogateescape" if encoding == "utf-8-sig" else "strict"
     number = 0
     try:
         with path.open(encoding=encoding, errors=errors, newline="") as file:
-            for number, line in enumerate(file, 1):  # noqa: B007
+            for number, line in enumerate(iter(lambda: file.readline(limit + 1), ""), 1):
+                if len(line) > limit:
+                    raise InputError(
+                        f"{path}, line {number}, has over {limit:,} characters, the most for one "
+                        f"row. Check that it is a text file, and {parameter}."
+                    )
                 line.encode()
                 yield line
     except UnicodeError:
@@ -61,7 +67,9 @@ def read(path: Path, parameter: str, score: Callable[[list[str]], int]) -> Itera
         for number, line in enumerate(start)
         if line.strip()
         for delimiter in _DELIMITERS
-        for cells in csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+        for cells in csv.reader(
+            [line[:_HEADER_CHARACTERS]], delimiter=delimiter, skipinitialspace=True
+        )
     ]
     if not candidates:
         return
@@ -85,6 +93,11 @@ def read(path: Path, parameter: str, score: Callable[[list[str]], int]) -> Itera
             yield number, cells
             number = skip + reader.line_num + 1
     except csv.Error as error:
+        if "field limit" in str(error):
+            raise InputError(
+                f"{path}, line {number}, has a cell of over {MAX_CELL_CHARACTERS:,} characters, or "
+                f"a quote that is never closed. Mend that row, or check {parameter}."
+            ) from None
         raise InputError(
             f"{path}, line {number}: a quoted cell is not closed properly ({error}). Put the "
             f"whole cell in quotes and double the quotes inside it, or check {parameter}."

@@ -7,3 +7,7 @@ class InputError(ValueError):
     def _render_traceback_(self) -> list[str]:
         # IPython's hook: our stack frames would only push the advice off the screen.
         return [f"InputError: {self}"]
+
+
+class DamagedShardError(InputError):
+    """A shard that is cut, empty, missing or corrupt, and that the user may choose to skip."""

@@ -43,6 +43,16 @@ def host() -> str:
     return "colab" if "COLAB_RELEASE_TAG" in os.environ else "local"
 
 
+def is_google_cloud() -> bool:
+    """Return whether this is a virtual machine of the user's own on Google Cloud."""
+    return host() == "local" and "Google" in _read(_ROOT / "sys/class/dmi/id/product_name")
+
+
+def cache_folder() -> Path:
+    """Return the user's own folder for what can be fetched or made again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "tpu-notebooks"
+
+
 def _read(path: Path) -> str:
     try:
         return path.read_text().strip()

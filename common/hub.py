@@ -1,7 +1,7 @@
 """Find a Hugging Face model folder, on disk or on the hub, and read its files."""
 
 import copy
-import json
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,50 +10,47 @@ import ml_dtypes  # noqa: F401  (teaches NumPy the bfloat16 that some checkpoint
 import numpy as np
 import safetensors
 
+from common import fingerprints, json_files, paths
 from common.errors import InputError
 
 FORMAT_KEY = "tpu_notebooks_format_version"
 FORMAT_VERSION = 1
-_SMALL_FILES = ["*.json", "*.model", "merges.txt", "vocab.txt"]
+_SMALL_FILES = ("*.json", "*.model", "merges.txt", "vocab.txt")
 _WEIGHT_FILES = ["model.safetensors", "pytorch_model.bin"]
 
 
 def locate(model: str, *, with_weights: bool = True, parameter: str = "MODEL") -> Path:
     """Return the folder of `model`, downloading only what is needed if it is a hub name."""
-    folder = Path(model).expanduser()
+    folder = paths.local(model, parameter)
     if model and folder.is_dir():
-        return folder
+        return _within(folder, parameter)
     if not model or folder.exists() or model.startswith(("/", ".", "~")) or model.count("/") > 1:
         raise InputError(
             f"{parameter}={model!r} is not a folder. Set it to the folder that holds "
-            "config.json, or to a hub name of the form owner/model."
+            "config.json, to an attached Kaggle model, or to a hub name of the form owner/model."
         )
     folder = _download(model, _SMALL_FILES, parameter)
     if with_weights:
         for name in _WEIGHT_FILES:
             # The star takes in the parts of a sharded checkpoint.
-            folder = _download(model, [name.replace(".", "*.")], parameter)
+            folder = _download(model, (name.replace(".", "*."),), parameter)
             if _weight_files(folder):
                 break
     return folder
 
 
-def read_json(path: Path, parameter: str = "MODEL") -> dict[str, Any]:
-    """Return the JSON object in `path`."""
-    try:
-        content = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        raise InputError(f"{path} is missing. Check {parameter}.") from None
-    except ValueError as error:
-        raise InputError(f"{path} is not valid JSON ({error}). Check {parameter}.") from None
-    if not isinstance(content, dict):
-        raise InputError(f"{path} does not hold a JSON object. Check {parameter}.")
-    return content
+def fingerprint(model: str, *, pretrained: bool = True) -> fingerprints.Fingerprint:
+    """Return what identifies a `MODEL`: its config and the weights that a run starts from."""
+    if model == "tiny":
+        return fingerprints.of_values(model, [model])
+    folder = locate(model, with_weights=pretrained)
+    files = [folder / "config.json", *(_weight_files(folder) if pretrained else [])]
+    return fingerprints.of_files(model if pretrained else f"{model} with random weights", files)
 
 
 def read_config(folder: Path, model_types: Sequence[str]) -> Any:
     """Return the transformers config in `folder`, which must be of one of `model_types`."""
-    settings = read_json(folder / "config.json")
+    settings = json_files.read_object(folder / "config.json")
     if (model_type := settings.get("model_type")) not in model_types:
         raise InputError(
             f"{folder / 'config.json'} describes a {model_type} model, but this notebook trains "
@@ -93,15 +90,29 @@ def read_tensors(folder: Path) -> dict[str, np.ndarray]:
     return tensors
 
 
-def _download(name: str, patterns: list[str], parameter: str) -> Path:
+def _within(folder: Path, parameter: str) -> Path:
+    """Return the one model in `folder`: Kaggle puts it under a framework, variation and version."""
+    for depth in range(5):
+        found = sorted(path.parent for path in folder.glob("*/" * depth + "config.json"))
+        if len(found) > 1:
+            raise InputError(
+                f"{folder} holds several models, such as {found[0]} and {found[1]}. Set "
+                f"{parameter} to one."
+            )
+        if found:
+            return found[0]
+    return folder
+
+
+@functools.cache
+def _download(name: str, patterns: tuple[str, ...], parameter: str) -> Path:
     import huggingface_hub.utils
 
     # Its bars need notebook widgets, and leave debris in a saved notebook.
     huggingface_hub.utils.disable_progress_bars()
     try:
-        return Path(
-            huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*")
-        )
+        options = {"allow_patterns": list(patterns), "ignore_patterns": "*/*"}
+        return Path(huggingface_hub.snapshot_download(name, **options))
     except Exception as error:  # The hub's client, its HTTP library and the disk all raise.
         raise InputError(
             f"{parameter}={name!r} is not a folder here, and the hub did not supply it "
@@ -115,8 +126,9 @@ def _weight_files(folder: Path) -> list[Path]:
         if (folder / name).is_file():
             return [folder / name]
         if (index := folder / f"{name}.index.json").is_file():
-            parts = sorted(set(read_json(index).get("weight_map", {}).values()))
-            if outside := [part for part in parts if Path(part).name != part]:
+            named = json_files.read_object(index).get("weight_map")
+            parts = sorted(set(map(str, named.values()))) if isinstance(named, dict) else []
+            if outside := [part for part in parts if not paths.is_plain_name(part)]:
                 raise InputError(
                     f"{index} names {outside[0]!r}, outside its folder. Choose another MODEL."
                 )
@@ -127,12 +139,7 @@ def _weight_files(folder: Path) -> list[Path]:
 
 def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
     with safetensors.safe_open(path, "numpy") as file:
-        version = int((file.metadata() or {}).get(FORMAT_KEY, FORMAT_VERSION))
-        if version > FORMAT_VERSION:
-            raise InputError(
-                f"{path} has format version {version}, and this release reads up to "
-                f"{FORMAT_VERSION}. Upgrade tpu-notebooks."
-            )
+        json_files.check_version((file.metadata() or {}).get(FORMAT_KEY, 0), FORMAT_VERSION, path)
         return {name: file.get_tensor(name) for name in list(file.keys())}
 
 

@@ -9,7 +9,7 @@ import difflib
 import math
 import os
 import typing
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from common.errors import InputError
@@ -17,31 +17,50 @@ from common.errors import InputError
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _KINDS = {bool: "True or False", int: "a whole number", float: "a number", str: "text"}
 # A name means the same in every notebook, and so has the same range.
-_NOT_NEGATIVE = ("STEPS", "LEARNING_RATE", "CLIP_NORM", "EVALUATE_EVERY", "PATIENCE", "WORKERS")
-_POSITIVE = ("BATCH_SIZE", "NUM_BUCKETS")
-_FRACTIONS = ("WARMUP_FRACTION", "DROPOUT", "WEIGHT_DECAY")
+_NOT_NEGATIVE = (
+    *("STEPS", "LEARNING_RATE", "NEW_HEAD_FACTOR", "CLIP_NORM", "EVALUATE_EVERY", "PATIENCE"),
+    *("CHECKPOINT_EVERY", "CHECKPOINT_GB", "MAX_HOURS", "MAX_SECONDS", "MAX_CER"),
+    *("WORKERS", "SHARD_MEGABYTES", "SEED", "CPU_DEVICES", "NUM_BUCKETS", "LM_WEIGHT"),
+)
+_POSITIVE = ("BATCH_SIZE", "ACCUMULATION_STEPS", "PART", "NUM_PARTS", "BEAM_WIDTH")
+_FRACTIONS = (
+    *("WARMUP_FRACTION", "VALID_FRACTION", "TUNE_FRACTION"),
+    *("DROPOUT", "WEIGHT_DECAY", "AVERAGE_DECAY"),
+)
 
 
-def check(namespace: dict[str, Any]) -> None:
+def check(namespace: dict[str, Any]) -> dict[str, Any]:
     """Refuse unknown or out-of-range parameters, and give the others their annotated types.
 
     Args:
         namespace: The notebook's `globals()`, which is changed in place.
+
+    Returns:
+        The value of every parameter.
     """
     annotations = namespace.get("__annotations__", {})
     declared = {name: kind for name, kind in annotations.items() if name.isupper()}
-    for name in _injected_names(namespace.get("In", [])):
+    names = [*_injected_names(namespace.get("In", [])), *declared]
+    values = checked({name: namespace.get(name) for name in names}, declared)
+    namespace.update(values)
+    return values
+
+
+def checked(values: Mapping[str, Any], declared: Mapping[str, Any]) -> dict[str, Any]:
+    """Return `values` in their `declared` types, if their names are known and they are in range."""
+    for name in values:
         if name not in declared:
             raise InputError(
                 f"This notebook has no parameter {name}.{suggest(name, declared)} "
                 f"Its parameters are {', '.join(declared)}."
             )
-    for name, kind in declared.items():
-        value = namespace[name] = convert(name, namespace[name], kind)
+    typed = {name: convert(name, value, declared[name]) for name, value in values.items()}
+    for name, value in typed.items():
         if name in _NOT_NEGATIVE + _POSITIVE:
             at_least(int(name in _POSITIVE), **{name: value})
         elif name in _FRACTIONS:
             fraction(**{name: value})
+    return typed
 
 
 def convert(name: str, value: Any, kind: Any) -> Any:
@@ -55,7 +74,7 @@ def convert(name: str, value: Any, kind: Any) -> Any:
         return [convert(name, item, typing.get_args(kind)[0]) for item in _as_list(value)]
     try:
         return _convert_one(value, kind)
-    except (KeyError, TypeError, ValueError):
+    except (KeyError, OverflowError, TypeError, ValueError):
         raise InputError(f"{name} must be {_KINDS[kind]}, but it is {value!r}.") from None
 
 

@@ -1,21 +1,39 @@
 """Turn a data parameter into files, or say why it matches none."""
 
 import glob
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from common import parameters
+from common import cloud_storage, kaggle_mounts, parameters
 from common.errors import InputError
 
 PathLike = str | Path
 Sources = PathLike | Sequence[PathLike]
 
 
-def samples(*parts: str) -> Path:
-    """Return a path inside `data_samples`, which a wheel carries within the package."""
+def shipped(name: str) -> Path:
+    """Return a folder of the project's root, which a wheel carries within the package."""
     package = Path(__file__).parent
-    packaged = package / "data_samples"
-    return (packaged if packaged.is_dir() else package.parent / "data_samples").joinpath(*parts)
+    return package / name if (package / name).is_dir() else package.parent / name
+
+
+def samples(*parts: str) -> Path:
+    """Return a path inside `data_samples`."""
+    return shipped("data_samples").joinpath(*parts)
+
+
+def local(source: PathLike, parameter: str) -> Path:
+    """Return a path, a Kaggle input's name or a `gs://` URL as a local path or glob."""
+    source = str(source)
+    if source.startswith(cloud_storage.SCHEME):
+        return cloud_storage.mirror(source, parameter)
+    if "://" in source.removeprefix("kaggle://"):
+        raise InputError(
+            f"{parameter}={source!r} is a URL. Set it to a path, an attached input or gs://."
+        )
+    path = Path(source.removeprefix("kaggle://")).expanduser()
+    return path if _existing(path) else kaggle_mounts.find(source, parameter) or path
 
 
 def as_list(sources: Sources) -> list[str]:
@@ -26,17 +44,13 @@ def as_list(sources: Sources) -> list[str]:
 
 def matches(source: PathLike, parameter: str) -> list[Path]:
     """Return the files and folders that a path or glob names: at least one."""
-    if "://" in str(source):
-        raise InputError(f"{parameter}={str(source)!r} is a URL. Set it to a local path.")
-    path = Path(source).expanduser()
-    if path.exists():
-        return [path]
-    if found := sorted(glob.glob(str(path), recursive=True)):  # noqa: PTH207
-        return [Path(name) for name in found]
+    if found := _existing(path := local(source, parameter)):
+        return found
     siblings = [child.name for child in path.parent.iterdir()] if path.parent.is_dir() else []
+    attach = ", or attach it with Add Input" if kaggle_mounts.root().is_dir() else ""
     raise InputError(
         f"{parameter}: nothing exists at {path}.{parameters.suggest(path.name, siblings[:1000])} "
-        f"Set {parameter} to an existing path."
+        f"Set {parameter} to an existing path{attach}."
     )
 
 
@@ -49,13 +63,13 @@ def find(sources: Sources, suffixes: Sequence[str], parameter: str) -> list[Path
     """
     found: dict[Path, Path] = {}
     for source in as_list(sources):
-        files = []
+        files, named = [], local(source, parameter)
         for match in matches(source, parameter):
             if match.is_dir():
                 files += [
                     path for path in _walk(match) if path.name.lower().endswith(tuple(suffixes))
                 ]
-            elif match == Path(source).expanduser() or match.name.lower().endswith(tuple(suffixes)):
+            elif match == named or match.name.lower().endswith(tuple(suffixes)):
                 files.append(match)
         if not files:
             raise InputError(
@@ -64,6 +78,17 @@ def find(sources: Sources, suffixes: Sequence[str], parameter: str) -> list[Path
         for path in files:
             found.setdefault(path.resolve(), path)
     return list(found.values())
+
+
+def is_plain_name(name: str) -> bool:
+    """Return whether a `name` that a file supplied stays in the folder that it is joined to."""
+    return name not in ("", ".", "..") and not set(name) & set("/\\:\0")
+
+
+def _existing(path: Path) -> list[Path]:
+    if os.path.exists(path):  # noqa: PTH110  (a name that is too long is no error here)
+        return [path]
+    return sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
 
 
 def _walk(folder: Path) -> list[Path]:

@@ -3,6 +3,7 @@
 import itertools
 import re
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +12,8 @@ from common import delimited, parameters
 from common.errors import InputError
 
 SUFFIXES = (".csv", ".tsv", ".xlsx")
+MAX_WORKBOOK_BYTES = 2**31
+_WORKBOOK_ERRORS = (zipfile.BadZipFile, zlib.error, KeyError, OSError, SyntaxError, ValueError)
 # Each field that the caller wants, with the headers that may hold it, best first.
 Columns = Mapping[str, Sequence[str]]
 
@@ -44,6 +47,10 @@ def rows(
         names = {_plain(cell) for cell in cells}
         return sum(any(_plain(name) in names for name in known) for known in required.values())
 
+    if path.suffix.lower() in (".xls", ".ods", ".numbers"):
+        raise InputError(
+            f"{path} is in a format that is not read. Save it as xlsx or CSV for {parameter}."
+        )
     read = _read_workbook if path.suffix.lower() == ".xlsx" else delimited.read
     stream = read(path, parameter, score)
     _, header = next(stream, (0, []))
@@ -100,15 +107,23 @@ def _read_workbook(
     import openpyxl
 
     try:
+        with zipfile.ZipFile(path) as archive:
+            if (size := sum(each.file_size for each in archive.infolist())) > MAX_WORKBOOK_BYTES:
+                raise ValueError(f"it unpacks to {size / 2**30:.0f} GiB, and the most is 2")
         workbook = openpyxl.load_workbook(path, read_only=True, data_only=True)
-    except (zipfile.BadZipFile, KeyError) as error:
-        raise InputError(f"{path} is not a workbook ({error}). Check {parameter}.") from None
+    except _WORKBOOK_ERRORS as error:
+        raise _unreadable(path, error, parameter) from None
 
     def read(title: str) -> Iterator[delimited.Cells]:
-        for line, values in enumerate(workbook[title].iter_rows(values_only=True), 1):
-            cells = ["" if value is None else str(value) for value in values]
-            if "".join(cells).strip():
-                yield line, cells
+        # Some programs state a sheet's size wrongly, and the rest of it would be lost.
+        workbook[title].reset_dimensions()
+        try:
+            for line, values in enumerate(workbook[title].iter_rows(values_only=True), 1):
+                cells = ["" if value is None else str(value) for value in values]
+                if "".join(cells).strip():
+                    yield line, cells
+        except _WORKBOOK_ERRORS as error:
+            raise _unreadable(path, error, parameter) from None
 
     try:
         headers = [
@@ -127,3 +142,10 @@ def _read_workbook(
         yield from (row for row in read(title) if row[0] >= -position)
     finally:
         workbook.close()
+
+
+def _unreadable(path: Path, error: Exception, parameter: str) -> InputError:
+    return InputError(
+        f"{path} cannot be read as a workbook ({error}). Save it again, or as CSV, or check "
+        f"{parameter}."
+    )

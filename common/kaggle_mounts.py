@@ -1,0 +1,65 @@
+"""Find what is attached to a Kaggle notebook, given its name.
+
+Kaggle mounts an input at `/kaggle/input/<slug>` or at `/kaggle/input/<kind>/<owner>/<slug>`,
+and a notebook cannot choose which.
+"""
+
+import glob
+import os
+from pathlib import Path
+
+from common.errors import InputError
+
+INPUT, WORKING = "/kaggle/input", Path("/kaggle/working")
+OWNED_KINDS = ("datasets", "models", "notebooks")
+KINDS = (*OWNED_KINDS, "competitions")
+
+
+def root() -> Path:
+    """Return the folder of the inputs. The variable that moves it is kagglehub's."""
+    return Path(os.environ.get("KAGGLE_CACHE_MOUNT_FOLDER", INPUT))
+
+
+def name_parts(source: str) -> list[str]:
+    """Split a name or a mounted path into its parts. Any other absolute path has none.
+
+    Example:
+        >>> name_parts("/kaggle/input/datasets/owner/clips/a.csv"), name_parts("/data/a.csv")
+        (['owner', 'clips', 'a.csv'], [])
+    """
+    for prefix in ("kaggle://", f"{INPUT}/", f"{root()}/"):
+        source = source.removeprefix(prefix)
+    parts = [] if source.startswith(("/", ".", "~")) else [p for p in source.split("/") if p]
+    return parts[1:] if len(parts) > 1 and parts[0] in KINDS else parts
+
+
+def find(source: str, parameter: str) -> Path | None:
+    """Return the path or glob that `[owner/]slug[/more]` means, if that input is attached."""
+    if not (parts := name_parts(source)) or not root().is_dir():
+        return None
+    # A model's handle spells its framework `pyTorch`, and its mount `pytorch`.
+    spellings = [parts, [part.lower() for part in parts[:3]] + parts[3:]]
+    attached = []
+    for first, *rest in spellings:
+        for mounts, inside in _layouts(first, rest):
+            places = [mount.joinpath(*inside) for mount in mounts if mount.is_dir()]
+            found = [p for p in places if p.exists() or glob.glob(str(p), recursive=True)]  # noqa: PTH207
+            if len(found) > 1:
+                raise InputError(
+                    f"{parameter}={source!r} could mean {found[0]} or {found[1]}. Set it to one."
+                )
+            if found:
+                return found[0]
+            attached += places
+    return next(iter(attached), None)
+
+
+def _layouts(first: str, rest: list[str]) -> list[tuple[list[Path], list[str]]]:
+    """Return the mounts that a name may start with, most exact first, and what lies inside."""
+    owned = [root() / kind for kind in OWNED_KINDS]
+    any_owner = [owner / first for kind in owned for owner in sorted(kind.glob("*"))]
+    by_slug = [([root() / first], rest), ([root() / "competitions" / first, *any_owner], rest)]
+    if not rest:
+        return by_slug
+    slug, *inside = rest
+    return [([kind / first / slug for kind in owned], inside), *by_slug, ([root() / slug], inside)]
