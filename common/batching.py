@@ -4,21 +4,34 @@ A plan is a stream of `Batch`es, which name rows without loading them. It depend
 the lengths, the batch size and the seed: never on the devices or on timing.
 """
 
+import contextlib
 import itertools
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-_MAX_CANDIDATES = 512
+from common.errors import InputError
+
+# Under a fifth, with room for the rows that move up a bucket and for filler.
+TARGET_PADDING = 0.17
+# An hour of training repays a compilation of over a minute if it saves this share of the work.
+_LEAST_SAVING = 0.02
+_MAX_BUCKETS, _MAX_CANDIDATES = 8, 512
 
 
 class Batch(NamedTuple):
-    """The rows to load, and the length to pad them to. There may be fewer than a full batch."""
+    """The rows to load, and the length to pad them to. There may be fewer than a full batch.
+
+    Attributes:
+        step: Its place in a training run, which seeds whatever is random in loading it.
+    """
 
     length: int
     rows: np.ndarray
+    step: int = 0
 
 
 def choose_buckets(
@@ -27,6 +40,8 @@ def choose_buckets(
     """Return at most `count` multiples of `multiple` that pad `lengths` the least.
 
     Args:
+        count: 0 adds buckets until the padding is under `TARGET_PADDING`, while each saves
+            enough work to repay its compilation.
         repeats: How many rows have each length. By default, one.
 
     Example:
@@ -45,8 +60,12 @@ def choose_buckets(
     added = (covered[None, :] - covered[:, None]) * sizes[None, :].astype(float)
     added[np.tril_indices(len(sizes))] = np.inf
     choices = []
-    for _ in range(min(count, len(sizes)) - 1):
+    real = np.asarray(lengths) @ rows
+    for _ in range(min(count or _MAX_BUCKETS, len(sizes)) - 1):
         totals = cost[:, None] + added
+        padding, saving = 1 - real / cost[-1], 1 - totals[:, -1].min() / cost[-1]
+        if not count and (padding < TARGET_PADDING or saving < _LEAST_SAVING):
+            break
         choices.append(totals.argmin(axis=0))
         cost = totals.min(axis=0)
     chosen = [len(sizes) - 1]
@@ -80,16 +99,19 @@ def one_pass(
 
 
 def shuffled_passes(
-    lengths: ArrayLike, buckets: Sequence[int], batch_size: int, seed: int
+    lengths: ArrayLike, buckets: Sequence[int], batch_size: int, seed: int, start: int = 0
 ) -> Iterator[Batch]:
-    """Yield batches for ever. Each pass holds every row once, in a new order."""
+    """Yield batches for ever, from step `start`. Each pass holds every row once, in a new order."""
     lengths = np.asarray(lengths)
     if not len(lengths):
         return
-    for epoch in itertools.count():
+    steps = -(-len(lengths) // batch_size)
+    for epoch in itertools.count(start // steps):
         generator = np.random.default_rng([seed, epoch])
         batches = one_pass(lengths, buckets, batch_size, generator.permutation(len(lengths)))
-        yield from (batches[index] for index in generator.permutation(len(batches)))
+        for step, index in enumerate(generator.permutation(steps), epoch * steps):
+            if step >= start:
+                yield batches[index]._replace(step=step)
 
 
 def padding_share(lengths: ArrayLike, buckets: Sequence[int], batch_size: int) -> float:
@@ -123,20 +145,39 @@ def dataset(plan: Callable[[], Iterable[Batch]], load: Callable[[Batch], Any], s
 
     flat_spec = tf.nest.flatten(spec)
 
-    def load_flat(length: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
-        return tf.nest.flatten(load(Batch(int(length), rows)))
+    def load_flat(length: np.ndarray, rows: np.ndarray, step: np.ndarray) -> list[np.ndarray]:
+        return tf.nest.flatten(load(Batch(int(length), rows, int(step))))
 
-    def load_tensors(length: Any, rows: Any) -> Any:
-        tensors = tf.numpy_function(load_flat, [length, rows], [part.dtype for part in flat_spec])
+    def load_tensors(*batch: Any) -> Any:
+        tensors = tf.numpy_function(load_flat, batch, [part.dtype for part in flat_spec])
         shaped = map(tf.ensure_shape, tensors, (part.shape for part in flat_spec))
         return tf.nest.pack_sequence_as(spec, list(shaped))
 
     planned = tf.data.Dataset.from_generator(
         lambda: map(tuple, plan()),
-        output_signature=(tf.TensorSpec((), tf.int64), tf.TensorSpec((None,), tf.int64)),
+        output_signature=tuple(tf.TensorSpec(shape, tf.int64) for shape in ((), (None,), ())),
     )
     return planned.map(
         tf.autograph.experimental.do_not_convert(load_tensors),
         num_parallel_calls=tf.data.AUTOTUNE,
         deterministic=True,
     ).prefetch(2)
+
+
+def arrays(batches: Any) -> Iterator[Any]:
+    """Yield the batches of a `tf.data.Dataset` as NumPy arrays."""
+    with plain_errors():
+        yield from batches.as_numpy_iterator()
+
+
+@contextlib.contextmanager
+def plain_errors() -> Iterator[None]:
+    """Raise an error of ours as itself: TensorFlow buries it under a page of stack frames."""
+    import tensorflow as tf
+
+    try:
+        yield
+    except tf.errors.OpError as error:
+        if ours := re.search(r"(?:InputError|DamagedShardError): (.+)", error.message):
+            raise InputError(ours[1]) from None
+        raise

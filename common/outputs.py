@@ -1,22 +1,30 @@
 """Write a run's results without damaging what was there before."""
 
+import atexit
 import contextlib
 import itertools
 import json
+import os
 import shutil
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from common import paths
+from common import hardware, json_files, kaggle_mounts, paths, processes
 from common.errors import InputError
 
-TRAINING_OUTPUTS = ("metrics.json", "predictions.csv", "history.csv", "model", "tensorboard")
+CHECKPOINTS, COMPILED, UNFINISHED = "checkpoints", "compiled", "unfinished.json"
+TRAINING_OUTPUTS = (
+    *("metrics.json", "predictions.csv", "history.csv", "model", "tensorboard"),
+    *(CHECKPOINTS, COMPILED),
+)
 PREVIOUS = "previous"
 # Lists the names that a run of ours claimed, to tell them from the user's own files.
 _CLAIMS = ".tpu-notebooks.json"
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def prepare(
@@ -24,21 +32,49 @@ def prepare(
 ) -> Path:
     """Make `output_dir` ready to receive the files and folders called `names`.
 
-    What an earlier run wrote under those names moves to `previous/<number>`. Anything
-    else in the way is an error, and so is moving one of this run's `inputs`.
+    What an earlier run wrote under those names stays if that run can be continued, and
+    otherwise moves to `previous/<number>`. Anything else in the way is an error, and so
+    is replacing one of this run's `inputs`.
+
+    Of several processes, all but the leader get a scratch folder.
     """
+    folder = processes.from_leader(lambda: _prepare(place(output_dir), names, inputs))
+    if processes.index:
+        folder = Path(tempfile.mkdtemp())
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
+def place(output_dir: paths.PathLike) -> Path:
+    """Return where `OUTPUT_DIR` lies: if it is relative, in the folder that the host keeps."""
     if not str(output_dir) or "://" in str(output_dir):
         raise InputError(f"OUTPUT_DIR={str(output_dir)!r} is not a local folder. Name one.")
-    folder = Path(output_dir).expanduser()
+    folder, host = Path(output_dir).expanduser(), hardware.host()
+    if host == "kaggle" and kaggle_mounts.WORKING.is_dir():
+        if not Path.cwd().is_relative_to(kaggle_mounts.WORKING):
+            folder = kaggle_mounts.WORKING / folder
+    elif host == "colab" and not os.access(".", os.W_OK):
+        folder = "/content" / folder
+    if folder.resolve().is_relative_to(kaggle_mounts.root().resolve()):
+        raise InputError(
+            f"{folder} is among Kaggle's inputs, which are read-only. Set OUTPUT_DIR to a folder "
+            f"under {kaggle_mounts.WORKING}. To continue that run, set RESUME_FROM to it."
+        )
+    return folder
+
+
+def _prepare(folder: Path, names: Sequence[str], inputs: Sequence[paths.PathLike]) -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         claims = folder / _CLAIMS
-        ours = json.loads(claims.read_bytes())["names"] if claims.exists() else []
+        stored = json_files.read_object(claims, "OUTPUT_DIR") if claims.exists() else {}
+        ours = stored.get("names", [])
         taken = [folder / name for name in names if (folder / name).exists()]
         for path in taken:
             _check_movable(path, ours, inputs)
-        if taken:
-            _move_aside(folder, taken)
+        has_checkpoint = CHECKPOINTS in names and any(folder.glob(f"{CHECKPOINTS}/step-*"))
+        if not (has_checkpoint or folder / UNFINISHED in taken):
+            move_aside(folder, [name for name in names if name != COMPILED])
         write_json(claims, {"format_version": 1, "names": sorted({*ours, *names})})
     except OSError as error:
         raise InputError(
@@ -55,6 +91,7 @@ def replacing(path: Path) -> Iterator[Path]:
     remove(partial)
     try:
         yield partial
+        flush(partial)
         if path.is_dir():  # A rename cannot replace a folder.
             remove(old)
             path.rename(old)
@@ -80,9 +117,46 @@ def write_json(path: Path, content: Mapping[str, Any], *, indent: int | None = 2
 
 
 def write_csv(path: Path, table: pd.DataFrame) -> None:
-    """Write `table` as UTF-8 CSV, without its index."""
+    """Write `table` as UTF-8 CSV, without its index, and with its text exact."""
     with replacing(path) as partial:
-        table.to_csv(partial, index=False)
+        # With this line end, every Python quotes a lone carriage return in a cell.
+        table.to_csv(partial, index=False, lineterminator="\r\n")
+
+
+def write_for_spreadsheet(path: Path, table: pd.DataFrame) -> None:
+    """Write a CSV file for people to open, in which no text can act as a formula."""
+    write_csv(path, table.map(as_inert))
+
+
+def as_inert(cell: Any) -> Any:
+    """Put an apostrophe before text that a spreadsheet would calculate.
+
+    Example:
+        >>> as_inert("=1+1"), as_inert("a=1"), as_inert(-1)
+        ("'=1+1", 'a=1', -1)
+    """
+    is_formula = isinstance(cell, str) and cell.lstrip(" ").startswith(_FORMULA_STARTS)
+    return f"'{cell}" if is_formula else cell
+
+
+def move_aside(folder: Path, names: Sequence[str]) -> None:
+    """Move those of an earlier run's outputs that exist to `previous/<number>`."""
+    taken = [folder / name for name in names if (folder / name).exists()]
+    if not taken:
+        return
+    places = (folder / PREVIOUS / str(number) for number in itertools.count(1))
+    target = next(target for target in places if not target.exists())
+    target.mkdir(parents=True)
+    for path in taken:
+        path.rename(target / path.name)
+    print(f"The earlier run's results moved to {target}. Delete them to free the space.")
+
+
+def flush(path: Path) -> None:
+    """Wait for the disk. Otherwise a machine that stops could keep the name and not the content."""
+    for each in filter(Path.is_file, [path, *(path.rglob("*") if path.is_dir() else [])]):
+        with each.open("r+b") as file:
+            os.fsync(file.fileno())
 
 
 def _check_movable(path: Path, ours: Sequence[str], inputs: Sequence[paths.PathLike]) -> None:
@@ -96,12 +170,3 @@ def _check_movable(path: Path, ours: Sequence[str], inputs: Sequence[paths.PathL
             raise InputError(
                 f"This run reads {source} and would write {path}. Set OUTPUT_DIR to another folder."
             )
-
-
-def _move_aside(folder: Path, taken: Sequence[Path]) -> None:
-    places = (folder / PREVIOUS / str(number) for number in itertools.count(1))
-    place = next(place for place in places if not place.exists())
-    place.mkdir(parents=True)
-    for path in taken:
-        path.rename(place / path.name)
-    print(f"The earlier run's results moved to {place}. Delete them to free the space.")

@@ -22,7 +22,7 @@ def root(tmp_path):
 
 
 def find(sources):
-    return record_sets.find(sources, "test", "train", "DATA")
+    return record_sets.read(sources, "test", "train", "DATA", lambda shard, verify: shard)
 
 
 def test_fetching_by_index_equals_tensorflows_own_reading(root):

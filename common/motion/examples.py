@@ -6,14 +6,14 @@ Workers import no framework, and send back compressed rasters.
 import functools
 import uuid
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from common import parallel
+from common import fingerprints, parallel
 from common.errors import InputError
 from common.motion import raster, scenes, semantic_map, submission, tracks
 from common.motion.selection import Selection
@@ -42,13 +42,17 @@ class Recipe:
 
 
 class Job(NamedTuple):
-    """One scene's share of the work: the given rows, or else one of `parts` random parts."""
+    """One scene's share of the work.
+
+    Attributes:
+        rows: None means those that the recipe selects.
+        picks: If given, take only these places of the rows, once `seed` has shuffled them.
+    """
 
     recipe: Recipe
     scene: int
     rows: np.ndarray | None = None
-    part: int = 0
-    parts: int = 1
+    picks: np.ndarray | None = None
     seed: tuple[int, ...] = ()
 
 
@@ -109,19 +113,30 @@ class Maker:
             example |= {f"{prefix}_{name}": part for name, part in parts._asdict().items()}
         return example
 
-    def jobs(self, numbers: Iterable[int]) -> Iterator[Job]:
-        """Yield work that covers the chosen rows of these scenes, in order."""
-        for number in numbers:
-            rows = self.rows(number)
-            for at in range(0, len(rows), JOB_ROWS):
-                yield Job(self.recipe, number, rows[at : at + JOB_ROWS])
+    def jobs(self, number: int, rows: np.ndarray) -> list[Job]:
+        """Return work that covers these rows of a scene, in order."""
+        starts = range(0, len(rows), JOB_ROWS)
+        return [Job(self.recipe, number, rows[at : at + JOB_ROWS]) for at in starts]
+
+    def identity(self) -> list[object]:
+        """Return values that change with the examples, without reading every scene."""
+        ends = [self.zarr[number].agents.tobytes() for number in (0, len(self.zarr) - 1)]
+        files = [self.recipe.map_dir / semantic_map.MAP, *filter(None, [self.selection.mask])]
+        settings = [self.recipe.geometry, self.selection, self.zarr.num_rows]
+        return [
+            *settings,
+            *ends,
+            *self.zarr.file_sizes(),
+            fingerprints.of_files("", files).checksum,
+        ]
 
     def run(self, job: Job) -> list[Features]:
         """Return the job's examples as they are stored."""
         rows = job.rows
         if rows is None:
             rows = self.selection.rows(job.scene, self._rasteriser(job.scene).scene)
-            rows = np.random.default_rng(job.seed).permutation(rows)[job.part :: job.parts]
+        if job.picks is not None:
+            rows = np.random.default_rng(job.seed).permutation(rows)[job.picks]
         return [{**pack(self.example(job.scene, row)), "scene": job.scene} for row in rows]
 
     def estimate(self) -> Estimate:
@@ -167,10 +182,15 @@ def pack(example: Arrays) -> Features:
     return features
 
 
-def stream(jobs: Iterable[Job], workers: int = 0) -> Iterator[Features]:
+def stream(jobs: Iterable[Job], workers: int = 0) -> Generator[Features, None, None]:
     """Yield the packed examples of `jobs`, in the same order for any number of `workers`."""
     for made in parallel.ordered_map(_run, jobs, workers=workers, chunk_size=1):
         yield from made
+
+
+def count_rows(places: Iterable[tuple[Recipe, int]], workers: int = 0) -> np.ndarray:
+    """Return how many rows each of these scenes has selected."""
+    return np.array(list(parallel.ordered_map(_count, places, workers=workers, chunk_size=64)))
 
 
 @functools.lru_cache(maxsize=8)
@@ -180,3 +200,7 @@ def _maker(recipe: Recipe) -> Maker:
 
 def _run(job: Job) -> list[Features]:
     return _maker(job.recipe).run(job)
+
+
+def _count(place: tuple[Recipe, int]) -> int:
+    return len(_maker(place[0]).rows(place[1]))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from common import hub, outputs
+from common import json_files, outputs
 from common.errors import InputError
 from common.motion import storage
 
@@ -95,10 +95,9 @@ class Zarr:
     def __init__(self, path: Path, parameter: str) -> None:
         self.path = path
         if not any((path / name).is_dir() for name in DTYPES):
-            inside = [*path.glob("*.zarr"), *path.glob("scenes/*.zarr")] if path.is_dir() else []
             raise InputError(
                 f"{path} is not a zarr of scenes. Set {parameter} to a folder such as "
-                f"{min(inside, default='scenes/train.zarr')}."
+                f"{min(zarrs_in(path), default='scenes/train.zarr')}."
             )
         self._arrays = {name: storage.Array(path / name, parameter) for name in DTYPES}
         for name, array in self._arrays.items():
@@ -133,9 +132,19 @@ class Zarr:
         for array in self._arrays.values():
             array.check()
 
+    def file_sizes(self) -> list[int]:
+        """Return the size of every chunk. Being compressed, they change with their content."""
+        chunks = (path for name in DTYPES for path in sorted((self.path / name).glob("[0-9]*")))
+        return [path.stat().st_size for path in chunks]
+
     def attributes(self) -> dict[str, Any]:
         """Return the zarr's format version and label names."""
-        return hub.read_json(path) if (path := self.path / ".zattrs").is_file() else {}
+        return json_files.read_object(path) if (path := self.path / ".zattrs").is_file() else {}
+
+
+def zarrs_in(folder: Path) -> list[Path]:
+    """Return the zarrs in a folder, or in a dataset's `scenes`."""
+    return [*folder.glob("*.zarr"), *folder.glob("scenes/*.zarr")] if folder.is_dir() else []
 
 
 def write(scenes: Iterable[Scene], path: Path, attributes: Mapping[str, Any]) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from common import hub
+from common import json_files, paths
 from common.errors import InputError
 from common.motion import map_format
 
@@ -148,13 +148,13 @@ def ecef_from_local(latitude: float, longitude: float) -> np.ndarray:
 def folder_for(zarr: Path, given: str | Path = "") -> Path:
     """Return the map's folder: the one given, or else the dataset's that `zarr` lies in."""
     if str(given):
-        return Path(given).expanduser()
+        return paths.local(given, "MAP_DIR")
     above = zarr.absolute().parents[:3]
     return next((folder for folder in above if (folder / META).is_file()), above[:2][-1])
 
 
 def _read_transform(path: Path) -> np.ndarray:
-    stored = hub.read_json(path, "MAP_DIR").get("world_to_ecef")
+    stored = json_files.read_object(path, "MAP_DIR").get("world_to_ecef")
     try:
         # The stored matrix is rounded, so its transpose is not quite its inverse.
         return np.linalg.inv(np.array(stored, float).reshape(4, 4))

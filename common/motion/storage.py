@@ -12,7 +12,7 @@ from typing import Any
 import numcodecs
 import numpy as np
 
-from common import hub, outputs
+from common import json_files, outputs
 from common.errors import InputError
 
 MAX_CHUNK_BYTES = 2**30
@@ -33,7 +33,7 @@ class Array:
         self.folder, self._parameter, self._sparse = folder, parameter, sparse
         self._latest: dict[Path, np.ndarray] = {}
         path = folder / ".zarray"
-        layout = hub.read_json(path, parameter)
+        layout = json_files.read_object(path, parameter)
         try:
             self.shape = tuple(map(int, layout["shape"]))
             self._chunk = tuple(map(int, layout["chunks"]))

@@ -5,9 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
-from common import outputs
+from common import outputs, tables
 from common.errors import InputError
 from common.motion.tracks import FUTURE_STEPS
 
@@ -65,20 +64,24 @@ def write_truth(path: Path, parts: Iterable[Rows]) -> None:
 
 def read(path: Path, columns: Sequence[str] = COLUMNS, parameter: str = "TEST_DATA") -> Rows:
     """Return a submission, or with `TRUTH_COLUMNS` a `gt.csv`."""
-    try:
-        kinds = dict.fromkeys(columns, "float64") | dict.fromkeys(_KEYS, "int64")
-        table = pd.read_csv(path, dtype=kinds)
-        if list(table) != list(columns):
-            raise ValueError(f"its header is not the competition's {len(columns)} columns")
-        numbers = table.iloc[:, 2:].to_numpy()
-        if not np.isfinite(numbers).all():
-            raise ValueError("a number is missing or not finite")
-    except (ValueError, OverflowError) as error:
-        raise InputError(f"{path} cannot be used: {error}. Check {parameter}.") from None
-    first = columns.index("coord_x00") - 2
+    keys, values = [], []
+    for row in tables.rows(path, {name: [name] for name in columns}, parameter=parameter):
+        cells = list(row.cells.values())
+        try:
+            # A spreadsheet writes a timestamp as 1.57E+18, which has lost its last digits.
+            keys.append(np.array([int(cell) for cell in cells[:2]], np.int64))
+            values.append(np.array(cells[2:], float))
+            if not np.isfinite(values[-1]).all():
+                raise ValueError("a number is not finite")
+        except (ValueError, OverflowError) as error:
+            raise InputError(
+                f"{path}, line {row.line}, cannot be used: {error}. Use the file as it was "
+                f"written, or check {parameter}."
+            ) from None
+    numbers, first = np.reshape(values, (-1, len(columns) - 2)), columns.index("coord_x00") - 2
     modes = (numbers.shape[1] - first) // (2 * FUTURE_STEPS)
-    offsets = numbers[:, first:].reshape(len(table), modes, FUTURE_STEPS, 2)
-    return Rows(table[_KEYS].to_numpy(), numbers[:, :first], offsets)
+    offsets = numbers[:, first:].reshape(len(numbers), modes, FUTURE_STEPS, 2)
+    return Rows(np.array(keys, np.int64).reshape(-1, 2), numbers[:, :first], offsets)
 
 
 def check(path: Path, keys: np.ndarray, *, shown_as: Path | None = None) -> None:

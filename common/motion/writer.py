@@ -2,15 +2,16 @@
 
 import dataclasses
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from common import outputs, parallel, parameters, records
+from common import fingerprints, outputs, parallel, parameters, record_writing, records
 from common.errors import InputError
 from common.motion import examples
 
 KIND, SPLIT = "motion", "records"
-OUTPUTS = (SPLIT, records.MANIFEST)
+OUTPUTS = (SPLIT, records.MANIFEST, outputs.UNFINISHED)
 KAGGLE_BYTES = 20 * 10**9
 
 
@@ -25,7 +26,7 @@ def describe(estimate: examples.Estimate, folder: Path) -> str:
         if estimate.bytes > limit:
             text += (
                 f"\nWARNING: that is more than the {limit / 1e9:.0f} GB {name}. Multiply STRIDE by "
-                f"{estimate.bytes // max(limit, 1) + 1}, or train straight from the zarr."
+                f"{estimate.bytes // max(limit, 1) + 1}, or NUM_PARTS, or train from the zarr."
             )
     return text
 
@@ -37,35 +38,47 @@ def write(
     expected: int | None = None,
     shard_megabytes: float = 100,
     workers: int = 0,
+    part: tuple[int, int] = (1, 1),
 ) -> dict[str, Any]:
     """Write `records/` and, last of all, the manifest, which is returned.
 
     Args:
         expected: The number of examples, for the progress bar.
+        part: Which part of the scenes to write, and of how many.
     """
     parameters.at_least(0, WORKERS=workers, SHARD_MEGABYTES=shard_megabytes)
     recipe = maker.recipe
     shared = {"format_version": records.FORMAT_VERSION, "has_targets": int(maker.has_targets)}
     # Each record states its geometry, so that a shard that has lost its manifest still does.
     shared_features = shared | {k: str(v) for k, v in dataclasses.asdict(recipe.geometry).items()}
-    made = examples.stream(maker.jobs(range(len(maker.zarr))), workers)
-    with records.ShardWriter(folder / SPLIT, KIND, int(shard_megabytes * 1e6)) as shards:
-        for features in parallel.progress(made, expected, "rasters"):
+    numbers = record_writing.part_of(len(maker.zarr), *part)
+
+    def jobs(done: int) -> Iterator[examples.Job]:
+        for number in numbers:
+            rows = maker.rows(number)
+            yield from maker.jobs(number, rows[done:])
+            done = max(done - len(rows), 0)
+
+    def make(done: int) -> Iterator[record_writing.Record]:
+        made, left = examples.stream(jobs(done), workers), expected and max(expected - done, 0)
+        for features in parallel.progress(made, left, "rasters", after_seconds=20):
             summary = {name: features[name] for name in ("scene", "track_id")}
-            shards.write({**features, **shared_features}, summary)
-    if not (count := sum(shard["examples"] for shard in shards.shards)):
+            yield record_writing.Record({**features, **shared_features}, summary)
+
+    identity = fingerprints.of_values(KIND, [*maker.identity(), part])
+    writing = record_writing.Writing(folder, KIND, OUTPUTS, identity, shard_megabytes)
+    if not (written := writing.write(SPLIT, make)).examples:
         raise InputError(f"{recipe.path} has none of {maker.selection}. Check SCENES and STRIDE.")
     manifest = {
-        "format_version": records.FORMAT_VERSION,
-        "kind": KIND,
         "coordinate_frame": "agent",
         "axes": "metres from the agent's centroid: x ahead, y to its left",
         **dataclasses.asdict(recipe.geometry),
         "has_targets": maker.has_targets,
         "selection": str(maker.selection),
-        "scenes": len(maker.zarr),
-        "examples": count,
-        "splits": {SPLIT: {"examples": count, "shards": shards.shards}},
+        "part": part[0],
+        "parts": part[1],
+        "scenes": len(numbers),
+        "examples": written.examples,
+        "splits": {SPLIT: {"examples": written.examples, "shards": written.shards}},
     }
-    outputs.write_json(folder / records.MANIFEST, manifest)
-    return manifest
+    return writing.finish(manifest)

@@ -12,6 +12,9 @@ import soundfile
 SAMPLE_RATE = 16_000
 SUFFIXES = (".mp3", ".wav", ".flac", ".ogg", ".opus")
 MAX_SECONDS = 3600
+MAX_VALUES = 2**29  # Samples of all channels: an hour of stereo at 48 kHz has two thirds of it.
+CRASHED = "undecodable audio: it crashed the decoder"
+_BLOCK_VALUES = 2**20
 _FULL_SCALE = 32768
 
 
@@ -85,16 +88,65 @@ def standardise(samples: np.ndarray) -> np.ndarray:
     return (samples - samples.mean()) / np.sqrt(samples.var() + 1e-7) if len(samples) else samples
 
 
-def _read(path: Path) -> tuple[np.ndarray, int]:
+def blocks(path: Path) -> Iterator[np.ndarray]:
+    """Yield a recording of any length as 16 kHz mono float32, a little at a time, untrimmed."""
+    import soxr
+
+    low, high = np.inf, -np.inf
+    with _opened(path) as file:
+        resampler = soxr.ResampleStream(file.samplerate, SAMPLE_RATE, 1)
+        size = max(min(_BLOCK_VALUES // file.channels, 60 * file.samplerate), 1)
+        while True:
+            with _no_decoder_chatter():
+                mono = file.read(size, dtype="float32", always_2d=True).mean(axis=1)
+            if not np.isfinite(mono).all():
+                raise UnusableClipError("non-finite samples")
+            low, high = mono.min(initial=low), mono.max(initial=high)
+            is_last = not len(mono)
+            yield (
+                mono if file.samplerate == SAMPLE_RATE else resampler.resample_chunk(mono, is_last)
+            )
+            if is_last:
+                break
+    if low >= high:
+        raise UnusableClipError("silent clip" if low == high else "empty audio")
+
+
+def opening(path: Path, seconds: float) -> np.ndarray:
+    """Return the start of a recording of any length."""
+    samples = np.zeros(0, np.float32)
+    for block in blocks(path):
+        if len(samples := np.concatenate([samples, block])) >= seconds * SAMPLE_RATE:
+            break
+    return samples[: round(seconds * SAMPLE_RATE)]
+
+
+def stated_samples(path: Path) -> int:
+    """Return the length at 16 kHz that a file's header gives. For MP3 it may be a guess."""
+    with _opened(path) as file:
+        return -(-file.frames * SAMPLE_RATE // file.samplerate)
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[soundfile.SoundFile]:
     try:
         if not path.stat().st_size:
             raise UnusableClipError("empty file")
-        with _no_decoder_chatter(), soundfile.SoundFile(path) as file:
-            if file.frames > MAX_SECONDS * file.samplerate:
-                raise UnusableClipError(f"too long: over {MAX_SECONDS} s")
-            samples, rate = file.read(dtype="float32", always_2d=True), file.samplerate
+        with _no_decoder_chatter():
+            file = soundfile.SoundFile(path)
+        with file:
+            yield file
     except (soundfile.SoundFileError, OSError, ValueError) as error:
         raise UnusableClipError("undecodable audio") from error
+
+
+def _read(path: Path) -> tuple[np.ndarray, int]:
+    with _opened(path) as file, _no_decoder_chatter():
+        if file.frames > MAX_SECONDS * file.samplerate:
+            raise UnusableClipError(f"too long: over {MAX_SECONDS} s")
+        if file.frames * file.channels > MAX_VALUES:
+            raise UnusableClipError(f"too long: over {MAX_VALUES:,} samples in all channels")
+        samples, rate = file.read(dtype="float32", always_2d=True), file.samplerate
     if not len(samples):
         raise UnusableClipError("empty audio")
     return samples, rate

@@ -6,13 +6,14 @@ from pathlib import Path
 
 import pandas as pd
 
-from common import delimited, parameters, paths, tables
+from common import delimited, outputs, parameters, paths, tables
 from common.errors import InputError
 from common.speech import audio
 
 SPLITS = ("train", "unverified", "valid")
 NAME_COLUMNS = ("path", "id", "file_name", "file")
-_REQUIRED = {"name": NAME_COLUMNS, "sentence": ("sentence", "transcript", "transcription", "text")}
+SENTENCE_COLUMNS = ("sentence", "transcript", "transcription", "text")
+_REQUIRED = {"name": NAME_COLUMNS, "sentence": SENTENCE_COLUMNS}
 _OPTIONAL = {
     "up_votes": ("up_votes",),
     "down_votes": ("down_votes",),
@@ -31,6 +32,7 @@ def read(
     exclude: Sequence[str] = (),
     valid_fraction: float = 0.05,
     seed: int = 0,
+    max_cer: float = 0.5,
 ) -> pd.DataFrame:
     """Return a row for every row of the tables.
 
@@ -38,6 +40,7 @@ def read(
         audio_dir: Where the clips are. By default, beside each table or in its `clips/`.
         exclude: Clip ids, or files that list them.
         valid_fraction: The share to hold out if there is no validation data.
+        max_cer: Of a list with a `cer` column, only the clips above this are excluded.
 
     Returns:
         The columns `path`, `id`, `sentence`, `speaker`, `folders`, `split` and `reason`.
@@ -54,11 +57,20 @@ def read(
     if not parts:
         raise InputError("There is no table to read. Set TRAIN_TABLE.")
     clips = pd.concat(parts, ignore_index=True)
-    _reject_excluded(clips, exclude)
+    _reject_excluded(clips, exclude, max_cer)
     _reject_repeats(clips)
     if valid_fraction and not (clips["split"] == "valid").any():
         _hold_out(clips, valid_fraction, seed)
     return clips
+
+
+def check_reachable(table: Path, names: Sequence[str], folders: Sequence[Path]) -> None:
+    """Refuse a table if none of some rows spread over it has its clip."""
+    if not any(audio.find(name, folders) for name in names[:: max(len(names) // _PROBED_ROWS, 1)]):
+        raise InputError(
+            f"The clips of {table}, such as {names[0]!r}, are not in "
+            f"{' or '.join(map(str, folders))}. Set AUDIO_DIR to the folder that holds them."
+        )
 
 
 def _read_table(path: Path, folders: Sequence[Path], parameter: str) -> pd.DataFrame:
@@ -73,12 +85,7 @@ def _read_table(path: Path, folders: Sequence[Path], parameter: str) -> pd.DataF
         )
     if not rows:
         raise InputError(f"{path} has a header but no rows. Check {parameter}.")
-    probed = rows[:: max(len(rows) // _PROBED_ROWS, 1)]
-    if not any(audio.find(row[0], places) for row in probed):
-        raise InputError(
-            f"The clips of {path}, such as {rows[0][0]!r}, are not in "
-            f"{' or '.join(map(str, places))}. Set AUDIO_DIR to the folder that holds them."
-        )
+    check_reachable(path, [row[0] for row in rows], places)
     columns = ["path", "id", "sentence", "speaker", "folders", "split", "reason"]
     return pd.DataFrame(rows, columns=columns)
 
@@ -101,23 +108,31 @@ def _votes(row: tables.Row, column: str, path: Path) -> int:
     return parameters.convert(name, row.cells.get(column, "").strip() or 0, int)
 
 
-def _reject_excluded(clips: pd.DataFrame, exclude: Sequence[str]) -> None:
-    ids = {audio.clip_id(name.strip()) for entry in exclude for name in _listed_ids(entry)} - {""}
+def _reject_excluded(clips: pd.DataFrame, exclude: Sequence[str], max_cer: float) -> None:
+    names = (name for entry in exclude for name in _listed_ids(entry, max_cer))
+    ids = {audio.clip_id(name.strip()) for name in names} - {""}
+    # A list that was made for a spreadsheet has an apostrophe before an id such as -x1.
+    ids = {name[1:] if outputs.as_inert(name[1:]) == name else name for name in ids}
     clips.loc[clips["id"].isin(ids), "reason"] = "excluded"
     if unknown := sorted(ids.difference(clips["id"])):
         print(f"{len(unknown)} of the ids in EXCLUDE match no clip, such as {unknown[0]!r}.")
 
 
-def _listed_ids(entry: str) -> Iterator[str]:
-    path = Path(entry).expanduser()
-    if path.suffix.lower() in tables.SUFFIXES:
-        rows = tables.rows(path, {"name": NAME_COLUMNS}, parameter="EXCLUDE")
-        yield from (row.cells["name"] for row in rows)
-    elif path.suffix.lower() == ".txt":
-        for match in paths.matches(path, "EXCLUDE"):
-            yield from delimited.lines(match, "EXCLUDE")
-    else:
+def _listed_ids(entry: str, max_cer: float) -> Iterator[str]:
+    suffix = Path(entry).suffix.lower()
+    if suffix not in (*tables.SUFFIXES, ".txt"):
         yield from entry.split(",")
+        return
+    for path in paths.matches(entry, "EXCLUDE"):
+        if suffix == ".txt":
+            yield from delimited.lines(path, "EXCLUDE")
+            continue
+        for row in tables.rows(path, {"name": NAME_COLUMNS}, {"cer": ["cer"]}, parameter="EXCLUDE"):
+            # A rate has no thousands, so a comma in one is a decimal point.
+            rate = row.cells.get("cer", "").strip().replace(",", ".")
+            where = f"{path} (EXCLUDE), line {row.line}: cer"
+            if not rate or parameters.convert(where, rate, float) > max_cer:
+                yield row.cells["name"]
 
 
 def _reject_repeats(clips: pd.DataFrame) -> None:

@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 import soundfile
 
-from common import hub, paths, record_sets, records, tables
+from common import fingerprints, hub, json_files, paths, record_sets, records, tables
 from common.errors import InputError
 from common.speech import audio, vocabulary, writer
 
-_COLUMNS = ["id", "text", "speaker", "num_samples", "shard", "offset", "size", "crc32"]
+_COLUMNS = ["id", "text", "speaker", "num_samples", *records.PLACE]
 
 
 def index(
@@ -22,6 +22,7 @@ def index(
     *,
     vocabularies: Sequence[str] = (),
     parameter: str = "TRAIN_DATA",
+    skip_bad: bool = False,
 ) -> pd.DataFrame:
     """Return a row for each clip: `id`, `text`, `speaker`, `num_samples` and where it is stored.
 
@@ -30,32 +31,40 @@ def index(
         vocabularies: For older records, which hold ids instead of text: the `vocab.json`,
             model folder or hub name that made them. `DATA=VOCABULARY` applies to the
             shards in DATA alone.
+        skip_bad: Leave out damaged shards and count them, in place of stopping.
     """
-    parts = []
-    for shard in record_sets.find(sources, writer.KIND, split, parameter):
+
+    def open_shard(shard: Path, verify: bool) -> pd.DataFrame:
         if shard.suffix.lower() in tables.SUFFIXES:
             raise InputError(
                 f"{shard} is a table, not records. Run 01_speech_records on it, and set "
                 f"{parameter} to the folder that it writes."
             )
         if records.index_path(shard).is_file():
-            parts.append(records.read_index(shard, writer.KIND, parameter))
-        else:
-            parts.append(_scan(shard, vocabularies, parameter))
+            return records.read_index(shard, writer.KIND, parameter, verify=verify)
+        return _scan(shard, vocabularies, parameter)
+
+    parts = record_sets.read(sources, writer.KIND, split, parameter, open_shard, skip_bad=skip_bad)
     clips = pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=_COLUMNS)
     return clips[_COLUMNS].astype({"num_samples": int})
 
 
 def index_splits(
-    train_data: paths.Sources, valid_data: paths.Sources, vocabularies: Sequence[str] = ()
+    train_data: paths.Sources,
+    valid_data: paths.Sources,
+    vocabularies: Sequence[str] = (),
+    *,
+    skip_bad: bool = False,
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Return the training and validation clips, and say if they overlap.
 
     With no `valid_data`, validation is the `valid` split that lies beside `train_data`.
     """
-    train = index(train_data, "train", vocabularies=vocabularies)
+    train = index(train_data, "train", vocabularies=vocabularies, skip_bad=skip_bad)
     sources = paths.as_list(valid_data) or record_sets.beside(train_data, "valid", "TRAIN_DATA")
-    valid = index(sources, "valid", vocabularies=vocabularies, parameter="VALID_DATA")
+    valid = index(
+        sources, "valid", vocabularies=vocabularies, parameter="VALID_DATA", skip_bad=skip_bad
+    )
     if valid.empty:
         raise InputError(
             f"There are no validation clips in or beside {sources or train_data}. Set VALID_DATA, "
@@ -72,8 +81,12 @@ def index_splits(
 def waveform(clip: Any) -> np.ndarray:
     """Return the float32 samples of one row of `index`."""
     # By key, since a pandas row has a `size` of its own.
-    place = (clip["shard"], clip["offset"], clip["size"], clip["crc32"])
-    return audio.decode(records.fetch(*place)["audio"])
+    return audio.decode(records.fetch(*(clip[name] for name in records.PLACE))["audio"])
+
+
+def fingerprint(clips: pd.DataFrame) -> fingerprints.Fingerprint:
+    """Return what identifies these clips, with their texts and in their order."""
+    return fingerprints.of_values(f"{len(clips):,} clips", [*clips["crc32"], *clips["text"]])
 
 
 def _scan(shard: Path, vocabularies: Sequence[str], parameter: str) -> pd.DataFrame:
@@ -81,7 +94,7 @@ def _scan(shard: Path, vocabularies: Sequence[str], parameter: str) -> pd.DataFr
     tokens: Mapping[int, str] | None = None
     for number, (features, place) in enumerate(records.scan(shard, parameter)):
         if {"audio", "text", "format_version"} <= features.keys():
-            records.check_version(features["format_version"], shard)
+            json_files.check_version(features["format_version"], records.FORMAT_VERSION, shard)
             summary = {name: features[name].decode() for name in ("id", "text", "speaker")}
             rows.append({**summary, "num_samples": features["num_samples"], **place})
         elif {"audio", "label"} <= features.keys():
@@ -119,7 +132,7 @@ def _tokens_for(shard: Path, vocabularies: Sequence[str]) -> dict[int, str]:
             f"and {parameter} names {len(named)} for it. Set {parameter} to that vocab.json or "
             "its model. For several sets, list one DATA=VOCABULARY for each."
         )
-    path = Path(named[0]).expanduser()
+    path = paths.local(named[0], parameter)
     if not path.is_file():
         path = hub.locate(named[0], with_weights=False, parameter=parameter) / "vocab.json"
     return vocabulary.read_tokens(path, parameter)

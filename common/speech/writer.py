@@ -1,20 +1,20 @@
 """Turn a table of clips into speech records, accounting for every row."""
 
-import contextlib
 import functools
-from collections import Counter
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from common import outputs, parallel, parameters, records
+from common import fingerprints, outputs, parallel, parameters, record_writing, records
 from common.errors import InputError
 from common.speech import audio, corpus, transcripts
 
-KIND = "speech"
-OUTPUTS = (*corpus.SPLITS, records.MANIFEST, "rejected.csv")
+KIND, REJECTED = "speech", "rejected.csv"
+OUTPUTS = (*corpus.SPLITS, records.MANIFEST, REJECTED, outputs.UNFINISHED)
+_RECIPE = ["path", "folders", "text", "speaker", "split", "reason"]
 
 
 def write(
@@ -25,78 +25,78 @@ def write(
     audio_format: str = "flac",
     shard_megabytes: float = 100,
     workers: int = 0,
+    part: tuple[int, int] = (1, 1),
 ) -> dict[str, Any]:
     """Write the splits, `rejected.csv` and, last of all, the manifest, which is returned.
 
     Workers decode, resample and encode. The records keep the table's order, so the files
-    are the same for any number of workers.
+    are the same for any number of workers, and however often the run is restarted.
 
     Args:
         clips: From `corpus.read`, with the normalised transcripts added as `text`.
+        part: Which part of a corpus these clips are, and of how many.
     """
     audio_format = parameters.one_of("AUDIO_FORMAT", audio_format, ["flac", "wav"])
     parameters.at_least(0, WORKERS=workers, SHARD_MEGABYTES=shard_megabytes)
     reasons = clips["reason"].copy()
     reasons[(reasons == "") & ~clips["text"].map(transcripts.has_words)] = "empty transcript"
-    usable = clips[reasons == ""]
-    results = parallel.ordered_map(
-        functools.partial(_convert, audio_format=audio_format),
-        zip(usable["path"], usable["folders"], strict=True),
-        workers=workers,
-    )
+    values = (value for column in _RECIPE for value in clips[column])
+    recipe = fingerprints.of_values(KIND, itertools.chain([audio_format], values))
+    writing = record_writing.Writing(folder, KIND, OUTPUTS, recipe, shard_megabytes)
 
-    samples: Counter[str] = Counter()
-    failures = {}
-    with contextlib.ExitStack() as stack:
-        writers = {
-            split: stack.enter_context(
-                records.ShardWriter(folder / split, KIND, int(shard_megabytes * 1e6))
-            )
-            for split in corpus.SPLITS
-        }
-        shown = parallel.progress(results, len(usable), "clips")
-        for result, clip in zip(shown, usable.itertuples(), strict=True):
-            if isinstance(result, str):
-                failures[clip.Index] = result
-                continue
-            encoded, num_samples = result
-            summary = {
-                "id": clip.id,
-                "text": clip.text,
-                "speaker": clip.speaker,
-                "num_samples": num_samples,
-            }
-            features = {**summary, "audio": encoded, "format_version": records.FORMAT_VERSION}
-            writers[clip.split].write(features, summary)
-            samples[clip.split] += num_samples
+    splits: dict[str, Any] = {}
+    for split in corpus.SPLITS:
+        own = clips[(reasons == "") & (clips["split"] == split)]
+        written = writing.write(split, functools.partial(_records, own, audio_format, workers))
+        reasons.loc[own.index[list(written.rejections)]] = list(written.rejections.values())
+        shards = (folder / split / shard["file"] for shard in written.shards)
+        samples = sum(
+            records.read_index(path, KIND, "OUTPUT_DIR")["num_samples"].sum() for path in shards
+        )
+        seconds = int(samples) / audio.SAMPLE_RATE
+        splits[split] = {"examples": written.examples, "seconds": seconds, "shards": written.shards}
 
-    reasons.update(pd.Series(failures, dtype=reasons.dtype))
     rejected = clips.assign(reason=reasons).loc[reasons != "", ["path", "reason"]]
-    outputs.write_csv(folder / "rejected.csv", rejected)
-    if not samples:
+    outputs.write_for_spreadsheet(folder / REJECTED, rejected)
+    if len(rejected) == len(clips):
         raise InputError(
             f"All {len(clips)} rows were rejected, most as {rejected['reason'].mode()[0]!r}. "
-            f"See {folder / 'rejected.csv'}, and check TRAIN_TABLE and AUDIO_DIR."
+            f"See {folder / REJECTED}, and check TRAIN_TABLE and AUDIO_DIR."
         )
     manifest = {
-        "format_version": records.FORMAT_VERSION,
-        "kind": KIND,
         "language": language,
         "sample_rate": audio.SAMPLE_RATE,
         "audio_format": audio_format,
-        "rows": len(clips),
-        "rejected": len(rejected),
-        "splits": {
-            split: {
-                "examples": sum(shard["examples"] for shard in writer.shards),
-                "seconds": samples[split] / audio.SAMPLE_RATE,
-                "shards": writer.shards,
-            }
-            for split, writer in writers.items()
-        },
     }
-    outputs.write_json(folder / records.MANIFEST, manifest)
-    return manifest
+    counts = {"part": part[0], "parts": part[1], "rows": len(clips), "rejected": len(rejected)}
+    return writing.finish({**manifest, **counts, "splits": splits})
+
+
+def _records(
+    clips: pd.DataFrame, audio_format: str, workers: int, done: int
+) -> Iterator[record_writing.Record | str]:
+    clips = clips.iloc[done:]
+    if clips.empty:
+        return
+    results = parallel.ordered_map(
+        functools.partial(_convert, audio_format=audio_format),
+        zip(clips["path"], clips["folders"], strict=True),
+        workers=workers,
+        if_fatal=audio.CRASHED,
+    )
+    shown = parallel.progress(results, len(clips), "clips", after_seconds=20)
+    for result, clip in zip(shown, clips.itertuples(), strict=True):
+        if isinstance(result, str):
+            yield result
+            continue
+        summary = {
+            "id": clip.id,
+            "text": clip.text,
+            "speaker": clip.speaker,
+            "num_samples": result[1],
+        }
+        features = {**summary, "audio": result[0], "format_version": records.FORMAT_VERSION}
+        yield record_writing.Record(features, summary)
 
 
 def _convert(clip: tuple[str, Sequence[Path]], audio_format: str) -> tuple[bytes, int] | str:
