@@ -1,5 +1,9 @@
 """Start the runtime before any test or doctest imports Keras."""
 
+import os
+import shutil
+import tempfile
+
 import hypothesis
 import matplotlib
 import pytest
@@ -21,6 +25,11 @@ def pytest_configure(config: pytest.Config) -> None:
         suppress_health_check=[hypothesis.HealthCheck.too_slow],
     )
     hypothesis.settings.load_profile("seeded")
+
+    # One cache for the session, so that its notebooks share what they compile.
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = cache = tempfile.mkdtemp()
+        config.add_cleanup(lambda: shutil.rmtree(cache))
 
     backend = config.getoption("--backend")
     runtime.setup(backend=backend, accelerator="cpu", cpu_devices=8 if backend == "jax" else 1)

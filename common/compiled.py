@@ -2,63 +2,96 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
+import numpy as np
+
+from common import processes, runtime
 
 
-def function(model: keras.Model, step: Callable[[Any], Any]) -> Callable[[Any], Any]:
+class Program(NamedTuple):
+    """A JAX `function(state, batch)` with one shape of batch, for `common.preflight`."""
+
+    name: str
+    function: Callable[[Any, Any], Any]
+    state: Any
+    batch: Any
+
+
+class Function:
+    """A compiled step: see `function`."""
+
+    def __init__(self, model: keras.Model, step: Callable[[Any], Any]) -> None:
+        self._variables, self._step = model.variables, step
+        if keras.backend.backend() == "tensorflow":
+            self._run = _for_tensorflow(step)
+            return
+
+        import jax
+
+        # Every process needs every row of the result.
+        options = {"out_shardings": _layout(())} if processes.count > 1 else {}
+        jitted = jax.jit(self._stateless, **options)
+        self._run = lambda batch: jitted(self._values(), distribute(batch))
+
+    def __call__(self, batch: Any) -> Any:
+        """Return the step's results as NumPy arrays."""
+        return keras.tree.map_structure(keras.ops.convert_to_numpy, self._run(batch))
+
+    def program(self, name: str, batch: Any) -> Program:
+        """Return what a call on `batch` would compile."""
+        return Program(name, self._stateless, self._values(), batch)
+
+    def _values(self) -> list[Any]:
+        return [variable.value for variable in self._variables]
+
+    def _stateless(self, values: list[Any], batch: Any) -> Any:
+        with keras.StatelessScope(list(zip(self._variables, values, strict=True))):
+            return self._step(batch)
+
+
+def function(model: keras.Model, step: Callable[[Any], Any]) -> Function:
     """Compile `step(batch)`, which may call `model`, to run over all devices.
 
     Unlike `model.predict`, this takes batches of several lengths, can reduce its result
-    on the device, and cannot leave the model without weights when it fails. Each new
-    shape compiles once. The weights are read afresh on every call.
+    on the device, works across processes, and cannot leave the model without weights
+    when it fails. Each new shape compiles once. The weights are read afresh on every call.
 
     Returns:
-        A function from a nest of arrays, rows first, to a nest of NumPy arrays.
+        A function from a nest of arrays to a nest of NumPy arrays, all rows first.
     """
-    if keras.backend.backend() == "tensorflow":
-        import tensorflow as tf
-
-        traced = tf.function(step, jit_compile=True, autograph=False)
-        return lambda batch: _to_numpy(traced(batch))
-
-    import jax
-
-    variables = model.variables
-
-    @jax.jit
-    def stateless(values: list[Any], batch: Any) -> Any:
-        with keras.StatelessScope(list(zip(variables, values, strict=True))):
-            return step(batch)
-
-    return lambda batch: _to_numpy(stateless([v.value for v in variables], distribute(batch)))
+    return Function(model, step)
 
 
 def distribute(batch: Any) -> Any:
-    """Give each device its rows of `batch`, as `fit` does."""
-    distribution = keras.distribution.distribution()
-    if distribution is None:
+    """Give each of JAX's devices its rows of a global `batch`, as `fit` does."""
+    if keras.distribution.distribution() is None:
         return keras.tree.map_structure(keras.ops.convert_to_tensor, batch)
 
     import jax
 
     def place(array: Any) -> Any:
-        return jax.device_put(array, distribution.get_data_layout(array.shape).backend_layout)
+        own = np.asarray(array)[processes.own_rows(len(array))]
+        return jax.make_array_from_process_local_data(_layout(array.shape), own)
 
     return keras.tree.map_structure(place, batch)
 
 
+def replicas() -> int:
+    """Return how many copies of a step TensorFlow runs. JAX runs one, over all its devices."""
+    if keras.backend.backend() != "tensorflow":
+        return 1
+
+    import tensorflow as tf
+
+    return tf.distribute.get_strategy().num_replicas_in_sync
+
+
 def on_cpu() -> bool:
     """Return whether models are being compiled for a CPU."""
-    if keras.backend.backend() == "tensorflow":
-        import tensorflow as tf
-
-        return not tf.config.get_visible_devices("GPU")
-
-    import jax
-
-    return jax.default_backend() == "cpu"
+    machine = runtime.active
+    return machine is None or (machine.accelerator == "cpu" and not machine.preflight)
 
 
 def exact_products() -> contextlib.AbstractContextManager[Any]:
@@ -71,5 +104,31 @@ def exact_products() -> contextlib.AbstractContextManager[Any]:
     return jax.default_matmul_precision("highest")
 
 
-def _to_numpy(outputs: Any) -> Any:
-    return keras.tree.map_structure(keras.ops.convert_to_numpy, outputs)
+def _layout(shape: tuple[int, ...]) -> Any:
+    """Return JAX's sharding by rows, or for a shape of no axes, a copy on every device."""
+    import jax
+
+    mesh = keras.distribution.distribution().device_mesh.backend_mesh
+    return jax.NamedSharding(mesh, jax.sharding.PartitionSpec(*mesh.axis_names[: len(shape)]))
+
+
+def _for_tensorflow(step: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    import tensorflow as tf
+
+    if (count := replicas()) == 1:
+        return tf.function(step, jit_compile=True, autograph=False)
+    strategy = tf.distribute.get_strategy()
+    # XLA compiles once for each device, which only real ones repay.
+    inner = step if on_cpu() else tf.function(step, jit_compile=True, autograph=False)
+
+    @tf.function(autograph=False)
+    def run(batch: Any) -> Any:
+        def share(context: Any) -> Any:
+            number = context.replica_id_in_sync_group
+            return tf.nest.map_structure(lambda part: tf.split(part, count)[number], batch)
+
+        shares = strategy.experimental_distribute_values_from_function(share)
+        results = strategy.experimental_local_results(strategy.run(inner, (shares,)))
+        return tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *results)
+
+    return run

@@ -11,7 +11,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from common import randomness
+from common import randomness, steps
 from common.errors import InputError
 
 Tensor = Any
@@ -98,7 +98,7 @@ def join_heads(hidden: Tensor) -> Tensor:
     return ops.reshape(ops.transpose(hidden, (0, 2, 1, 3)), (batch, positions, heads * head_size))
 
 
-class EncoderBlock(keras.layers.Layer):
+class EncoderBlock(steps.Block):
     """Self-attention and a feed-forward network, with norms before or after each."""
 
     def __init__(

@@ -5,8 +5,8 @@ draws one key a step and hands derived keys to its blocks, which therefore hold 
 state: a block can be run twice, as rematerialisation does, with the same result.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -14,6 +14,15 @@ from keras import ops
 
 Tensor = Any
 _GOLDEN_RATIO = -1640531527  # 0x9E3779B9 as an int32.
+# The optional input that gives each row's place in the global batch, when a call has only some.
+ROWS = "rows"
+
+
+class Key(NamedTuple):
+    """An int32 scalar, and the places of the rows in hand. None means all, in order."""
+
+    bits: Tensor
+    rows: Tensor | None = None
 
 
 class KeySource(keras.layers.Layer):
@@ -21,32 +30,34 @@ class KeySource(keras.layers.Layer):
 
     def __init__(self, seed: int) -> None:
         super().__init__(name="keys")
-        self.generator = keras.random.SeedGenerator(seed % 2**31)
+        self.generator = keras.random.SeedGenerator(seed % 2**31, name="keys")
         self.built = True
 
-    def draw(self, training: bool) -> Tensor | None:
-        """Return an int32 scalar, or None outside training."""
+    def draw(self, training: bool, inputs: Mapping[str, Tensor] | None = None) -> Key | None:
+        """Return the key for a model's `inputs`, or None outside training."""
         if not training:
             return None
         state = ops.cast(self.generator.next(), "int32")
-        return _mix(_mix(state[0]) + state[1])
+        return Key(_mix(_mix(state[0]) + state[1]), (inputs or {}).get(ROWS))
 
 
-def fold(key: Tensor | None, index: int) -> Tensor | None:
+def fold(key: Key | None, index: int) -> Any:
     """Derive an independent key for the `index`-th use of `key`."""
-    return None if key is None else _mix(key + _constant((index + 1) * _GOLDEN_RATIO))
+    if key is None:
+        return None
+    return Key(_mix(key.bits + _constant((index + 1) * _GOLDEN_RATIO)), key.rows)
 
 
-def uniform(key: Tensor, shape: Sequence[Tensor | int]) -> Tensor:
+def uniform(key: Key, shape: Sequence[Tensor | int]) -> Tensor:
     """Return float32 values in [0, 1)."""
-    position = ops.arange(shape[0], dtype="int32")
+    position = ops.arange(shape[0], dtype="int32") if key.rows is None else key.rows
     for size in shape[1:]:
         position = ops.expand_dims(position * size, -1) + ops.arange(size, dtype="int32")
-    bits = _mix(ops.bitwise_xor(position * _constant(_GOLDEN_RATIO), key))
+    bits = _mix(ops.bitwise_xor(position * _constant(_GOLDEN_RATIO), key.bits))
     return ops.cast(_shift(bits, 8), "float32") / 2**24
 
 
-def dropout(values: Tensor, rate: float, key: Tensor | None) -> Tensor:
+def dropout(values: Tensor, rate: float, key: Key | None) -> Tensor:
     """Zero a share `rate` of `values` and scale up the rest. No key means no dropout."""
     if key is None or rate == 0:
         return values

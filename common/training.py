@@ -6,6 +6,8 @@ from typing import Any
 import keras
 from keras import ops
 
+from common import compiled
+
 Tensor = Any
 
 
@@ -56,6 +58,17 @@ class AdamW(keras.optimizers.AdamW):
         self._fast_keys = {self._var_key(variable) for variable in fast_variables}
         self._fast_factor = fast_factor
         self.exclude_from_weight_decay(var_names=["bias", "gamma", "beta", "magnitude"])
+
+    def _clip_gradients(self, gradients: list[Tensor]) -> list[Tensor]:
+        """Add up TensorFlow's replicas first. Keras would clip each one's share alone."""
+        if compiled.replicas() > 1:
+            import tensorflow as tf
+
+            gradients = tf.distribute.get_replica_context().all_reduce("SUM", list(gradients))
+        return super()._clip_gradients(gradients)
+
+    def _all_reduce_sum_gradients(self, pairs: Any) -> Any:
+        return pairs  # Clipping has done it.
 
     def update_step(self, gradient: Tensor, variable: Any, learning_rate: Tensor) -> None:
         """Update one variable."""

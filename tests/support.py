@@ -83,7 +83,9 @@ def load_strictly(model_class, folder):
 def python(code, **environment):
     """Run `code` in a new process, as a user's script would be."""
     command = [sys.executable, "-c", code]
-    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    return subprocess.run(
+        command, env=os.environ | environment, cwd=ROOT, capture_output=True, text=True
+    )
 
 
 def hide_pytorch(folder, monkeypatch):

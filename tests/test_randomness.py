@@ -8,7 +8,7 @@ pytestmark = pytest.mark.both_backends
 
 
 def key(number):
-    return ops.convert_to_tensor(number, "int32")
+    return randomness.Key(ops.convert_to_tensor(number, "int32"))
 
 
 def test_values_equal_murmur_hash_in_plain_integers():

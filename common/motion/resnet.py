@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from common import compiled, layers, training
+from common import compiled, layers, steps, training
 from common.averaging import MovingAverage
 from common.motion import loss
 from common.motion.tracks import FUTURE_STEPS
@@ -21,8 +21,10 @@ class Convolution(keras.layers.Layer):
         self.stride, self.margin = stride, size // 2
         self.kernel = self.add_weight((size, size, inputs, outputs), "zeros", name="kernel")
         with keras.name_scope(name):
-            # On JAX, its statistics are those of the whole batch, over all devices.
-            self.norm = keras.layers.BatchNormalization(momentum=0.9, epsilon=1e-5, name="norm")
+            # Its statistics are those of the global batch. Only TensorFlow has to be told so.
+            self.norm = keras.layers.BatchNormalization(
+                momentum=0.9, epsilon=1e-5, synchronized=compiled.replicas() > 1, name="norm"
+            )
             self.norm.build((None, None, None, outputs))
         self.built = True
 
@@ -44,8 +46,10 @@ class Convolution(keras.layers.Layer):
         return self.norm(convolved, training=training)
 
 
-class Block(keras.layers.Layer):
+class Block(steps.Block):
     """Two convolutions, or three with a narrow middle, added to their own input."""
+
+    is_transformer = False
 
     def __init__(self, config: Any, inputs: int, outputs: int, stride: int, name: str) -> None:
         super().__init__(name=name)
@@ -98,11 +102,11 @@ class ResNet(keras.Model):
         hidden = ops.max_pool(_pad(hidden, 1), 3, 2, "valid")  # No zero beats a ReLU's output.
         for blocks in self.stages:
             for block in blocks:
-                hidden = block(hidden, training=training)
+                hidden = block.run(hidden, training=training)
         return ops.mean(ops.cast(hidden, "float32"), axis=(1, 2))
 
 
-class MotionModel(keras.Model):
+class MotionModel(steps.Model):
     """Predicts several paths, or modes, and how likely each is.
 
     The input is uint8 `(batch, channels, rows, columns)`. The output is a dict of float32

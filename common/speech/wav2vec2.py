@@ -11,7 +11,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from common import compiled, layers, randomness, training
+from common import compiled, layers, randomness, steps, training
 from common.speech import ctc, spec_augment
 
 Tensor = Any
@@ -21,9 +21,9 @@ _CONVOLUTION_EPSILON = 1e-5
 
 def num_frames(config: Any, num_samples: Tensor) -> Tensor:
     """Return how many frames the model makes of `num_samples`: numbers, arrays or tensors."""
-    for kernel, stride in zip(config.conv_kernel, config.conv_stride, strict=True):
-        num_samples = (num_samples - kernel) // stride + 1
-    return (num_samples + abs(num_samples)) // 2  # max(…, 0), for every kind of argument.
+    # One division for all the convolutions: a chain of seven takes TensorFlow minutes to compile.
+    frames = (num_samples - min_samples(config)) // math.prod(config.conv_stride) + 1
+    return (frames + abs(frames)) // 2  # max(…, 0), for every kind of argument.
 
 
 def min_samples(config: Any) -> int:
@@ -149,7 +149,7 @@ def _pad_time(hidden: Tensor, before: int, after: int) -> Tensor:
     return ops.pad(hidden, [(0, 0), (before, after), (0, 0)])
 
 
-class Wav2Vec2ForCTC(keras.Model):
+class Wav2Vec2ForCTC(steps.Model):
     """Scores every token of the vocabulary, every 20 ms.
 
     Inputs are a dict of `audio`, float32 `(batch, samples)`, and `num_samples`, int32
@@ -160,6 +160,8 @@ class Wav2Vec2ForCTC(keras.Model):
         config: A `transformers.Wav2Vec2Config`. Its `pad_token_id` is the CTC blank.
         seed: Seeds dropout and SpecAugment.
     """
+
+    padded = "audio", "num_samples"
 
     def __init__(self, config: Any, seed: int = 0) -> None:
         super().__init__(name="wav2vec2")
@@ -200,7 +202,7 @@ class Wav2Vec2ForCTC(keras.Model):
 
     def call(self, inputs: dict[str, Tensor], training: bool = False) -> Tensor:
         """Return the logits."""
-        config, key = self.config, self.keys.draw(training)
+        config, key = self.config, self.keys.draw(training, inputs)
         features = self.feature_encoder(inputs["audio"], inputs["num_samples"])
         frames = num_frames(config, inputs["num_samples"])
         real = layers.length_mask(frames, ops.shape(features)[1])
@@ -220,7 +222,7 @@ class Wav2Vec2ForCTC(keras.Model):
 
         bias = layers.attention_bias(real[:, None, None, :])
         for index, block in enumerate(self.blocks):
-            hidden = block(hidden, bias, key=randomness.fold(key, 4 + index))
+            hidden = block.run(hidden, bias, key=randomness.fold(key, 4 + index))
         if config.do_stable_layer_norm:
             hidden = self.encoder_norm(hidden)
         return self.head(randomness.dropout(hidden, config.final_dropout, randomness.fold(key, 3)))

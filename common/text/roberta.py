@@ -2,15 +2,14 @@
 
 from typing import Any
 
-import keras
 from keras import ops
 
-from common import layers, randomness, training
+from common import layers, randomness, steps, training
 
 Tensor = Any
 
 
-class RobertaClassifier(keras.Model):
+class RobertaClassifier(steps.Model):
     """Scores each class from the vector of a text's first token.
 
     Inputs are a dict of int32 `tokens` `(batch, length)` and `num_tokens` `(batch,)`. The
@@ -20,6 +19,8 @@ class RobertaClassifier(keras.Model):
         config: A `transformers.RobertaConfig` or `XLMRobertaConfig`.
         seed: Seeds dropout.
     """
+
+    padded = "tokens", "num_tokens"
 
     def __init__(self, config: Any, seed: int = 0) -> None:
         super().__init__(name="roberta")
@@ -51,7 +52,7 @@ class RobertaClassifier(keras.Model):
 
     def call(self, inputs: dict[str, Tensor], training: bool = False) -> Tensor:
         """Return the logits."""
-        config, key, tokens = self.config, self.keys.draw(training), inputs["tokens"]
+        config, key, tokens = self.config, self.keys.draw(training, inputs), inputs["tokens"]
         real = layers.length_mask(inputs["num_tokens"], ops.shape(tokens)[1])
         counted = ops.cast(ops.logical_and(real, tokens != config.pad_token_id), "int32")
         places = ops.cumsum(counted, axis=1) * counted + config.pad_token_id
@@ -61,7 +62,7 @@ class RobertaClassifier(keras.Model):
 
         bias = layers.attention_bias(real[:, None, None, :])
         for index, block in enumerate(self.blocks):
-            hidden = block(hidden, bias, key=randomness.fold(key, 3 + index))
+            hidden = block.run(hidden, bias, key=randomness.fold(key, 3 + index))
 
         rate = config.classifier_dropout
         rate = config.hidden_dropout_prob if rate is None else rate

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from common import compiled, layers, randomness, training
+from common import compiled, layers, randomness, steps, training
 
 Tensor = Any
 KeysAndValues = tuple[Tensor, Tensor]  # Each `(batch, heads, positions, head_size)`.
@@ -105,7 +105,7 @@ class FeedForward(keras.layers.Layer):
         return randomness.dropout(output, self.dropout, randomness.fold(key, 1))
 
 
-class Block(keras.layers.Layer):
+class Block(steps.Block):
     """Self-attention, then in the decoder attention to the input, then a feed-forward network."""
 
     def __init__(self, config: Any, name: str, *, decoder: bool) -> None:
@@ -194,11 +194,11 @@ class Stack(keras.layers.Layer):
         hidden = randomness.dropout(hidden, self.dropout, randomness.fold(key, 0))
         for index, block in enumerate(self.blocks):
             context = (memory.projected[index], memory.bias) if memory else ()
-            hidden = block(hidden, bias, *context, key=randomness.fold(key, 2 + index))
+            hidden = block.run(hidden, bias, *context, key=randomness.fold(key, 2 + index))
         return randomness.dropout(self.norm(hidden), self.dropout, randomness.fold(key, 1))
 
 
-class T5(keras.Model):
+class T5(steps.Model):
     """Scores every token of the vocabulary at each place of a target, given those before it.
 
     Inputs are a dict of int32 `tokens` `(batch, length)`, `num_tokens` `(batch,)` and
@@ -210,6 +210,8 @@ class T5(keras.Model):
         scaled: Whether the head's input is divided by the square root of its width.
         seed: Seeds dropout.
     """
+
+    padded = "tokens", "num_tokens"
 
     def __init__(self, config: Any, *, own_head: bool, scaled: bool, seed: int = 0) -> None:
         super().__init__(name="t5")
@@ -226,7 +228,7 @@ class T5(keras.Model):
 
     def call(self, inputs: dict[str, Tensor], training: bool = False) -> Tensor:
         """Return the logits."""
-        key, targets = self.keys.draw(training), inputs["targets"]
+        key, targets = self.keys.draw(training, inputs), inputs["targets"]
         memory = self.encode(inputs["tokens"], inputs["num_tokens"], randomness.fold(key, 0))
         start = ops.zeros_like(targets[:, :1]) + self.config.decoder_start_token_id
         hidden = self.embedding(ops.concatenate([start, targets[:, :-1]], axis=1))

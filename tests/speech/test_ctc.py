@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import ops
 
+from common import randomness
 from common.speech import ctc, metrics, spec_augment
 
 
@@ -52,7 +53,9 @@ def test_error_rates_by_hand():
 @pytest.mark.both_backends
 def test_spec_augment_hides_whole_spans_of_real_frames():
     lengths = ops.convert_to_tensor([200] * 300 + [9], "int32")
-    hidden = np.array(spec_augment.spans(ops.cast(1, "int32"), lengths, 250, 0.1, 10))
+    hidden = np.array(
+        spec_augment.spans(randomness.Key(ops.cast(1, "int32")), lengths, 250, 0.1, 10)
+    )
     assert not hidden[:, 200:].any()
     assert not hidden[-1].any()
     assert hidden[:-1, :200].mean() == pytest.approx(0.1, abs=0.02)
