@@ -1,14 +1,13 @@
 """Run the notebooks on real data, and compare their scores with the targets.
 
-    python benchmarks/quality.py [RUN ...]
+    python -m benchmarks.quality [RUN ...]
 
 Results go to `outputs/quality/<run>`. The data is read from `$TPU_NOTEBOOKS_REAL_DATA`.
 """
 
-import argparse
 import json
 import math
-import os
+import shutil
 import sys
 import time
 from collections.abc import Callable
@@ -16,16 +15,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import papermill
+from benchmarks import support
+from benchmarks.support import DATA
 
-ROOT = Path(__file__).parent.parent
-DATA = Path(os.environ.get("TPU_NOTEBOOKS_REAL_DATA", ROOT.parent / "shared" / "data")).absolute()
-RESULTS = ROOT / "outputs" / "quality"
+RESULTS = support.OUTPUTS / "quality"
 
 
 @dataclass(frozen=True)
 class Run:
-    """A training notebook, its parameters, and the range that each metric must fall in."""
+    """A notebook, its parameters, and the range that each metric must fall in."""
 
     notebook: str
     parameters: Callable[[], dict[str, Any]]
@@ -33,17 +31,9 @@ class Run:
 
 
 def execute(notebook: str, name: str, **parameters: Any) -> Path:
-    """Run one notebook into the results folder called `name`."""
-    folder = RESULTS / name
-    folder.mkdir(parents=True, exist_ok=True)
-    papermill.execute_notebook(
-        ROOT / "notebooks" / f"{notebook}.ipynb",
-        folder / "executed.ipynb",
-        {**parameters, "OUTPUT_DIR": str(folder)},
-        progress_bar=False,
-        stdout_file=sys.stdout,
-    )
-    return folder
+    """Run one notebook afresh, into the results folder called `name`."""
+    shutil.rmtree(RESULTS / name, ignore_errors=True)  # Or it would resume, and train nothing.
+    return support.execute(notebook, RESULTS / name, **parameters)
 
 
 def speech(corpus: str, language: str, **parameters: Any) -> dict[str, Any]:
@@ -74,6 +64,15 @@ RUNS = {
         "02_wav2vec2_ctc",
         lambda: speech("bn_openslr53", "bn", STEPS=150, BATCH_SIZE=4),
         {"cer": (0, 0.50)},
+    ),
+    "openslr53_lm": Run(  # With the model of the run before.
+        "03_speech_inference",
+        lambda: {
+            "MODEL": str(RESULTS / "openslr53/model"),
+            "TABLE": str(DATA / "bn_openslr53/validation.csv"),
+            "LM_TEXT": str(DATA / "bn_text/openslr53_sentences.txt"),
+        },
+        {"wer_gain": (1e-9, math.inf)},
     ),
     "t5_default": Run("04_t5_text_to_text", dict, {"exact_match": (0.8, 1)}),
     "squad": Run(
@@ -108,19 +107,16 @@ RUNS = {
 
 def main() -> int:
     """Return 1 if any run misses a target."""
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("runs", nargs="*", help=f"any of {', '.join(RUNS)}; by default, all")
-    names = parser.parse_args().runs or list(RUNS)
-    if unknown := set(names) - set(RUNS):
-        parser.error(f"unknown run: {', '.join(sorted(unknown))}")
     missed = False
-    for name in names:
+    for name in support.chosen(__doc__, list(RUNS)):
         run = RUNS[name]
         parameters = run.parameters()
         started = time.monotonic()
         scores = json.loads(
             (execute(run.notebook, name, **parameters) / "metrics.json").read_text()
         )
+        if "beam_wer" in scores:
+            scores["wer_gain"] = scores["greedy_wer"] - scores["beam_wer"]
         met = all(low <= scores[metric] <= high for metric, (low, high) in run.targets.items())
         missed |= not met
         verdict = "met" if met else "MISSED"

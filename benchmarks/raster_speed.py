@@ -1,12 +1,11 @@
 """Measure rasters a CPU-second on one core, on the real scene.
 
-    python benchmarks/raster_speed.py
+    python -m benchmarks.raster_speed
 
 The time covers reading the scene, selecting agents, rasters and targets. The second map has
 forty distant copies of every element, to show that a map's size costs nothing.
 """
 
-import os
 import shutil
 import tempfile
 import time
@@ -14,10 +13,10 @@ from pathlib import Path
 
 import cv2
 
+from benchmarks import support
 from common.motion import examples, map_format, raster, semantic_map
 
-DEFAULT = Path(__file__).absolute().parents[2] / "shared" / "data"
-LYFT = Path(os.environ.get("TPU_NOTEBOOKS_REAL_DATA", DEFAULT)) / "lyft"
+LYFT = support.DATA / "lyft"
 COPIES, REPEATS = 40, 3
 
 

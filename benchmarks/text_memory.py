@@ -1,6 +1,6 @@
 """Show that the text pipeline's peak memory does not grow with the file.
 
-    python benchmarks/text_memory.py [FORMAT ...]
+    python -m benchmarks.text_memory [FORMAT ...]
 
 Each case is a new process that does all that the classifier notebook does with a synthetic
 file, short of building the model: it holds out, finds labels, surveys, and draws batches.

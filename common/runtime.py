@@ -1,16 +1,26 @@
 """Find the devices, and set the backend, data parallelism, precision and seeds."""
 
 import contextlib
+import ctypes
+import importlib.util
 import math
 import os
 import platform
 import sys
+import time
 from dataclasses import dataclass
-from typing import Any
 
-from common import hardware, parameters
+from common import (
+    compilation_cache,
+    hardware,
+    parameters,
+    processes,
+    tensorflow_devices,
+    tpu_compiler,
+)
 from common.errors import InputError
 
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _HOW_TO_GET_A_TPU = (
     "On Kaggle, choose Settings > Accelerator > TPU (it needs a verified account). "
     "On Colab, choose Runtime > Change runtime type > TPU. "
@@ -20,7 +30,12 @@ _HOW_TO_GET_A_TPU = (
 
 @dataclass(frozen=True)
 class Runtime:
-    """What `setup` found and chose."""
+    """What `setup` found and chose.
+
+    Attributes:
+        num_devices: In all the processes together.
+        preflight: The TPU that is compiled for, in place of a run. The devices are its chips.
+    """
 
     backend: str
     accelerator: str
@@ -30,27 +45,38 @@ class Runtime:
     seed: int
     host: str
     versions: dict[str, str]
+    num_processes: int = 1
+    preflight: str = ""
 
     def __str__(self) -> str:
         simulated = " (simulated)" if self.accelerator == "cpu" and self.num_devices > 1 else ""
+        note = " (compiled for, and not run on)" if self.preflight else simulated
+        note += f" in {self.num_processes} processes" if self.num_processes > 1 else ""
         versions = ", ".join(f"{name} {version}" for name, version in self.versions.items())
         return (
-            f"Devices:   {self.num_devices} x {self.device_kind}{simulated}\n"
+            f"Devices:   {self.num_devices} x {self.device_kind}{note}\n"
             f"Backend:   {self.backend}\n"
             f"Precision: {self.precision}\n"
             f"Seed:      {self.seed}\n"
             f"Host:      {self.host} ({versions})"
         )
 
-    def rows_per_device(self, batch_size: int) -> int:
+    def rows_per_device(self, batch_size: int, accumulation_steps: int = 1) -> int:
         """Return each device's share of a global batch, or say why there is none."""
-        if batch_size < 1 or batch_size % self.num_devices:
-            nearest = max(1, math.ceil(batch_size / self.num_devices)) * self.num_devices
+        parts = self.num_devices * accumulation_steps
+        if batch_size < 1 or batch_size % parts:
+            passes = f" and {accumulation_steps} ACCUMULATION_STEPS" * (accumulation_steps > 1)
             raise InputError(
                 f"BATCH_SIZE={batch_size} cannot be shared equally among {self.num_devices} "
-                f"devices. Set it to a multiple of {self.num_devices}, such as {nearest}."
+                f"devices{passes}. Set it to a multiple of {parts}, such as "
+                f"{max(1, math.ceil(batch_size / parts)) * parts}."
             )
         return batch_size // self.num_devices
+
+
+# The result of the latest `setup`, and when it began. MAX_HOURS counts from then.
+active: Runtime | None = None
+started = time.monotonic()
 
 
 def setup(
@@ -60,6 +86,7 @@ def setup(
     cpu_devices: int = 1,
     precision: str = "auto",
     seed: int = 0,
+    preflight: str = "",
 ) -> Runtime:
     """Prepare this process for training, and print what was found.
 
@@ -72,7 +99,11 @@ def setup(
         precision: `auto` is `bfloat16` on a TPU and `float32` elsewhere. Weights
             and losses are float32 in both.
         seed: Seeds Python, NumPy and the backend.
+        preflight: `v5e-8` or `v5e-1` builds the model on the CPU as that TPU would have
+            it, for `common.preflight`.
     """
+    global active, started
+    started = time.monotonic()
     backend = parameters.one_of("BACKEND", backend, ["jax", "tensorflow"])
     accelerator = parameters.one_of("ACCELERATOR", accelerator, ["auto", "tpu", "gpu", "cpu"])
     if precision in ("float16", "mixed_float16"):
@@ -84,36 +115,46 @@ def setup(
         "PRECISION", precision.removeprefix("mixed_"), ["auto", "float32", "bfloat16"]
     )
     parameters.at_least(0, CPU_DEVICES=cpu_devices, SEED=seed)
+    if preflight:
+        preflight = tpu_compiler.check(preflight, backend)
+        accelerator, cpu_devices = "cpu", 1
     if accelerator == "tpu" and not (hardware.tpu_devices() or hardware.tpu_variables()):
         raise InputError(f"ACCELERATOR='tpu', but this machine has no TPU. {_HOW_TO_GET_A_TPU}")
 
     _choose_backend(backend)
-    start = _start_jax if backend == "jax" else _start_tensorflow
+    start = _start_jax if backend == "jax" else tensorflow_devices.start
     found, device_kind, num_devices = start(accelerator, max(cpu_devices, 1))
     _refuse_fallback(accelerator, found, backend)
+
+    if found == "cpu" and not preflight:
+        _keep_freed_memory()
 
     import keras
 
     if precision == "auto":
-        precision = "bfloat16" if found == "tpu" else "float32"
+        precision = "bfloat16" if found == "tpu" or preflight else "float32"
     keras.config.set_dtype_policy("mixed_bfloat16" if precision == "bfloat16" else "float32")
     keras.utils.set_random_seed(seed)
     if backend == "jax":
-        keras.distribution.set_distribution(
-            keras.distribution.DataParallel() if num_devices > 1 else None
-        )
+        # Each process loads its own rows, so Keras must not divide them again.
+        layout = keras.distribution.DataParallel(auto_shard_dataset=False)
+        keras.distribution.set_distribution(layout if num_devices > 1 else None)
+        compilation_cache.use_local()
+    if preflight:
+        device_kind, num_devices = "TPU v5e", tpu_compiler.CHIPS[preflight]
 
     versions = {"python": platform.python_version(), "keras": keras.__version__}
     versions[backend] = sys.modules[backend].__version__
-    runtime = Runtime(
-        backend, found, device_kind, num_devices, precision, seed, hardware.host(), versions
+    devices = found, device_kind, num_devices
+    active = Runtime(
+        backend, *devices, precision, seed, hardware.host(), versions, processes.count, preflight
     )
-    print(runtime)
+    print(active)
     if accelerator == "auto" and found == "cpu":
         print("No TPU or GPU is in use, so this runs on the CPU.")
         if hardware.has_nvidia_gpu():
             print(f"There is an NVIDIA GPU, but this build of {backend} has no CUDA support.")
-    return runtime
+    return active
 
 
 def _choose_backend(backend: str) -> None:
@@ -132,12 +173,15 @@ def _choose_backend(backend: str) -> None:
 def _start_jax(accelerator: str, cpu_devices: int) -> tuple[str, str, int]:
     import jax
 
-    if accelerator == "cpu":
+    # With no chips to drive, a libtpu that does not match JAX could only crash the kernel.
+    is_bare = not (hardware.tpu_devices() or hardware.tpu_variables() or hardware.has_nvidia_gpu())
+    if accelerator == "cpu" or (is_bare and importlib.util.find_spec("libtpu")):
         jax.config.update("jax_platforms", "cpu")
     if jax.config.jax_num_cpu_devices != cpu_devices:
         # This fails once JAX has started. The count below shows whether that matters.
         with contextlib.suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", cpu_devices)
+    processes.join()
     try:
         devices = jax.devices()
     except RuntimeError as error:
@@ -146,44 +190,23 @@ def _start_jax(accelerator: str, cpu_devices: int) -> tuple[str, str, int]:
             "stop any other kernel, or set ACCELERATOR='cpu'."
         ) from error
     found = devices[0].platform
-    if found == "cpu" and len(devices) != cpu_devices:
+    if found == "cpu" and (present := jax.local_device_count()) != cpu_devices:
         raise InputError(
-            f"CPU_DEVICES={cpu_devices}, but JAX has already started with {len(devices)}. "
+            f"CPU_DEVICES={cpu_devices}, but JAX has already started with {present}. "
             "Restart the kernel to change the number."
         )
     if found == "gpu":
         # TensorFlow only feeds the data here, and would otherwise claim the GPU's memory.
-        _show_tensorflow([])
+        tensorflow_devices.show([])
     return found, devices[0].device_kind, len(devices)
 
 
-def _start_tensorflow(accelerator: str, cpu_devices: int) -> tuple[str, str, int]:
-    if accelerator == "tpu" or (accelerator == "auto" and hardware.tpu_devices()):
-        raise InputError(
-            "BACKEND='tensorflow' cannot reach the TPUs of Kaggle or Colab. Set BACKEND='jax', "
-            "or ACCELERATOR='cpu' to leave the TPU idle."
-        )
-    if cpu_devices > 1:
-        raise InputError(
-            f"CPU_DEVICES={cpu_devices}, but BACKEND='tensorflow' runs on one device. "
-            "Set BACKEND='jax' or CPU_DEVICES=1."
-        )
-    import tensorflow as tf
-
-    gpus = [] if accelerator == "cpu" else tf.config.list_physical_devices("GPU")
-    _show_tensorflow(gpus[:1])
-    if not gpus:
-        return "cpu", "cpu", 1
-    if len(gpus) > 1:
-        print(f"TensorFlow uses one of the {len(gpus)} GPUs. BACKEND='jax' uses them all.")
-    return "gpu", tf.config.experimental.get_device_details(gpus[0]).get("device_name", "gpu"), 1
-
-
-def _show_tensorflow(gpus: list[Any]) -> None:
-    import tensorflow as tf
-
-    if tf.config.get_visible_devices("GPU") != gpus:
-        tf.config.set_visible_devices(gpus, "GPU")
+def _keep_freed_memory() -> None:
+    """Have glibc reuse a step's scratch memory, and not fault it in afresh for every step."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def _refuse_fallback(asked: str, found: str, backend: str) -> None:

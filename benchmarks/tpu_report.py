@@ -1,0 +1,97 @@
+"""Compile each shipped full run for a v5e-8, and check that it fits.
+
+    python -m benchmarks.tpu_report [RUN ...]
+
+Each notebook runs with its file from `full_runs/`, `PREFLIGHT` and random weights. The data is
+synthetic, and every row is as long as the file allows: the longest bucket decides the peak.
+"""
+
+import json
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import soundfile
+import transformers
+
+from benchmarks import support
+from common import catalogue, paths
+from common.speech import audio, corpus, writer
+
+ROWS = 128
+# The sizes of facebook/wav2vec2-xls-r-300m, which its Bengali fine-tunes share.
+XLS_R = {
+    "hidden_size": 1024,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 16,
+    "intermediate_size": 4096,
+    "feat_extract_norm": "layer",
+    "do_stable_layer_norm": True,
+    "conv_bias": True,
+    "mask_time_prob": 0.075,
+}
+
+
+def speech(folder: Path) -> dict[str, Any]:
+    """Write clips of 15.4 s with 200 letters each, and XLS-R's config."""
+    chance = np.random.default_rng(0)
+    letters = [chr(code) for code in range(0x0995, 0x09A9)] + [
+        chr(c) for c in range(0x0410, 0x0430)
+    ]
+    for number in range(ROWS):
+        noise = chance.uniform(0.1, 0.5, round(15.4 * audio.SAMPLE_RATE))
+        soundfile.write(folder / f"{number}.wav", noise, audio.SAMPLE_RATE)
+    texts = ["".join(chance.choice(letters, 200)) for _ in range(ROWS)]
+    pd.DataFrame({"id": range(ROWS), "sentence": texts}).to_csv(folder / "clips.csv", index=False)
+    clips = corpus.read(folder / "clips.csv").assign(text=texts)
+    (folder / "records").mkdir()
+    writer.write(clips, folder / "records", language="bn", audio_format="wav", workers=1)
+    transformers.Wav2Vec2Config(**XLS_R).save_pretrained(folder / "model")
+    return {"TRAIN_DATA": str(folder / "records"), "MODEL": str(folder / "model")}
+
+
+def text(folder: Path) -> dict[str, Any]:
+    """Write rows that are longer than any limit, in both text notebooks' columns."""
+    long = [f"row {number}" + " word" * 600 for number in range(ROWS)]
+    table = {"input": long, "target": long, "text": long, "label": np.arange(ROWS) % 4}
+    pd.DataFrame(table).to_csv(folder / "rows.csv", index=False)
+    return {"TRAIN_DATA": str(folder / "rows.csv")}
+
+
+RUNS: dict[str, tuple[str, Callable[[Path], dict[str, Any]]]] = {
+    "xls-r-300m": ("02", speech),
+    "t5-base": ("04", lambda folder: {**text(folder), "TASK": "pairs"}),
+    "roberta-base": ("05", text),
+    "resnet-50": ("07", lambda _: {"TRAIN_DATA": str(paths.samples("motion/scenes/train.zarr"))}),
+}
+
+
+def main() -> int:
+    """Print the table that the docs hold. Return 1 if any run does not fit."""
+    lines, fits = [], True
+    for name in support.chosen(__doc__, list(RUNS)):
+        notebook, make_data = RUNS[name]
+        with tempfile.TemporaryDirectory() as scratch:
+            values = catalogue.read_values(name) | make_data(Path(scratch))
+            values |= {"PREFLIGHT": "v5e-8", "PRETRAINED": False}
+            folder = support.execute(notebook, support.OUTPUTS / "tpu_report" / name, **values)
+        report = json.loads((folder / "preflight.json").read_text())
+        fits &= report["fits"]
+        lines += [
+            f"| `{name}` | {row['step']} | {row['shape']} | {row['memory_gib']:.2f} | "
+            f"{(row['flops'] or np.nan) / 1e9:,.0f} | {row['compile_seconds']:.0f} |"
+            for row in report["shapes"]
+        ]
+    print(
+        "| Run | Step | Batch | GiB a chip | GFLOP a chip | Compile, s |\n|---|---|---|---|---|---|"
+    )
+    print(*lines, sep="\n")
+    return int(not fits)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,9 @@
+# 04_t5_text_to_text on Kaggle's v5e-8. Add TRAIN_DATA.
+MODEL: google-t5/t5-base
+ACCELERATOR: tpu
+BATCH_SIZE: 128  # 16 rows a chip.
+MAX_INPUT_TOKENS: 250
+MAX_TARGET_TOKENS: 54
+LEARNING_RATE: 3e-4
+STEPS: 5000
+EVALUATE_EVERY: 500
