@@ -1,4 +1,4 @@
-"""Watch a `fit` that is counted in steps: validate, keep the best, slow down and stop.
+"""Watch a `fit` that is counted in steps: validate, keep the best, save, slow down and stop.
 
 `Tracker` holds all the state. The other callbacks only read it, so list it first.
 """
@@ -6,15 +6,28 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import keras
 import pandas as pd
+import safetensors
 
-from common import averaging, outputs, parameters
+from common import (
+    averaging,
+    checkpoints,
+    feeding,
+    model_state,
+    outputs,
+    parameters,
+    processes,
+    stopping,
+)
+from common.errors import InputError
+
+MAX_UNSAVED_SECONDS = 1800
 
 
 @dataclass(frozen=True)
@@ -47,6 +60,13 @@ class Tracker(keras.callbacks.Callback):
             Such validations do not use up anyone's patience.
         average: If given, this is what is validated and kept, in place of the weights.
         printed: The metrics to print. By default, all.
+        store: Where checkpoints go. Unless it has its own interval, one follows each
+            validation, or half an hour without one.
+        max_hours: Stop in time to save, validate and export. See `stopping.Deadline`.
+
+    Attributes:
+        stale: For each validation, how many in a row had brought no improvement by then.
+        stop_rules: If any of these says so, the run is over.
     """
 
     def __init__(
@@ -63,6 +83,8 @@ class Tracker(keras.callbacks.Callback):
         warming_up: Callable[[dict[str, float]], bool] = lambda metrics: False,
         average: averaging.MovingAverage | None = None,
         printed: Sequence[str] = (),
+        store: checkpoints.Store | None = None,
+        max_hours: float = 0,
     ) -> None:
         super().__init__()
         parameters.at_least(1, EVALUATE_EVERY=every)
@@ -71,16 +93,23 @@ class Tracker(keras.callbacks.Callback):
         self._folder, self._evaluate, self._export = folder, evaluate, export
         self._sign = -1 if higher_is_better else 1
         self._warming_up, self._printed = warming_up, printed
-        self._scored_weights = average.applied if average else contextlib.nullcontext
-        self._started = time.monotonic()
-        self._best_weights: list[Any] | None = None
+        self._average, self._store = average, store
+        # The weights are stored as they are, as the best, and twice over in the optimizer.
+        self._deadline = stopping.Deadline(max_hours, 4 * model_state.size(model.weights))
+        self._interruption = stopping.Interruption()
+        self._meter = feeding.Meter(None)
+        self._started = self._step_began = self._saved = time.monotonic()
+        self._best_weights: model_state.Arrays = {}
         self._rows: list[dict[str, float]] = []
         self._rate: Callable[[int], float] = lambda step: math.nan
+        self._baseline: Evaluation | None = None
+        self._is_exported = False
+        self._cut_short = ""
         self.step = 0
         self.best_step = 0
         self.best: Evaluation | None = None
-        # For each validation, how many in a row had brought no improvement by then.
         self.stale: list[int] = []
+        self.stop_rules: list[Callable[[], bool]] = []
 
     @property
     def history(self) -> pd.DataFrame:
@@ -92,27 +121,60 @@ class Tracker(keras.callbacks.Callback):
         """The last row of the history, if there is one."""
         return dict(self._rows[-1]) if self._rows else {}
 
+    @property
+    def remaining(self) -> int:
+        """The steps left to train."""
+        return 0 if any(rule() for rule in self.stop_rules) else self.steps - self.step
+
+    def begin(self) -> Evaluation:
+        """Go on from the latest checkpoint, or else score the baseline. Return the baseline."""
+        self._sync()
+        self._cut_short = ""
+        if self._store and (checkpoint := self._store.load()):
+            self._resume(checkpoint)
+        if self._store and self.remaining:
+            state = [*model_state.variables(self.model).values(), *self.model.weights]
+            self._store.check_room(model_state.size(state))
+        elif self.step:
+            print(f"This run ended at step {self.step}. To train on, raise STEPS or PATIENCE.")
+            self._save()
+        return self._baseline or self.validate()
+
+    @contextlib.contextmanager
+    def feeding(self, batches: Iterable[Any]) -> Iterator[Any]:
+        """Give `batches` for `fit`, and print its pace. An interrupt then stops it cleanly."""
+        self._meter = feeding.Meter(getattr(self.model, "padded", None))
+        with self._interruption.caught(), self._meter.measuring(batches) as stream:
+            yield stream
+        print(self._meter)
+
     def validate(self) -> Evaluation:
         """Score the model now, and keep it if it is the best so far."""
         self._sync()
-        with self._scored_weights():
+        scored = self._average.applied() if self._average else contextlib.nullcontext()
+        with self._deadline.timing("validation"), scored:
             return self._validate()
 
     def _validate(self) -> Evaluation:
         evaluation = self._evaluate()
         metrics = {name: value for name, value in evaluation.metrics.items() if name != "examples"}
         if not self._rows:
+            self._baseline = evaluation
             self._add_row(math.nan, math.nan)
         self._rows[-1] |= metrics
 
         scores = "  ".join(f"{name} {metrics[name]:.4f}" for name in self._printed or metrics)
         if self.step or not self.steps:
+            if not all(map(math.isfinite, metrics.values())):
+                raise model_state.diverged(f"The scores at step {self.step} are {scores}")
             score = self._sign * metrics[self.monitor]
             best = self._sign * self.best.metrics[self.monitor] if self.best else math.inf
             patient = score < best or self._warming_up(evaluation.metrics)
             self.stale.append(0 if patient else self.stale[-1] + 1)
             if score <= best:  # Of two equal models, the one that has trained for longer.
-                self._keep(evaluation)
+                self._best_weights = model_state.read(model_state.weights(self.model), self.step)
+                self.best, self.best_step = evaluation, self.step
+                self._write_best(evaluation)
                 scores += "  (best)"
         outputs.write_csv(self._folder / "history.csv", self.history)
         print(f"step {self.step:>6}  validation  {scores}")
@@ -122,12 +184,21 @@ class Tracker(keras.callbacks.Callback):
         """Put the best weights back in the model, and return their evaluation."""
         if not self._rows or self.monitor not in self._rows[-1]:
             self.validate()
-        assert self.best is not None and self._best_weights is not None
-        self.model.set_weights(self._best_weights)
+        assert self.best is not None
+        if not self._is_best_in_place():
+            model_state.restore(model_state.weights(self.model), self._best_weights)
+        if not self._is_exported:
+            self._write_best(self.best)
         print(f"Kept the model of step {self.best_step}.")
         baseline = self._rows[0].get(self.monitor, math.nan)
         if self._sign * baseline < self._sign * self.best.metrics[self.monitor]:
             print(f"Its {self.monitor} is worse than it was before training ({baseline:.4f}).")
+        if self._cut_short and self._store:
+            print(
+                f"Stopped at step {self.step} of {self.steps}: {self._cut_short}. To continue, run "
+                f"again with the same OUTPUT_DIR. In a new Kaggle session, attach this one's "
+                f"output and set RESUME_FROM to its {self._folder}."
+            )
         return self.best
 
     def set_rate(self, rate: float) -> None:
@@ -145,17 +216,20 @@ class Tracker(keras.callbacks.Callback):
             rate = float(schedule.numpy())
             self._rate = lambda step: rate
 
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        """Start the step's clock."""
+        self._step_began = time.monotonic()
+
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        """Record the step, and validate if it is time."""
+        """Record the step. Then validate, save and stop, each if it is time."""
         loss, rate = float(logs["batch_loss"]), self._rate(self.step)
+        self._meter.step_took(took := time.monotonic() - self._step_began)
+        self._deadline.note("step", took)
         self.step += 1
         self._add_row(loss, rate)
         if not math.isfinite(loss):
             outputs.write_csv(self._folder / "history.csv", self.history)
-            raise FloatingPointError(
-                f"The loss is {loss} at step {self.step}, so this model is not saved. Lower "
-                "LEARNING_RATE, or set PRECISION='float32'."
-            )
+            raise model_state.diverged(f"The loss is {loss} at step {self.step}")
         due = self.step % self.every == 0 or self.step == self.steps
         if due or self.step == 1 or self.step % max(self.steps // 10, 1) == 0:
             seconds = self._rows[-1]["seconds"]
@@ -163,20 +237,86 @@ class Tracker(keras.callbacks.Callback):
         if due:
             self.validate()
 
+        late, interrupted, unsaved = processes.largest(
+            self._deadline.is_near(),
+            self._interruption.requested,
+            time.monotonic() - self._saved > MAX_UNSAVED_SECONDS,
+        )
+        if self.remaining and (late or interrupted):
+            limit = f"the limit of {self._deadline.hours:g} hours (MAX_HOURS) is near"
+            self._cut_short = "it was interrupted" if interrupted else limit
+            self.model.stop_training = True
+        if self._store and self._store.every:
+            due, unsaved = self.step % self._store.every == 0, False
+        # A run that is cut short is saved before its extra validation, which an
+        # uninterrupted run would not have had.
+        if due or unsaved or self._cut_short or not self.remaining:
+            self._save()
+
     def _add_row(self, loss: float, rate: float) -> None:
         seconds = round(time.monotonic() - self._started, 3)
         self._rows.append(
             {"step": self.step, "loss": loss, "learning_rate": rate, "seconds": seconds}
         )
 
-    def _keep(self, evaluation: Evaluation) -> None:
-        self.best, self.best_step = evaluation, self.step
-        self._best_weights = self.model.get_weights()
-        with outputs.replacing(self._folder / "model") as folder:
-            folder.mkdir()
-            self._export(folder)
-        outputs.write_csv(self._folder / "predictions.csv", evaluation.predictions)
-        outputs.write_json(self._folder / "metrics.json", {**evaluation.metrics, "step": self.step})
+    def _is_best_in_place(self) -> bool:
+        return self.best_step == self.step and not self._average
+
+    def _write_best(self, evaluation: Evaluation) -> None:
+        def write() -> None:
+            try:
+                with outputs.replacing(self._folder / "model") as folder:
+                    folder.mkdir()
+                    self._export(folder)
+            except (OSError, safetensors.SafetensorError) as error:
+                raise InputError(
+                    f"{self._folder / 'model'} cannot be written: {error}. What was saved before "
+                    "is intact. Make room in OUTPUT_DIR, and run again."
+                ) from None
+            outputs.write_csv(self._folder / "predictions.csv", evaluation.predictions)
+            scores = {**evaluation.metrics, "step": self.best_step}
+            outputs.write_json(self._folder / "metrics.json", scores)
+
+        processes.from_leader(write)
+        self._is_exported = True
+
+    def _save(self) -> None:
+        if self._store is None:
+            return
+        self._sync()
+        with self._deadline.timing("save"):
+            arrays = model_state.read(model_state.variables(self.model), self.step)
+            arrays |= {} if self._is_best_in_place() else self._best_weights
+            progress: dict[str, Any] = {
+                "history": self._rows,
+                "stale": self.stale,
+                "best_step": self.best_step,
+            }
+            progress |= {"best": _as_json(self.best), "baseline": _as_json(self._baseline)}
+            progress["validation_seconds"] = self._deadline.longest.get("validation", 0)
+            self._store.save(checkpoints.Checkpoint(self.step, arrays, progress))
+        self._saved = time.monotonic()
+
+    def _resume(self, checkpoint: checkpoints.Checkpoint) -> None:
+        step, arrays, progress = checkpoint
+        if step > self.steps:
+            raise InputError(
+                f"STEPS={self.steps}, but the checkpoint is at step {step}. Raise STEPS, or to "
+                "start afresh, set another OUTPUT_DIR and no RESUME_FROM. To only evaluate, set "
+                "MODEL to that run's model folder as well."
+            )
+        self._best_weights = {n: arrays.pop(n) for n in list(arrays) if n.startswith("best/")}
+        model_state.restore(model_state.variables(self.model), arrays)
+        self.step, self.best_step = step, progress["best_step"]
+        self._rows, self.stale = progress["history"], progress["stale"]
+        self.best, self._baseline = _from_json(progress["best"]), _from_json(progress["baseline"])
+        if self._is_best_in_place():
+            self._best_weights = model_state.read(model_state.weights(self.model), step)
+        # The folder may hold a later model than this best. It stays until one replaces it.
+        self._is_exported = False
+        self._started = time.monotonic() - self._rows[-1]["seconds"]
+        self._deadline.note("validation", progress["validation_seconds"])
+        outputs.write_csv(self._folder / "history.csv", self.history)
 
     def _sync(self) -> None:
         """Give the model its variables back: on JAX, `fit` holds them between steps."""
@@ -190,13 +330,17 @@ class EarlyStopping(keras.callbacks.Callback):
     def __init__(self, tracker: Tracker, patience: int) -> None:
         super().__init__()
         self._tracker, self._patience = tracker, patience
+        tracker.stop_rules.append(self._has_run_out)  # So that a resumed run stays stopped.
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         """Stop if patience has run out."""
-        tracker = self._tracker
-        if self._patience and tracker.stale and tracker.stale[-1] >= self._patience:
+        if self._has_run_out():
+            tracker = self._tracker
             print(f"Stopping early: {tracker.monitor} was best at step {tracker.best_step}.")
             self.model.stop_training = True
+
+    def _has_run_out(self) -> bool:
+        return 0 < self._patience <= max(self._tracker.stale[-1:], default=0)
 
 
 class ReduceOnPlateau(keras.callbacks.Callback):
@@ -223,6 +367,16 @@ class ReduceOnPlateau(keras.callbacks.Callback):
         """Set the rate for the coming step."""
         plateaus = sum(1 for stale in self._tracker.stale if stale and stale % self._patience == 0)
         warmth = min(1, (self._tracker.step + 1) / (self._warmup_steps + 1))
-        if (rate := self._peak * warmth * self._factor**plateaus) != self._rate:
+        if (rate := self._peak * warmth * self._factor**plateaus) != self._rate or not batch:
             self._tracker.set_rate(rate)
             self._rate = rate
+
+
+def _as_json(evaluation: Evaluation | None) -> dict[str, Any] | None:
+    if evaluation is None:
+        return None
+    return {"metrics": evaluation.metrics, "predictions": evaluation.predictions.to_dict("list")}
+
+
+def _from_json(stored: dict[str, Any] | None) -> Evaluation | None:
+    return Evaluation(stored["metrics"], pd.DataFrame(stored["predictions"])) if stored else None

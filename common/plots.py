@@ -28,3 +28,8 @@ def curves(history: pd.DataFrame, metrics: Sequence[str]) -> None:
         axes.set_ylim(bottom=0)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     plt.show()
+
+
+def plain_tables() -> None:
+    """Show long text in tables, and as it is: by default, a notebook typesets it between `$`s."""
+    pd.set_option("display.max_colwidth", 120, "display.html.use_mathjax", False)

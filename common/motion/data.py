@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import itertools
-import re
 from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,9 +10,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from common import paths, record_sets, records
+from common import batching, paths, processes, record_sets, records
 from common.errors import InputError
-from common.motion import examples, public_records, reader, semantic_map, writer
+from common.motion import examples, public_records, reader, scenes, semantic_map, tracks, writer
 from common.motion.raster import Geometry
 
 Source = reader.Records | reader.Scenes | public_records.PublicRecords
@@ -33,6 +32,7 @@ def open_splits(
     map_dir: paths.PathLike = "",
     stride: int = 1,
     workers: int = 0,
+    skip_bad: bool = False,
 ) -> tuple[Source | None, Source, Source | None]:
     """Return the training, validation and test data, all with rasters of one geometry.
 
@@ -40,12 +40,14 @@ def open_splits(
         trained_on: The geometry of the model, if it has one.
         raster_size: 0 follows the model, or else the records, or else `fallback`, which by
             default is the competition's. So do `pixel_size` 0 and `history_frames` -1.
+        skip_bad: Leave out damaged shards and count them. Never those of `test_data`,
+            since a submission needs every row.
     """
     given = {"TRAIN_DATA": train_data, "VALID_DATA": valid_data, "TEST_DATA": test_data}
     zarrs = {parameter: _zarrs(sources, parameter) for parameter, sources in given.items()}
     pixel = pixel_size or (trained_on or Geometry()).pixel_size
     found: dict[str, Source] = {
-        parameter: _open_shards(sources, parameter, pixel)
+        parameter: _open_shards(sources, parameter, pixel, skip_bad and parameter != "TEST_DATA")
         for parameter, sources in given.items()
         if paths.as_list(sources) and not zarrs[parameter]
     }
@@ -83,44 +85,63 @@ def open_splits(
 
 
 def batches(
-    source: Source, batch_size: int, seed: int | None = None
+    source: Source, batch_size: int, seed: int | None = None, start: int = 0
 ) -> Generator[examples.Arrays, None, None]:
-    """Yield one pass in order, or with a `seed`, endless full batches."""
+    """Yield one pass in order, or with a `seed`, endless full batches from step `start`.
+
+    Of several processes, each gets its own rows of the endless ones.
+    """
+    batch = None
     try:
-        yield from source.dataset(batch_size, seed).as_numpy_iterator()
-    except tf.errors.OpError as error:
-        # TensorFlow buries an error of ours in its own, under a page of stack frames.
-        if ours := re.search(r"InputError: (.+)", error.message):
-            raise InputError(ours[1]) from None
+        for batch in batching.arrays(source.dataset(batch_size, seed, start)):
+            yield batch
+    except tf.errors.OpError:
         if isinstance(source, public_records.PublicRecords):
             source.find_damage()
         raise
+    if batch is None:
+        raise InputError(f"{source.name} has no row to predict. Check it, and STRIDE.")
 
 
 @contextlib.contextmanager
-def for_training(source: Source | None, batch_size: int, seed: int) -> Iterator[Iterator[Any]]:
-    """Give endless batches for `fit`, and stop their workers afterwards.
+def for_training(
+    source: Source | None, batch_size: int, seed: int, start: int = 0
+) -> Iterator[Iterator[Any]]:
+    """Give endless batches for `fit` from step `start`, and stop their workers afterwards.
 
     A batch runs on into the next pass, since filler rows would skew batch norm.
     """
     if source is None:
         raise InputError("There is nothing to train on. Set TRAIN_DATA, or STEPS=0.")
-    with contextlib.closing(batches(source, batch_size, seed)) as stream:
-        yield (as_training_batch(batch) for batch in stream)
+    with contextlib.closing(batches(source, batch_size, seed, start)) as stream:
+        yield (as_training_batch(batch, processes.count) for batch in stream)
 
 
-def as_training_batch(batch: examples.Arrays) -> tuple[np.ndarray, examples.Arrays, np.ndarray]:
-    """Return the images, the targets, and weights that add up to 1."""
+def as_training_batch(
+    batch: examples.Arrays, shared_by: int = 1
+) -> tuple[np.ndarray, examples.Arrays, np.ndarray]:
+    """Return the images, the targets, and weights that add up to 1 over `shared_by` processes."""
     targets = {name: batch[f"target_{name}"] for name in ("positions", "availabilities")}
-    return batch["image"], targets, np.full(len(batch["image"]), 1 / len(batch["image"]), "float32")
+    count = len(batch["image"])
+    return batch["image"], targets, np.full(count, 1 / count / shared_by, "float32")
+
+
+def blank(geometry: Geometry, batch_size: int) -> Any:
+    """Return an empty training batch."""
+    future = (batch_size, tracks.FUTURE_STEPS)
+    return as_training_batch(
+        {
+            "image": np.zeros((batch_size, *geometry.shape), np.uint8),
+            "target_positions": np.zeros((*future, 2), np.float32),
+            "target_availabilities": np.zeros(future, np.float32),
+        }
+    )
 
 
 def spread(source: Source, count: int) -> examples.Arrays:
     """Return a batch of `count` examples from near the start, not all of one moment."""
     with contextlib.closing(batches(source, _LOOKED_AT)) as stream:
-        first = next(stream, None)
-    if first is None:
-        raise InputError(f"{source.name} has no row to validate on. Check VALID_DATA and STRIDE.")
+        first = next(stream)
     places = np.linspace(0, len(first["image"]) - 1, count).astype(int)
     return {name: values[places] for name, values in first.items()}
 
@@ -135,25 +156,33 @@ def _zarrs(sources: paths.Sources, parameter: str) -> list[Path]:
     found = list(dict.fromkeys(itertools.chain(*matches)))
     zarrs = [path for path in found if path.suffix == ".zarr" or (path / "agents").is_dir()]
     for path in found:
-        inside = [*path.glob("*.zarr"), *path.glob("scenes/*.zarr")] if path.is_dir() else []
-        if inside and not (path / records.MANIFEST).is_file():
+        if (inside := scenes.zarrs_in(path)) and not (path / records.MANIFEST).is_file():
             raise InputError(f"{path} holds zarrs. Set {parameter} to one, such as {min(inside)}.")
     if zarrs and len(zarrs) < len(found):
         raise InputError(f"{parameter} mixes {zarrs[0]} with other paths. Give zarrs or records.")
     return zarrs
 
 
-def _open_shards(sources: paths.Sources, parameter: str, pixel_size: float) -> Source:
-    shards = record_sets.find(sources, writer.KIND, writer.SPLIT, parameter)
-    public = [shard for shard in shards if public_records.is_public(shard)]
+def _open_shards(
+    sources: paths.Sources, parameter: str, pixel_size: float, skip_bad: bool
+) -> Source:
+    def open_shard(shard: Path, verify: bool) -> Any:
+        if records.index_path(shard).is_file():
+            return records.read_index(shard, writer.KIND, parameter, verify=verify)
+        return public_records.open_shard(shard, parameter, verify=verify)
+
+    shards = record_sets.read(
+        sources, writer.KIND, writer.SPLIT, parameter, open_shard, skip_bad=skip_bad
+    )
+    public = [shard for shard in shards if isinstance(shard, public_records.Shard)]
     if not public:
         return reader.open_records(shards, parameter)
     if len(public) < len(shards):
         raise InputError(
-            f"{public[0]} has no .index.json, as the other shards in {parameter} do. Copy its "
-            "index too, or leave it out."
+            f"{parameter} mixes notebook 06's shards with public ones, such as {public[0].path}. "
+            "Keep one kind."
         )
-    return public_records.open_shards(shards, parameter, pixel_size)
+    return public_records.join(public, parameter, pixel_size)
 
 
 def _check_roles(found: dict[str, Source]) -> None:

@@ -9,9 +9,9 @@ import pandas as pd
 from keras import ops
 
 from common import batching, callbacks, compiled
-from common.errors import InputError
 from common.motion import data, metrics, resnet, submission, tracks
 from common.motion.examples import Arrays
+from common.motion.raster import Geometry
 
 _REPORTED = ("nll", "ade", "fde")
 
@@ -35,6 +35,10 @@ class Predictor:
         parts = map(self._forward, np.split(images, len(images) // self._batch_size))
         paths, logs = (np.concatenate(each)[:rows] for each in zip(*parts, strict=True))
         return {**batch, "paths": paths, "confidences": np.exp(logs.astype(float))}
+
+    def programs(self, geometry: Geometry) -> list[compiled.Program]:
+        """Return what predicting compiles."""
+        return [self._forward.program("evaluate", data.blank(geometry, self._batch_size)[0])]
 
     def over(self, source: data.Source) -> Iterator[Arrays]:
         """Yield the source's batches in order, with their predictions."""
@@ -63,10 +67,6 @@ class Predictor:
             shown = {"reference": _as_text(truth[0][rows, last]), "prediction": _as_text(likeliest)}
             tables.append(pd.DataFrame({"id": ids, **shown, **scores}))
             count += len(rows)
-        if not tables:
-            raise InputError(
-                f"{source.name} has no row to validate on. Check VALID_DATA and STRIDE."
-            )
         table = pd.concat(tables, ignore_index=True)
         means = table.iloc[:, 3:].mean(skipna=False).to_dict()
         return callbacks.Evaluation({"examples": count, **means}, table.iloc[:, :6])

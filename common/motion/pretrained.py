@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import transformers
 
-from common import hub, parameters, weights
+from common import hub, json_files, parameters, weights
 from common.errors import InputError
 from common.motion import mapping, resnet
 from common.motion.raster import Geometry
@@ -51,7 +51,7 @@ def open_checkpoint(model: str, *, pretrained: bool = True) -> Checkpoint:
     if model == "tiny":
         return Checkpoint(model, None, transformers.ResNetConfig(**_TINY))
     folder = hub.locate(model, with_weights=pretrained)
-    settings = hub.read_json(folder / "config.json")
+    settings = json_files.read_object(folder / "config.json")
     if "model_type" in settings:
         config = hub.read_config(folder, ["resnet"])
     elif (architecture := settings.get("architecture")) in _TIMM:

@@ -4,17 +4,19 @@ Each feature is one serialised tensor. Training shards have positions in the age
 Validation shards have them along world axes, beside the matrix that turns them back.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
+import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from common import records
-from common.errors import InputError
+from common import fingerprints, processes, records
+from common.errors import DamagedShardError, InputError
 from common.motion import reader
 from common.motion.raster import Geometry
 from common.motion.tracks import FUTURE_STEPS
@@ -30,6 +32,16 @@ _SHAPES = {
 }
 _MAX_HEADER_BYTES = 64
 _SHUFFLE_RECORDS, _OPEN_SHARDS = 512, 16  # A record takes 1.25 MB once it is unzipped.
+_MAX_COMPRESSION = 1032  # Deflate's best.
+
+
+class Shard(NamedTuple):
+    """One file. `trailer` is GZIP's own checksum and size of its content."""
+
+    path: Path
+    layout: Layout
+    examples: int
+    trailer: bytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +52,7 @@ class PublicRecords:
     geometry: Geometry
     has_targets: bool
     has_keys: bool
-    shards: Sequence[Path]
+    shards: Sequence[Shard]
     layout: Layout
     parameter: str
 
@@ -48,37 +60,68 @@ class PublicRecords:
         frame = "along world axes" if "world_from_agent" in self.layout else "in the agent's frame"
         return f"{len(self.shards):,} public shards, with positions {frame}"
 
-    def dataset(self, batch_size: int, seed: int | None) -> tf.data.Dataset:
-        """Return one pass in order, or with a `seed`, endless full batches."""
-        names = list(map(str, self.shards))
+    def fingerprint(self) -> fingerprints.Fingerprint:
+        """Return what identifies these examples."""
+        return fingerprints.of_values(str(self), (shard.trailer for shard in self.shards))
+
+    def dataset(self, batch_size: int, seed: int | None, start: int = 0) -> tf.data.Dataset:
+        """See `data.batches`."""
         if seed is None:
-            stream = tf.data.TFRecordDataset(names, "GZIP")
-        else:
-            read = tf.autograph.experimental.do_not_convert(
-                lambda name: tf.data.TFRecordDataset(name, "GZIP")
-            )
-            stream = (
+            stream = tf.data.TFRecordDataset([str(shard.path) for shard in self.shards], "GZIP")
+            return reader.parsed(stream.batch(batch_size), self._parse)
+
+        plain, own = tf.autograph.experimental.do_not_convert, processes.own_rows(batch_size)
+        unzip = plain(lambda name: tf.data.TFRecordDataset(name, "GZIP"))
+
+        def mix(names: Any, count: Any, group_seed: Any, seen: Any) -> tf.data.Dataset:
+            def shuffle(number: Any, block: Any) -> Any:
+                return tf.random.experimental.stateless_shuffle(block, [group_seed, number])
+
+            return (
                 tf.data.Dataset.from_tensor_slices(names)
-                .shuffle(len(names), seed)
-                .interleave(read, _OPEN_SHARDS, num_parallel_calls=tf.data.AUTOTUNE)
-                .shuffle(_SHUFFLE_RECORDS, seed)
-                .repeat()
+                .interleave(unzip, _OPEN_SHARDS, num_parallel_calls=tf.data.AUTOTUNE)
+                .apply(tf.data.experimental.assert_cardinality(count))
+                .batch(_SHUFFLE_RECORDS)
+                .enumerate()
+                .map(plain(shuffle))
+                .prefetch(1)
+                .unbatch()
+                .skip(seen)
             )
-        return reader.parsed(stream.batch(batch_size), self._parse)
+
+        spec = (tf.TensorSpec((None,), tf.string), *[tf.TensorSpec((), tf.int64)] * 3)
+        groups = tf.data.Dataset.from_generator(
+            lambda: self._groups(seed, start * batch_size), output_signature=spec
+        )
+        stream = groups.flat_map(plain(mix)).batch(batch_size)
+        return reader.parsed(stream, lambda batch: self._parse(batch[own]))
+
+    def _groups(self, seed: int, seen: int) -> Iterator[tuple[list[str], int, int, int]]:
+        """Yield shards to read together, their count, a seed, and how many to pass over."""
+        first, seen = divmod(seen, sum(shard.examples for shard in self.shards))
+        for epoch in itertools.count(first):
+            generator = np.random.default_rng([seed, epoch])
+            order = generator.permutation(len(self.shards))
+            for group in np.array_split(order, -(-len(order) // _OPEN_SHARDS)):
+                shards = [self.shards[at] for at in group]
+                count, group_seed = sum(s.examples for s in shards), generator.integers(1, 2**30)
+                if seen < count:
+                    yield [str(shard.path) for shard in shards], count, int(group_seed), seen
+                seen = max(seen - count, 0)
 
     def hold_out(self) -> tuple[Self, Self]:
         """Return the part to train on, and the part to validate on."""
         if len(self.shards) < 2:
             raise InputError(f"{self.name} is one shard, so none can be held out. Set VALID_DATA.")
-        print(f"There is no VALID_DATA, so {self.shards[-1]} is held out.")
+        print(f"There is no VALID_DATA, so {self.shards[-1].path} is held out.")
         return replace(self, shards=self.shards[:-1]), replace(self, shards=self.shards[-1:])
 
     def find_damage(self) -> None:
         """Raise the error that names a bad shard: TensorFlow's own never does."""
         print("A record cannot be read. Looking for its shard.")
         for shard in self.shards:
-            if any(layout != self.layout for layout in _layouts(shard, self.parameter)):
-                raise InputError(f"{shard} mixes two layouts. Leave it out of {self.parameter}.")
+            if open_shard(shard.path, self.parameter, verify=True).examples != shard.examples:
+                raise InputError(f"{shard.path} misstates its size. Set SKIP_BAD_SHARDS=True.")
 
     def _parse(self, serialised: Any) -> dict[str, Any]:
         features = dict.fromkeys(self.layout, tf.io.FixedLenFeature((), tf.string))
@@ -100,48 +143,62 @@ class PublicRecords:
         return batch
 
 
-def is_public(shard: Path) -> bool:
-    """Return whether `shard` is anything but one of ours, which have an index beside them."""
-    return not records.index_path(shard).is_file()
+def open_shard(path: Path, parameter: str, *, verify: bool) -> Shard:
+    """Read a shard's first record, and all the others only if `verify` or its size is odd."""
+    layouts = _layouts(path, parameter)
+    layout, size = next(layouts)
+    with path.open("rb") as file:
+        file.seek(-8, 2)
+        trailer = file.read()
+    # GZIP ends with its content's size, less any multiple of 4 GiB. Records are equal in size.
+    sizes = range(
+        int.from_bytes(trailer[4:], "little"), path.stat().st_size * _MAX_COMPRESSION, 2**32
+    )
+    count = next((total // size for total in sizes if total % size == 0), 0)
+    if verify or not count:
+        count = 1
+        for count, (other, _) in enumerate(layouts, 2):  # noqa: B007
+            if other != layout:
+                raise InputError(f"{path} mixes two layouts. Leave it out of {parameter}.")
+    return Shard(path, layout, count, trailer)
 
 
-def open_shards(shards: Sequence[Path], parameter: str, pixel_size: float) -> PublicRecords:
-    """Return the shards as one source, having read the first record of each.
+def join(shards: Sequence[Shard], parameter: str, pixel_size: float) -> PublicRecords:
+    """Return the shards as one source.
 
     Args:
         pixel_size: These records do not state theirs.
     """
-    layout, *others = (next(_layouts(shard, parameter)) for shard in shards)
-    for shard, other in zip(shards[1:], others, strict=True):
+    first, layout = shards[0].path, shards[0].layout
+    for path, other, *_ in shards:
         if other != layout:
             raise InputError(
-                f"{shard} has images of {other['image'][1]} and {', '.join(other)}, but "
-                f"{shards[0]} has {layout['image'][1]} and {', '.join(layout)}. Keep one kind in "
-                f"{parameter}."
+                f"{path} has images of {other['image'][1]} and {', '.join(other)}, but {first} has "
+                f"{layout['image'][1]} and {', '.join(layout)}. Keep one kind in {parameter}."
             )
     channels, size, _ = layout["image"][1]
     has_targets = {"target_positions", "target_availabilities"} <= layout.keys()
     has_keys = {"timestamp", "track_id", "world_from_agent"} <= layout.keys()
     geometry = Geometry(size, pixel_size, (channels - 5) // 2)
-    return PublicRecords(str(shards[0]), geometry, has_targets, has_keys, shards, layout, parameter)
+    return PublicRecords(str(first), geometry, has_targets, has_keys, shards, layout, parameter)
 
 
-def _layouts(shard: Path, parameter: str) -> Iterator[Layout]:
-    """Yield the layout of each record: at least one."""
+def _layouts(shard: Path, parameter: str) -> Iterator[tuple[Layout, int]]:
+    """Yield the layout and the size of each record: at least one."""
     advice, number = f"Download it again, or leave it out of {parameter}.", 0
     try:
         for record in tf.data.TFRecordDataset(str(shard), "GZIP").as_numpy_iterator():
-            yield _layout(records.parse(record))
+            yield _layout(records.parse(record)), len(record) + records.FRAME_BYTES
             number += 1
     except (tf.errors.OpError, DecodeError):
-        raise InputError(
+        raise DamagedShardError(
             f"{shard} is damaged at record {number + 1}, or is neither a GZIP shard nor one of "
             f"notebook 06's with its .index.json beside it. {advice}"
         ) from None
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"{shard} does not hold Lyft rasters ({error!r}). {advice}") from None
     if not number:
-        raise InputError(f"{shard} is empty. {advice}")
+        raise DamagedShardError(f"{shard} is empty. {advice}")
 
 
 def _layout(features: dict[str, Any]) -> Layout:

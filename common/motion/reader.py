@@ -1,7 +1,8 @@
 """Stream examples from our own records or straight from a zarr, parsing a batch at a time."""
 
+import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -10,14 +11,15 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 
-from common import batching, parallel, records
+from common import batching, fingerprints, parallel, processes, records
 from common.errors import InputError
-from common.motion import examples, writer
+from common.motion import examples
 from common.motion.raster import Geometry
 from common.motion.tracks import FUTURE_STEPS
 
 MAX_HELD_OUT_SCENES = 20
-_SHUFFLE_EXAMPLES = 4096  # Compressed, so about 200 MB.
+_BLOCK_JOBS = 128  # About 4,096 examples are shuffled together: 200 MB, compressed.
+_PREFETCHED = 1024
 Keep = Callable[[Any, Any], Any]  # Given scenes and tracks, as numbers or arrays.
 
 
@@ -59,18 +61,23 @@ class Records:
     def __str__(self) -> str:
         return f"{len(self.index):,} records"
 
-    def dataset(self, batch_size: int, seed: int | None) -> tf.data.Dataset:
-        """Return one pass in order, or with a `seed`, endless full batches."""
-        places = self.index[["shard", "offset", "size", "crc32"]].to_numpy()
+    def fingerprint(self) -> fingerprints.Fingerprint:
+        """Return what identifies these examples."""
+        return fingerprints.of_values(str(self), self.index["crc32"])
+
+    def dataset(self, batch_size: int, seed: int | None, start: int = 0) -> tf.data.Dataset:
+        """See `data.batches`."""
+        places = self.index[records.PLACE].to_numpy()
 
         def plan() -> Iterator[batching.Batch]:
             rows: Any = range(len(places))
+            own = slice(None) if seed is None else processes.own_rows(batch_size)
             if seed is not None:
-                passes = (np.random.default_rng([seed, epoch]) for epoch in itertools.count())
+                first, seen = divmod(start * batch_size, len(places))
+                passes = (np.random.default_rng([seed, epoch]) for epoch in itertools.count(first))
                 rows = itertools.chain.from_iterable(p.permutation(len(places)) for p in passes)
-            return (
-                batching.Batch(1, np.array(part)) for part in parallel.chunked(rows, batch_size)
-            )
+                rows = itertools.islice(rows, seen, None)
+            return (batching.Batch(1, np.array(p[own])) for p in parallel.chunked(rows, batch_size))
 
         def load(batch: batching.Batch) -> np.ndarray:
             return np.array([records.fetch_bytes(*places[row]) for row in batch.rows], object)
@@ -112,21 +119,25 @@ class Scenes:
     def _rows(self) -> int:
         return round(self.rows_a_scene * len(self.places))
 
-    def dataset(self, batch_size: int, seed: int | None) -> tf.data.Dataset:
-        """Return one pass in order, or with a `seed`, endless full batches."""
+    def fingerprint(self) -> fingerprints.Fingerprint:
+        """Return what identifies these examples."""
+        values = [value for maker in self.makers for value in maker.identity()]
+        return fingerprints.of_values(str(self), [*values, *self.places, bool(self.keep)])
+
+    def dataset(self, batch_size: int, seed: int | None, start: int = 0) -> tf.data.Dataset:
+        """See `data.batches`."""
 
         def serialised() -> Iterator[bytes]:
-            jobs = self._in_order() if seed is None else self._shuffled(seed)
-            for features in examples.stream(jobs, self.workers):
-                if not self.keep or self.keep(features["scene"], features["track_id"]):
-                    yield records.serialise(features)
+            drawn = self._in_order() if seed is None else self._shuffled(batch_size, seed, start)
+            with contextlib.closing(drawn):
+                yield from map(records.serialise, drawn)
 
         made = tf.data.Dataset.from_generator(
             serialised, output_signature=tf.TensorSpec((), tf.string)
         )
-        if seed is not None:
-            made = made.shuffle(min(_SHUFFLE_EXAMPLES, self._rows + 1), seed)
-        return parsed(made.batch(batch_size), lambda batch: parse(batch, self.geometry))
+        size = batch_size if seed is None else batch_size // processes.count
+        made = made if seed is None else made.prefetch(_PREFETCHED)
+        return parsed(made.batch(size), lambda batch: parse(batch, self.geometry))
 
     def hold_out(self) -> tuple[Self, Self]:
         """Return the part to train on, and the part to validate on."""
@@ -134,35 +145,86 @@ class Scenes:
         tracks = self.makers[zarr].zarr[first].track_ids[self.makers[zarr].rows(first)]
         is_held = _held_out(self.name, range(len(self.places)), tracks)
         if len(self.places) == 1:
-            return replace(self, keep=lambda *row: not is_held(*row)), replace(self, keep=is_held)
+            return replace(self, keep=lambda *row: ~is_held(*row)), replace(self, keep=is_held)
         held = is_held(np.arange(len(self.places)), None)
         train, valid = (list(itertools.compress(self.places, flags)) for flags in (~held, held))
         return replace(self, places=train), replace(self, places=valid)
 
-    def _in_order(self) -> Iterator[examples.Job]:
-        for zarr, number in self.places:
-            yield from self.makers[zarr].jobs([number])
+    def _rows_of(self, zarr: int, number: int) -> np.ndarray:
+        maker = self.makers[zarr]
+        rows = maker.rows(number)
+        return rows[self.keep(number, maker.zarr[number].track_ids[rows])] if self.keep else rows
 
-    def _shuffled(self, seed: int) -> Iterator[examples.Job]:
-        """Visit every scene many times a pass: one scene's examples are nearly all alike."""
-        if not any(len(self.makers[zarr].rows(number)) for zarr, number in self.places):
+    def _in_order(self) -> Generator[examples.Features, None, None]:
+        groups = (
+            self.makers[z].jobs(number, self._rows_of(z, number)) for z, number in self.places
+        )
+        return examples.stream(itertools.chain.from_iterable(groups), self.workers)
+
+    def _shuffled(
+        self, batch_size: int, seed: int, start: int
+    ) -> Generator[examples.Features, None, None]:
+        blocks, ahead = itertools.tee(self._blocks(batch_size, seed, start))
+        jobs = (job for block_jobs, _ in ahead for job in block_jobs)
+        with contextlib.closing(examples.stream(jobs, self.workers)) as made:
+            for _, positions in blocks:
+                block = list(itertools.islice(made, len(positions)))
+                yield from (block[at] for at in np.argsort(positions))
+
+    def _blocks(
+        self, batch_size: int, seed: int, start: int
+    ) -> Iterator[tuple[list[examples.Job], np.ndarray]]:
+        """Yield jobs, and the place in the run of each example that they make.
+
+        Each scene is visited many times a pass, since its examples are nearly all alike.
+        The order follows from the scenes' sizes, so only the examples wanted are drawn.
+        """
+        kept = self._rows_of(*self.places[0]) if self.keep else None  # Only for a lone scene.
+        scenes = [(self.makers[zarr].recipe, number) for zarr, number in self.places]
+        counts = (
+            examples.count_rows(scenes, self.workers) if kept is None else np.array([len(kept)])
+        )
+        if not (total := int(counts.sum())):
             raise InputError(f"{self.name} has no agent to train on. Check TRAIN_DATA and STRIDE.")
-        parts = max(round(self.rows_a_scene / examples.JOB_ROWS), 1)
-        for epoch in itertools.count():
-            for part in range(parts):
-                for at in np.random.default_rng([seed, epoch, part]).permutation(len(self.places)):
-                    zarr, number = self.places[at]
-                    recipe = self.makers[zarr].recipe
-                    yield examples.Job(recipe, number, None, part, parts, (seed, epoch, int(at)))
+        parts = max(round(counts.mean() / examples.JOB_ROWS), 1)
+        own, first = processes.own_rows(batch_size), start * batch_size
+        for epoch in itertools.count(first // total):
+            orders = [
+                np.random.default_rng([seed, epoch, p]).permutation(len(scenes))
+                for p in range(parts)
+            ]
+            visits = np.stack([np.concatenate(orders), np.repeat(range(parts), len(scenes))], 1)
+            sizes = -((visits[:, 1] - counts[visits[:, 0]]) // parts)
+            ends = epoch * total + sizes.cumsum()
+            for at in range(0, len(visits), _BLOCK_JOBS):
+                block, begin = slice(at, at + _BLOCK_JOBS), int(ends[at] - sizes[at])
+                if ends[block][-1] <= first:
+                    continue
+                shuffler = np.random.default_rng([seed, begin])
+                positions = begin + shuffler.permutation(sizes[block].sum())
+                place = positions % batch_size
+                wanted = (positions >= first) & (own.start <= place) & (place < own.stop)
+                flags = np.split(wanted, ends[block][:-1] - begin)
+                jobs = [
+                    examples.Job(
+                        *scenes[scene],
+                        kept,
+                        part + parts * np.flatnonzero(own_flags),
+                        (seed, epoch, scene),
+                    )
+                    for (scene, part), own_flags in zip(visits[block].tolist(), flags, strict=True)
+                    if own_flags.any()
+                ]
+                yield jobs, positions[wanted]
 
 
-def open_records(shards: Sequence[Path], parameter: str) -> Records:
+def open_records(shard_indexes: Sequence[pd.DataFrame], parameter: str) -> Records:
     """Return our own shards as one source. They must share one geometry."""
     indexes, has_targets = [], True
     geometries: dict[Geometry, Path] = {}
-    for shard in shards:
-        index = records.read_index(shard, writer.KIND, parameter)
-        first = records.fetch(*index[["shard", "offset", "size", "crc32"]].iloc[0])
+    for index in shard_indexes:
+        shard = Path(index["shard"].iloc[0])
+        first = records.fetch(*index[records.PLACE].iloc[0])
         sizes = int(first["raster_size"]), float(first["pixel_size"]), int(first["history_frames"])
         geometries.setdefault(Geometry(*sizes), shard)
         has_targets &= bool(first["has_targets"])
@@ -172,7 +234,7 @@ def open_records(shards: Sequence[Path], parameter: str) -> Records:
         raise InputError(f"The rasters differ: {listed}. Keep one kind in {parameter}.")
     index = pd.concat(indexes, ignore_index=True)
     index["scene"] = index.groupby(["folder", "scene"], sort=False).ngroup()
-    return Records(str(shards[0]), next(iter(geometries)), has_targets, index)
+    return Records(index["shard"].iloc[0], next(iter(geometries)), has_targets, index)
 
 
 def open_scenes(recipes: Sequence[examples.Recipe], workers: int) -> Scenes:

@@ -1,26 +1,29 @@
 """Choose the clips that can be trained on, and load them as padded batches."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import tensorflow as tf
 
-from common import batching
+from common import batching, processes, records
 from common.errors import InputError
 from common.speech import audio, ctc, reader, wav2vec2
+from common.speech.augmentation import Augmentation
 from common.speech.vocabulary import Vocabulary
 
 USABLE = "usable"
 _BUCKET_MULTIPLE = audio.SAMPLE_RATE // 10
 _LABEL_MULTIPLE = 8
+_UNCHANGED = Augmentation()
 
 
 def screen(
     clips: pd.DataFrame, tokens: Vocabulary, config: Any, max_seconds: float
 ) -> pd.DataFrame:
-    """Add each clip's `labels`, `spare_frames` and `verdict`: `usable`, or why it is not."""
+    """Add `labels`, `spare_frames`, `min_samples`, and `usable` or another `verdict`."""
     labels = [np.array(tokens.encode(text), np.int32) for text in clips["text"]]
     needed = np.array([ctc.frames_needed(row.tolist()) for row in labels], int)
     num_samples = clips["num_samples"].to_numpy()
@@ -31,7 +34,10 @@ def screen(
         USABLE,
     )
     return clips.assign(
-        labels=pd.Series(labels, clips.index, object), spare_frames=spare, verdict=verdict
+        labels=pd.Series(labels, clips.index, object),
+        spare_frames=spare,
+        min_samples=wav2vec2.min_samples(config) + (needed - 1) * math.prod(config.conv_stride),
+        verdict=verdict,
     )
 
 
@@ -48,64 +54,104 @@ def usable(screened: pd.DataFrame, steps: int) -> pd.DataFrame:
 
 
 def buckets(clips: pd.DataFrame, count: int, config: Any) -> list[int]:
-    """Return the padded lengths, in samples, that waste the least on `clips`."""
+    """Return the padded lengths, in samples, that waste the least on `clips`.
+
+    Args:
+        count: How many. 0 takes the fewest that keep the padding low.
+    """
     lengths = np.maximum(clips["num_samples"].to_numpy(), wav2vec2.min_samples(config))
     return batching.choose_buckets(lengths, count, _BUCKET_MULTIPLE) if len(clips) else []
 
 
 def for_training(
-    clips: pd.DataFrame, lengths: Sequence[int], batch_size: int, *, normalise: bool, seed: int
+    clips: pd.DataFrame,
+    lengths: Sequence[int],
+    batch_size: int,
+    *,
+    normalise: bool,
+    seed: int,
+    start: int = 0,
+    augment: Augmentation = _UNCHANGED,
 ) -> tf.data.Dataset:
-    """Return endless `(inputs, targets, weights)` batches of screened clips.
+    """Return endless `(inputs, targets, weights)` batches of screened clips, from step `start`.
 
-    The weights of a batch add up to 1, and are 0 for the rows that only fill it.
+    The weights of a batch add up to 1, and are 0 for the rows that only fill it. Of several
+    processes, each gets its own rows.
     """
-    num_samples, labels = clips["num_samples"].to_numpy(), clips["labels"].tolist()
-    num_labels = np.array([len(row) for row in labels], int)
-    # One label length for each bucket, so that labels add no shapes of their own.
-    label_lengths = {
-        length: -(-num_labels[num_samples <= length].max(initial=1) // _LABEL_MULTIPLE)
-        * _LABEL_MULTIPLE
-        for length in lengths
-    }
+    own, size = processes.own_rows(batch_size), batch_size // processes.count
+    labels, shortest = clips["labels"].tolist(), clips["min_samples"].to_numpy()
+    label_lengths, fetch = _label_lengths(clips, lengths), fetcher(clips)
 
     def load(batch: batching.Batch) -> tuple[Any, Any, np.ndarray]:
-        shape = (batch_size, label_lengths[batch.length])
-        targets = {
-            "labels": batching.pad([labels[row] for row in batch.rows], shape, np.int32),
-            "num_labels": batching.fill(num_labels[batch.rows], batch_size, np.int32),
-        }
-        shares = np.full(len(batch.rows), 1 / len(batch.rows))
-        inputs = load_inputs(clips, batch, batch_size, normalise)
-        return inputs, targets, batching.fill(shares, batch_size, np.float32)
+        rows = batch.rows[own]
+        waveforms = [fetch(row) for row in rows]
+        for place, row in enumerate(rows):
+            generator = np.random.default_rng([seed, batch.step, row])
+            waveforms[place] = augment(waveforms[place], generator, shortest[row], batch.length)
+        return (
+            as_inputs(waveforms, (size, batch.length), normalise),
+            _as_targets([labels[row] for row in rows], (size, label_lengths[batch.length])),
+            batching.fill([1 / len(batch.rows)] * len(rows), size, np.float32),
+        )
 
     targets_spec = {
-        "labels": tf.TensorSpec((batch_size, None), tf.int32),
-        "num_labels": tf.TensorSpec((batch_size,), tf.int32),
+        "labels": tf.TensorSpec((size, None), tf.int32),
+        "num_labels": tf.TensorSpec((size,), tf.int32),
     }
     return batching.dataset(
-        lambda: batching.shuffled_passes(num_samples, lengths, batch_size, seed),
+        lambda: batching.shuffled_passes(clips["num_samples"], lengths, batch_size, seed, start),
         load,
-        (inputs_spec(batch_size), targets_spec, tf.TensorSpec((batch_size,), tf.float32)),
+        (inputs_spec(size), targets_spec, tf.TensorSpec((size,), tf.float32)),
     )
 
 
-def load_inputs(
-    clips: pd.DataFrame, batch: batching.Batch, batch_size: int, normalise: bool
+def blanks(clips: pd.DataFrame, lengths: Sequence[int], batch_size: int) -> list[Any]:
+    """Return an empty batch of each shape that `for_training` gives."""
+    return [
+        (
+            as_inputs([], (batch_size, length), False),
+            _as_targets([], (batch_size, label_length)),
+            np.zeros(batch_size, np.float32),
+        )
+        for length, label_length in _label_lengths(clips, lengths).items()
+    ]
+
+
+def fetcher(clips: pd.DataFrame) -> Callable[[int], np.ndarray]:
+    """Return a function from a row's number to its samples."""
+    places = {name: clips[name].to_numpy() for name in records.PLACE}
+    return lambda row: reader.waveform({name: column[row] for name, column in places.items()})
+
+
+def as_inputs(
+    waveforms: Sequence[np.ndarray], shape: tuple[int, int], normalise: bool
 ) -> dict[str, np.ndarray]:
-    """Return the model's inputs for one planned batch."""
-    waveforms = [reader.waveform(clip) for clip in clips.iloc[batch.rows].to_dict("records")]
+    """Return the model's inputs, padded to `(rows, samples)`."""
     if normalise:
         waveforms = [audio.standardise(waveform) for waveform in waveforms]
     return {
-        "audio": batching.pad(waveforms, (batch_size, batch.length), np.float32),
-        "num_samples": batching.fill([len(row) for row in waveforms], batch_size, np.int32),
+        "audio": batching.pad(waveforms, shape, np.float32),
+        "num_samples": batching.fill([len(row) for row in waveforms], shape[0], np.int32),
     }
 
 
 def inputs_spec(batch_size: int) -> dict[str, tf.TensorSpec]:
-    """Describe what `load_inputs` returns."""
+    """Describe what `as_inputs` returns."""
     return {
         "audio": tf.TensorSpec((batch_size, None), tf.float32),
         "num_samples": tf.TensorSpec((batch_size,), tf.int32),
     }
+
+
+def _as_targets(labels: Sequence[np.ndarray], shape: tuple[int, int]) -> dict[str, np.ndarray]:
+    return {
+        "labels": batching.pad(labels, shape, np.int32),
+        "num_labels": batching.fill([len(row) for row in labels], shape[0], np.int32),
+    }
+
+
+def _label_lengths(clips: pd.DataFrame, lengths: Sequence[int]) -> dict[int, int]:
+    """Return one label length for each bucket, so that labels add no shapes of their own."""
+    num_samples, num_labels = clips["num_samples"].to_numpy(), clips["labels"].map(len).to_numpy()
+    longest = {length: int(num_labels[num_samples <= length].max(initial=1)) for length in lengths}
+    return {length: size + -size % _LABEL_MULTIPLE for length, size in longest.items()}

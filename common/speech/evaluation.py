@@ -5,13 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from common import batching, callbacks, compiled
+from common import batching, callbacks, compiled, processes
 from common.errors import InputError
 from common.speech import audio, batches, ctc, metrics, wav2vec2
 from common.speech.vocabulary import Vocabulary
-
-# Attention's memory grows with the square of the length. Past this, cut the clip up.
-MAX_SECONDS = 120
+from common.speech.windows import MAX_SECONDS
 
 
 class Evaluator:
@@ -57,16 +55,21 @@ class Evaluator:
 
     def logits(self) -> Iterator[tuple[int, np.ndarray]]:
         """Yield each clip's position and its `(frames, tokens)` logits, short clips first."""
-        plan = batching.one_pass(self._clips["num_samples"], self._buckets, self._batch_size)
-        dataset = batching.dataset(
-            lambda: plan,
-            lambda batch: batches.load_inputs(
-                self._clips, batch, self._batch_size, self._normalise
-            ),
-            batches.inputs_spec(self._batch_size),
-        )
-        for batch, inputs in zip(plan, dataset.as_numpy_iterator(), strict=True):
-            logits = self._forward(inputs)
-            frames = wav2vec2.num_frames(self._config, inputs["num_samples"])
-            for place, row in enumerate(batch.rows):
-                yield int(row), logits[place, : frames[place]]
+        size, lengths = self._batch_size, self._clips["num_samples"].to_numpy()
+        plan, fetch = batching.one_pass(lengths, self._buckets, size), batches.fetcher(self._clips)
+
+        def load(batch: batching.Batch) -> dict[str, np.ndarray]:
+            own = batch.rows[processes.own_rows(size)]  # Other processes load the rest.
+            waveforms = [fetch(row) if row in own else np.zeros(0) for row in batch.rows]
+            return batches.as_inputs(waveforms, (size, batch.length), self._normalise)
+
+        dataset = batching.dataset(lambda: plan, load, batches.inputs_spec(size))
+        for batch, inputs in zip(plan, batching.arrays(dataset), strict=True):
+            frames = wav2vec2.num_frames(self._config, lengths[batch.rows])
+            for row, logits, count in zip(batch.rows, self._forward(inputs), frames, strict=False):
+                yield int(row), logits[:count]
+
+    def programs(self) -> list[compiled.Program]:
+        """Return what scoring compiles."""
+        shapes = [(self._batch_size, length) for length in self._buckets]
+        return [self._forward.program("evaluate", batches.as_inputs([], s, False)) for s in shapes]

@@ -2,13 +2,13 @@
 
 import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from common import batching, parallel
+from common import batching, parallel, processes
 from common.errors import InputError
 from common.text import corpus, survey
 from common.text.encoding import Encoded, Encoder
@@ -28,22 +28,32 @@ def for_training(
     *,
     rows: int,
     seed: int,
+    start: int = 0,
+    unused: Collection[int] = (),
 ) -> tf.data.Dataset:
-    """Return endless `(inputs, targets, weights)` batches, each row once a pass.
+    """Return endless `(inputs, targets, weights)` batches from step `start`, each row once a pass.
 
     `targets` and `weights` are `(batch, target length)`. The weights of a batch add up to
-    1, and are 0 for padding and for the rows that only fill it.
+    1, and are 0 for padding and for the rows that only fill it. Of several processes, each
+    gets its own rows.
 
     Args:
-        rows: From the survey of `data`.
+        rows: From the survey of `data`, as is `unused`. With both, every pool has a known
+            number of batches, and those before `start` are never tokenised.
     """
     if not rows:
         raise InputError("There is nothing to train on. Set TRAIN_DATA, or STEPS=0.")
     pool_rows, widest = POOL_BATCHES * batch_size, (max(shapes), max(shapes.values()))
 
+    own = processes.own_rows(batch_size)
+    first_epoch, steps_done = divmod(start, -(-rows // batch_size))
+    first_pool, batches_done = divmod(steps_done, POOL_BATCHES)
+
     def pools() -> Iterator[str]:
-        for epoch in itertools.count():
-            for pool in parallel.chunked(corpus.shuffled(data, rows, seed, epoch), pool_rows):
+        for epoch in itertools.count(first_epoch):
+            skip = first_pool * pool_rows if epoch == first_epoch else 0
+            stream = corpus.shuffled(data, rows, seed, epoch, skip=skip, unused=unused)
+            for pool in parallel.chunked(stream, pool_rows):
                 yield json.dumps(pool, ensure_ascii=False)
 
     def tokenise(number: np.ndarray, pool: bytes) -> list[np.ndarray]:
@@ -57,7 +67,7 @@ def for_training(
         made = [_assemble(encoded, batch.rows, batch_size, widest) for batch in plan]
         sizes = [(batch.length, shapes[batch.length]) for batch in plan]
         stacked = [
-            np.array([arrays[name] for arrays in made], kind.as_numpy_dtype)
+            np.array([arrays[name][own] for arrays in made], kind.as_numpy_dtype)
             for name, kind in _TYPES.items()
         ]
         return [np.array(sizes, np.int32), *stacked]
@@ -67,9 +77,9 @@ def for_training(
 
     def cut(sizes: Any, tokens: Any, num_tokens: Any, targets: Any, weights: Any) -> Any:
         def shorten(part: Any, length: Any) -> Any:
-            return tf.ensure_shape(part[:, :length], (batch_size, None))
+            return tf.ensure_shape(part[:, :length], (own.stop - own.start, None))
 
-        num_tokens = tf.ensure_shape(num_tokens, (batch_size,))
+        num_tokens = tf.ensure_shape(num_tokens, (own.stop - own.start,))
         inputs = {"tokens": shorten(tokens, sizes[0]), "num_tokens": num_tokens}
         return inputs, shorten(targets, sizes[1]), shorten(weights, sizes[1])
 
@@ -78,12 +88,27 @@ def for_training(
         tf.data.Dataset.from_generator(pools, output_signature=tf.TensorSpec((), tf.string))
         # One block ahead, so that the devices have work while the next sweep is read.
         .prefetch(min(rows, corpus.SHUFFLE_ROWS) // pool_rows + 1)
-        .enumerate()
+        .enumerate(first_epoch * -(-rows // pool_rows) + first_pool)
         .map(plain(tokenise_tensors), num_parallel_calls=2, deterministic=True)
         .unbatch()
+        .skip(batches_done)
         .map(plain(cut))
         .prefetch(2)
     )
+
+
+def blanks(shapes: survey.Shapes, batch_size: int, *, teacher_forced: bool = False) -> list[Any]:
+    """Return an empty training batch of each shape."""
+    names = ["tokens", "num_tokens", *(["targets"] if teacher_forced else [])]
+    return [
+        ({name: arrays[name] for name in names}, arrays["targets"], arrays["weights"])
+        for arrays in blank_arrays(shapes, batch_size)
+    ]
+
+
+def blank_arrays(shapes: survey.Shapes, batch_size: int) -> list[Arrays]:
+    """Return, for each shape, what `in_order` would give its step for no rows."""
+    return [_assemble([], np.zeros(0, int), batch_size, lengths) for lengths in shapes.items()]
 
 
 def teacher_forced(dataset: tf.data.Dataset) -> tf.data.Dataset:

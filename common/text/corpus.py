@@ -5,7 +5,7 @@ import itertools
 import math
 import random
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -25,11 +25,13 @@ class Corpus:
 
     Attributes:
         keep: Chooses this corpus's part of the rows.
+        held: The rows themselves, if they are a few that were held out of large sources.
     """
 
     sources: Sequence[sources.Source]
     task: tasks.Task
     keep: Callable[[Example | Skipped], bool] | None = None
+    held: Sequence[Example] = ()
 
     def __str__(self) -> str:
         more = f" and {len(self.sources) - 1} more" if len(self.sources) > 1 else ""
@@ -43,6 +45,9 @@ class Corpus:
 
     def items(self) -> Iterator[Example | Skipped]:
         """Yield every row as an example or as skipped. Rows without ids are numbered from 0."""
+        if self.held:
+            yield from self.held
+            return
         task, numbers = self.task, itertools.count()
         for source in self.sources:
             for cells in sources.rows(source, task.required, task.optional):
@@ -52,6 +57,14 @@ class Corpus:
                 except tasks.UnusableRowError as error:
                     made = [Skipped(row_id, str(error))]
                 yield from filter(self.keep, made)
+
+    def training_rows(self) -> Iterator[Example | Skipped]:
+        """Yield the items, with an example that has several targets once for each."""
+        for item in self.items():
+            if isinstance(item, Skipped) or len(item.targets) == 1:
+                yield item
+            else:
+                yield from (item._replace(targets=(target,)) for target in item.targets)
 
     def head(self, count: int = 5) -> list[Example]:
         """Return the first examples."""
@@ -84,30 +97,46 @@ def splits(train_data: Any, valid_data: Any, task: tasks.Task) -> tuple[Corpus, 
     return train, valid
 
 
-def shuffled(corpus: Corpus, rows: int, seed: int, epoch: int) -> Iterator[Example]:
+def shuffled(
+    corpus: Corpus, rows: int, seed: int, epoch: int, *, skip: int = 0, unused: Collection[int] = ()
+) -> Iterator[Example]:
     """Yield one pass in a new order, with a row for each target, in bounded memory.
 
     A buffer alone would show a file that is sorted by label one label at a time. So each
     row is dealt to one of a few sweeps of the file, and each sweep is shuffled.
 
     Args:
-        rows: About how many rows a pass has.
+        rows: How many rows a pass has.
+        skip: How many to pass over. A sweep that lies wholly among them is not read.
+        unused: The numbers of the training rows that are not among `rows`.
     """
     sweeps = min(math.ceil(rows / SHUFFLE_ROWS), MAX_SWEEPS)
     shuffler = random.Random(f"order {seed} {epoch}")
+
+    def dealt(items: Iterable[Any], sweep: int) -> Iterator[Any]:
+        dealer = random.Random(f"sweeps {seed} {epoch}")  # The same deal for every sweep.
+        return (item for item in items if int(dealer.random() * sweeps) == sweep)
+
+    def used() -> Iterator[Example]:
+        examples = (item for item in corpus.training_rows() if isinstance(item, Example))
+        return (example for number, example in enumerate(examples) if number not in unused)
+
     for sweep in range(sweeps):
-        dealer = random.Random(f"sweeps {seed} {epoch}")
-        dealt = (
-            example._replace(targets=(target,), references=(), group="")
-            for example in corpus
-            for target in example.targets
-            if int(dealer.random() * sweeps) == sweep
-        )
+        # Shuffling numbers in place of the rows leaves the shuffler in the same state.
+        is_seen = skip and skip >= sum(1 for _ in dealt(range(rows), sweep))
+        own = dealt(range(rows), sweep) if is_seen else map(_slim, dealt(used(), sweep))
         # The room to spare takes in a sweep that chance has made a little larger.
-        while block := list(itertools.islice(dealt, SHUFFLE_ROWS * 11 // 10)):
+        while block := list(itertools.islice(own, SHUFFLE_ROWS * 11 // 10)):
             shuffler.shuffle(block)
+            passed = min(skip, len(block))
+            del block[len(block) - passed :]
+            skip -= passed
             while block:
                 yield block.pop()
+
+
+def _slim(example: Example) -> Example:
+    return example._replace(references=(), group="")
 
 
 def _identity(source: sources.Source) -> object:
@@ -142,4 +171,5 @@ def _hold_out(whole: Corpus) -> tuple[Corpus, Corpus]:
     def is_held(item: Example | Skipped) -> bool:
         return isinstance(item, Example) and _rank(item) <= cutoff
 
-    return replace(whole, keep=lambda item: not is_held(item)), replace(whole, keep=is_held)
+    train = replace(whole, keep=lambda item: not is_held(item))
+    return train, replace(whole, held=list(filter(is_held, whole)))

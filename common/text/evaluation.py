@@ -81,6 +81,12 @@ class Writer:
         table = {"id": ids, "reference": [row[0] for row in references], "prediction": texts}
         return callbacks.Evaluation(scores, pd.DataFrame(table))
 
+    def programs(self) -> list[compiled.Program]:
+        """Return what scoring compiles."""
+        blanks = batches.blank_arrays(self._shapes, self._batch_size)
+        forced = [self._teacher_forced.program("evaluate", arrays) for arrays in blanks]
+        return forced + [self._generate.program(a["tokens"], a["num_tokens"]) for a in blanks]
+
     def _write(self, arrays: batches.Arrays) -> list[str]:
         rows = self._generate(arrays["tokens"], arrays["num_tokens"], arrays["positions"])
         return self._tokenizer.decode(rows)
@@ -112,10 +118,16 @@ class Labeller:
             outputs.replacing(path) as partial,
             partial.open("w", encoding="utf-8", newline="") as file,
         ):
-            writer = csv.writer(file, lineterminator="\n")
+            writer = csv.writer(file)
             writer.writerow(["id", "prediction", "confidence"])
             for example, logs in self._log_probabilities(examples, shapes):
                 writer.writerow([example.id, *self._verdict(logs)])
+
+    def programs(self, *shapes: survey.Shapes) -> list[compiled.Program]:
+        """Return what predicting rows of these shapes compiles."""
+        lengths = {length: 1 for each in shapes for length in each}
+        blanks = batches.blanks(lengths, self._batch_size)
+        return [self._forward.program("evaluate", inputs) for inputs, _, _ in blanks]
 
     def _verdict(self, logs: np.ndarray) -> tuple[str, float]:
         return self._labels[int(logs.argmax())], round(math.exp(logs.max()), 6)

@@ -72,15 +72,23 @@ class Generator:
             positions: Each row's place in the data, which seeds its sampling. A row then
                 gets the same sample in any batch, on any number of devices.
         """
+        written, steps = self._search(self._batch(tokens, num_tokens, positions))
+        self.steps = int(steps.max())
+        rows = written[:, : self.steps].tolist()
+        return [row[: row.index(self._end) + 1] if self._end in row else row for row in rows]
+
+    def program(self, tokens: np.ndarray, num_tokens: np.ndarray) -> compiled.Program:
+        """Return what a call on a batch of this shape would compile."""
+        return self._search.program("generate", self._batch(tokens, num_tokens, None))
+
+    def _batch(
+        self, tokens: np.ndarray, num_tokens: np.ndarray, positions: np.ndarray | None
+    ) -> dict[str, np.ndarray]:
         draws = [
             np.random.default_rng([self._decoding.seed, position]).random(self._length, np.float32)
             for position in (range(len(tokens)) if positions is None else positions)
         ]
-        batch = {"tokens": tokens, "num_tokens": num_tokens, "draws": np.stack(draws)}
-        written, steps = self._search(batch)
-        self.steps = int(steps)
-        rows = written[:, : self.steps].tolist()
-        return [row[: row.index(self._end) + 1] if self._end in row else row for row in rows]
+        return {"tokens": tokens, "num_tokens": num_tokens, "draws": np.stack(draws)}
 
     def _start(self, batch: dict[str, Tensor], beams: int) -> tuple[Any, dict[str, Any]]:
         """Return a function that decodes one position, and the state that both loops share."""
@@ -129,7 +137,7 @@ class Generator:
             }
 
         state = self._loop(advance, state)
-        return state["written"][:, 0], state["step"]
+        return state["written"][:, 0], ops.broadcast_to(state["step"], state["open"].shape)
 
     def _beam_search(self, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         """Search by the rules of transformers, so that an export gives the same text there."""
@@ -177,7 +185,7 @@ class Generator:
             }
 
         state = self._loop(advance, state)
-        return state["finished"][:, 0], state["step"]
+        return state["finished"][:, 0], ops.broadcast_to(state["step"], (rows,))
 
 
 def sample(logits: Tensor, draws: Tensor, decoding: Decoding) -> Tensor:

@@ -1,6 +1,5 @@
 """Find a classifier's labels, and check that validation has no others."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 from common import parameters
@@ -10,14 +9,13 @@ from common.text.corpus import Corpus
 MAX_LABELS = 100_000
 
 
-def count(data: Corpus) -> Counter[str]:
-    """Return how many rows have each label."""
-    counts: Counter[str] = Counter()
+def _found_in(data: Corpus) -> set[str]:
+    found = set()
     for example in data:
-        counts[example.targets[0]] += 1
-        if len(counts) > MAX_LABELS:
+        found.add(example.targets[0])
+        if len(found) > MAX_LABELS:
             raise InputError(f"{data} has over {MAX_LABELS:,} labels. Check LABEL_COLUMN.")
-    return counts
+    return found
 
 
 def choose(train: Corpus, valid: Corpus, known: Sequence[str] = ()) -> list[str]:
@@ -26,9 +24,9 @@ def choose(train: Corpus, valid: Corpus, known: Sequence[str] = ()) -> list[str]
     Args:
         known: The checkpoint's own labels, which are kept if they cover the training data's.
     """
-    found = set(count(train))
+    found = _found_in(train)
     if valid.sources == train.sources:  # Holding out may have taken all of a rare label.
-        held = set(count(valid))
+        held = _found_in(valid)
         if only_held := sorted(held - found):
             print(f"These labels have no training row left: {', '.join(only_held)}")
         found |= held
@@ -49,7 +47,7 @@ def choose(train: Corpus, valid: Corpus, known: Sequence[str] = ()) -> list[str]
     allowed = set(labels)
     for example in valid:
         if (label := example.targets[0]) not in allowed:
-            unseen = sorted(set(count(valid)) - allowed)
+            unseen = sorted(_found_in(valid) - allowed)
             raise InputError(
                 f"{valid}, row {example.id}, has the label {label!r}, which training never "
                 f"shows.{parameters.suggest(label, labels)} The unseen labels are {unseen[:20]}. "

@@ -46,22 +46,23 @@ def squad(references: References, predictions: Sequence[str]) -> dict[str, float
     return {"exact_match": exact / len(predictions), "f1": overlap / len(predictions)}
 
 
-def free_text(references: References, predictions: Sequence[str]) -> dict[str, float]:
+def free_text(
+    references: References, predictions: Sequence[str], *, whitespace: bool = False
+) -> dict[str, float]:
     """Return exact match, to the character, and sacreBLEU's corpus BLEU and chrF."""
     streams = list(itertools.zip_longest(*references))
     pairs = zip(references, predictions, strict=True)
     return {
         "exact_match": sum(said in answers for answers, said in pairs) / len(predictions),
         "bleu": min(sacrebleu.BLEU(force=True).corpus_score(predictions, streams).score / 100, 1),
-        "chrf": sacrebleu.CHRF().corpus_score(predictions, streams).score / 100,
+        "chrf": sacrebleu.CHRF(whitespace=whitespace).corpus_score(predictions, streams).score
+        / 100,
     }
 
 
 def code(references: References, predictions: Sequence[str]) -> dict[str, float]:
     """Return the scores of `free_text`, with a chrF that sees indentation."""
-    streams = list(itertools.zip_longest(*references))
-    chrf = sacrebleu.CHRF(whitespace=True).corpus_score(predictions, streams).score / 100
-    return {**free_text(references, predictions), "chrf": chrf}
+    return free_text(references, predictions, whitespace=True)
 
 
 def classes(references: Sequence[str], predictions: Sequence[str]) -> dict[str, float]:

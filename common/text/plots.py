@@ -1,6 +1,9 @@
 """Pictures of a text corpus and of a classifier's mistakes."""
 
+from collections.abc import Sequence
+
 import matplotlib.pyplot as plt
+import numpy as np
 import pandas as pd
 
 from common.text import metrics, survey
@@ -15,6 +18,19 @@ def lengths(found: survey.Survey, shapes: survey.Shapes) -> None:
     for length in shapes:
         axes.axvline(length + 0.5, color="red")
     axes.set(xlabel="Input tokens", ylabel="Rows", title="Buckets in red")
+    plt.show()
+
+
+def teacher_forcing(pieces: Sequence[str]) -> None:
+    """Draw what the decoder is shown, and what it must predict, for one target's tokens."""
+    names = [piece if piece.isascii() and piece.isprintable() else "…" for piece in pieces[:10]]
+    _, axes = plt.subplots(figsize=(7, 1.2 + 0.32 * len(names)), layout="constrained")
+    axes.pcolormesh(np.tri(len(names)), cmap="Blues", vmin=0, vmax=1.6, edgecolors="white")
+    centres = np.arange(len(names)) + 0.5
+    axes.set_xticks(centres, ["start", *names[:-1]], parse_math=False)
+    axes.set_yticks(centres, names, parse_math=False)
+    axes.invert_yaxis()
+    axes.set(xlabel="The true tokens that the decoder is shown", ylabel="What it must predict")
     plt.show()
 
 

@@ -1,14 +1,13 @@
 """Stream rows from tables, JSON, Parquet or a Hugging Face dataset, a few at a time."""
 
 import itertools
-import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from common import delimited, paths, tables
+from common import delimited, json_files, paths, tables
 from common.errors import InputError
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -98,22 +97,30 @@ def _json_objects(source: Source) -> Iterator[dict[str, Any]]:
 
     def parse(text: str, line: int) -> Any:
         try:
-            return json.loads(text)
-        except (ValueError, RecursionError) as error:
+            return json_files.parse(text)
+        except ValueError as error:
             line += getattr(error, "lineno", 1) - 1 if "\n" in text.rstrip() else 0
             raise InputError(
                 f"{source.name}, line {line}, is not valid JSON ({getattr(error, 'msg', error)}). "
                 f"Repair or download it again, or check {source.parameter}."
             ) from None
 
-    start = [line.strip() for _, line in itertools.islice(lines(), 2)]
-    if not start:
+    def start() -> Iterator[str]:
+        # One line may be a whole document, which has a higher limit than a row.
+        whole = source.content.stat().st_size <= json_files.MAX_BYTES
+        limit = json_files.MAX_BYTES if whole else delimited.MAX_LINE_CHARACTERS
+        return filter(str.strip, delimited.lines(source.content, source.parameter, limit))
+
+    ends = [line.strip()[:1] + line.strip()[-1:] for line in itertools.islice(start(), 2)]
+    if not ends:
         return
     # The ending of the file's name is no guide: `datasets` writes lines into `.json`.
-    if len(start) == 2 and start[0].endswith("}") and start[1].startswith("{"):
+    if len(ends) == 2 and ends[0].endswith("}") and ends[1].startswith("{"):
         found = ((f"line {number}", parse(line, number)) for number, line in lines())
     else:
-        whole = parse("".join(delimited.lines(source.content, source.parameter)), 1)
+        json_files.check_size(source.content, source.parameter)
+        text = delimited.lines(source.content, source.parameter, json_files.MAX_BYTES)
+        whole = parse("".join(text), 1)
         if isinstance(whole, dict) and isinstance(whole.get("data"), list):
             whole = whole["data"]
         items = whole if isinstance(whole, list) else [whole]
@@ -189,7 +196,7 @@ def _from_dataset(dataset: Any, name: str, parameter: str) -> Source:
 
 def _open_dataset(text: str, parameter: str) -> Any:
     """Return the saved or hub dataset that `text` names, or None if it names files."""
-    path = Path(text).expanduser()
+    path = paths.local(text, parameter)
     saved = bool(text) and any((path / n).is_file() for n in ("state.json", "dataset_dict.json"))
     if not saved and (
         not _HUB_NAME.fullmatch(text)

@@ -1,5 +1,8 @@
 """Tokenise a corpus once before training, keeping only counts: lengths, cuts and skips."""
 
+import itertools
+import struct
+import zlib
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -7,6 +10,7 @@ import pandas as pd
 
 from common import batching, parallel
 from common.errors import InputError
+from common.fingerprints import Fingerprint
 from common.text import corpus, encoding
 from common.text.tasks import Example, Skipped
 
@@ -19,27 +23,40 @@ Shapes = dict[int, int]  # Each bucket's input length, and its target length.
 
 @dataclass
 class Survey:
-    """What one pass found. Its size does not depend on the number of rows.
+    """What one pass found.
 
     Attributes:
         lengths: How many of the rows in use have each input length.
         longest_target: The longest target at each input length.
         events: How many rows were skipped or truncated, by reason.
         first_ids: A few rows for each of those reasons.
+        unused: The numbers of the training rows that truncation has made useless.
+        checksum: Of the ids of every row in use, in order.
     """
 
     lengths: Counter[int] = field(default_factory=Counter)
     longest_target: Counter[int] = field(default_factory=Counter)
     events: Counter[str] = field(default_factory=Counter)
     first_ids: dict[str, list[str]] = field(default_factory=dict)
+    unused: set[int] = field(default_factory=set)
+    checksum: int = 0
 
     @property
     def rows(self) -> int:
         """The number of rows in use."""
         return self.lengths.total()
 
+    @property
+    def fingerprint(self) -> Fingerprint:
+        """What identifies these rows as the model sees them."""
+        return Fingerprint(f"{self.rows:,} rows", self.checksum)
+
     def shapes(self, num_buckets: int) -> Shapes:
-        """Return the padded lengths that waste the least. Each costs one compilation."""
+        """Return the padded lengths that waste the least. Each costs one compilation.
+
+        Args:
+            num_buckets: 0 takes the fewest that keep the padding low.
+        """
         if not self.rows:
             return {}
         lengths, repeats = zip(*self.lengths.items(), strict=True)
@@ -64,22 +81,27 @@ def of(data: corpus.Corpus, encode: encoding.Encoder, *, training: bool) -> Surv
         training: Count a row for each target, and skip rows whose answer was cut off.
             Otherwise they stay, and count against the model.
     """
-    found = Survey()
-    items = parallel.progress(data.items(), None, "rows", after_seconds=20)
+    found, numbers = Survey(), itertools.count()
+    items = parallel.progress(
+        data.training_rows() if training else data.items(), None, "rows", after_seconds=20
+    )
     for chunk in parallel.chunked(items, _CHUNK_ROWS):
         examples: list[Example] = []
         for item in chunk:
             if isinstance(item, Skipped):
                 found.note(f"skipped: {item.reason}", item.id)
-            elif training and len(item.targets) > 1:
-                examples += [item._replace(targets=(target,)) for target in item.targets]
             else:
                 examples.append(item)
-        for example, row in zip(examples, encode(examples), strict=True):
+        for example, row, number in zip(examples, encode(examples), numbers, strict=False):
             if row.answer_lost:
                 found.note(f"{'skipped' if training else 'used'}: answer cut off", example.id)
                 if training:
+                    found.unused.add(number)
                     continue
+            ids = struct.pack(
+                f"<{len(row.tokens) + len(row.targets) + 1}i", *row.tokens, -1, *row.targets
+            )
+            found.checksum = zlib.crc32(ids, found.checksum)
             for part, cut in (("input", row.input_cut), ("target", row.target_cut)):
                 if cut:
                     found.note(f"used: {part} truncated", example.id)

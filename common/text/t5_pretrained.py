@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import transformers
 
-from common import hub, outputs, weights
+from common import hub, json_files, outputs, weights
 from common.text import lossless, t5, tokenizer
 from common.text.tokenizer import Tokenizer
 from common.weights import Link
@@ -52,7 +52,7 @@ def open_checkpoint(model: str, *, pretrained: bool = True) -> Checkpoint:
     if getattr(config, "decoder_start_token_id", None) is None:
         config.decoder_start_token_id = config.pad_token_id
     # transformers 5 overwrites the first of these settings, and transformers 4 lacks the second.
-    settings = hub.read_json(folder / "config.json")
+    settings = json_files.read_object(folder / "config.json")
     tied = settings.get("tie_word_embeddings", True)
     scaled = settings.get("scale_decoder_outputs", tied)
     own = tokenizer.load(folder, config, None if pretrained else lossless.for_tiny_t5)
@@ -101,7 +101,7 @@ def build_model(
 def export(model: t5.T5, chosen: Tokenizer, folder: Path) -> None:
     """Write a folder that `T5ForConditionalGeneration` and `AutoTokenizer` load offline."""
     hub.write_config(model.config, "T5ForConditionalGeneration", folder)
-    settings = hub.read_json(folder / "config.json")
+    settings = json_files.read_object(folder / "config.json")
     settings["tie_word_embeddings"] = model.head is model.embedding
     settings["scale_decoder_outputs"] = model.scaled
     settings.pop("tokenizer_class", None)  # It would overrule an extended tokenizer.

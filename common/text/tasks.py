@@ -1,10 +1,9 @@
 """Turn the rows of each task's layout into examples, or into reasons for skipping them."""
 
-import json
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from common import parameters, tables
+from common import json_files, parameters, tables
 from common.text import sources
 
 _QUESTION = "question: {} context: "
@@ -172,8 +171,8 @@ def _nested(value: Any, name: str) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        return json.loads(value) if value.strip() else None
-    except (ValueError, RecursionError):
+        return json_files.parse(value) if value.strip() else None
+    except ValueError:
         raise UnusableRowError(f"{name} is not valid JSON") from None
 
 

@@ -1,0 +1,249 @@
+"""Store a run's whole state, so that it can go on exactly where it stopped.
+
+A checkpoint is one safetensors file, which holds only numbers and takes its name only once
+it is whole. Its tensor `state` is JSON; the others are the variables.
+"""
+
+import json
+import shutil
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from common import compilation_cache, hub, json_files, outputs, paths, processes, runtime
+from common.errors import InputError
+from common.fingerprints import Fingerprint
+
+FORMAT_VERSION = 1
+MAX_KEPT = 3
+_PATTERN = "step-" + "[0-9]" * 9 + ".safetensors"
+# These are about where and how long a run goes, so changing them deserves no remark.
+_UNREMARKED = ("OUTPUT_DIR", "RESUME_FROM", "MAX_HOURS", "STEPS", "MODEL")
+
+
+class Checkpoint(NamedTuple):
+    """The variables by name, and whatever else the run has to remember, as JSON values."""
+
+    step: int
+    arrays: dict[str, np.ndarray]
+    progress: dict[str, Any]
+
+
+class Store:
+    """The checkpoints of one run, in `folder/checkpoints`.
+
+    Args:
+        must_match: By parameter, what a run cannot change and still be the same run.
+        settings: Every parameter. A resumed run says which of the others have changed.
+        every: The steps between checkpoints. 0 leaves that to the tracker.
+        gigabytes: The budget for the folder. The last good checkpoint stays regardless.
+        resume_from: An earlier output, its `checkpoints` folder, or one checkpoint. It is
+            only read.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        must_match: Mapping[str, Any],
+        settings: Mapping[str, Any] | None = None,
+        *,
+        every: int = 0,
+        gigabytes: float = 12,
+        resume_from: paths.PathLike = "",
+    ) -> None:
+        self.folder, self.every = folder / outputs.CHECKPOINTS, every
+        self._budget, self._resume_from = gigabytes * 1e9, resume_from
+        self._identity = {
+            name: {"shown": str(value), "compared": _comparable(value)}
+            for name, value in must_match.items()
+        }
+        self._settings = {
+            name: value
+            for name, value in (settings or {}).items()
+            if isinstance(value, bool | int | float | str) and name not in _UNREMARKED
+        }
+        self._good: Path | None = None  # The latest in this folder that is known to be whole.
+
+    def load(self) -> Checkpoint | None:
+        """Return the latest whole checkpoint, if there are any and they are of this run."""
+        return processes.from_leader(self._load)
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        """Add a checkpoint, and drop the oldest ones that exceed the budget."""
+        processes.from_leader(lambda: self._save(checkpoint))
+
+    def check_room(self, size: int) -> None:
+        """Refuse to start a run whose checkpoints, of `size` bytes, could not be saved."""
+
+        def check() -> None:
+            spare = sum(path.stat().st_size for path in self._droppable())
+            if size > (free := shutil.disk_usage(self.folder.parent).free + spare):
+                raise InputError(
+                    f"A checkpoint takes {size / 1e9:.1f} GB, and {self.folder.parent} has "
+                    f"{free / 1e9:.1f} GB free. Make room, or set OUTPUT_DIR to a larger disk."
+                )
+
+        processes.from_leader(check)
+
+    def _load(self) -> Checkpoint | None:
+        earlier = _earlier(self._resume_from)
+        if runtime.active and (runtime.active.backend, runtime.active.accelerator) == (
+            "jax",
+            "tpu",
+        ):
+            source = earlier[0].parent.with_name(outputs.COMPILED) if earlier else None
+            compilation_cache.travel(self.folder.with_name(outputs.COMPILED), source)
+        own = sorted(self.folder.glob(_PATTERN))
+        self._good, latest = self._latest(own)
+        later = [path for path in earlier if self._good is None or path.name > self._good.name]
+        path, other = self._latest(later)
+        if other or latest:
+            print(f"Resuming after step {(other or latest).step}, from {path or self._good}.")
+        elif own or earlier:
+            raise InputError(
+                f"Every checkpoint in {(own or earlier)[0].parent} is damaged. Copy them again, or "
+                "to start afresh, set another OUTPUT_DIR and no RESUME_FROM."
+            )
+        return other or latest
+
+    def _latest(self, files: list[Path]) -> tuple[Path | None, Any]:
+        for path in reversed(files):
+            try:
+                arrays, state = _read(path)
+            except InputError:
+                raise
+            except (safetensors.SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
+                print(f"{path} is damaged ({str(error)[:80]}), so it is passed over.")
+                continue
+            self._compare(path, state)
+            return path, Checkpoint(state["step"], arrays, state["progress"])
+        return None, None
+
+    def _compare(self, path: Path, state: dict[str, Any]) -> None:
+        then, now = state["identity"], self._identity
+        differences = [
+            f"{name} was {then[name]['shown']} and is now {now[name]['shown']}"
+            for name in now
+            if name in then and then[name]["compared"] != now[name]["compared"]
+        ]
+        changes = [
+            f"{name} from {state['settings'][name]!r} to {value!r}"
+            for name, value in self._settings.items()
+            if name not in now and state["settings"].get(name, value) != value
+        ]
+        note = f"Changed since the checkpoint: {', '.join(changes)}." if changes else ""
+        if differences:
+            raise InputError(
+                f"{path} is of a different run: {'; '.join(differences)}. Change that back, or to "
+                f"start afresh, set another OUTPUT_DIR and no RESUME_FROM. {note}".strip()
+            )
+        if note:
+            print(note)
+
+    def _save(self, checkpoint: Checkpoint) -> None:
+        path = self.folder / f"step-{checkpoint.step:09d}.safetensors"
+        if path == self._good:
+            return
+        state = {"step": checkpoint.step, "progress": checkpoint.progress}
+        state |= {"identity": self._identity, "settings": self._settings}
+        tensors = {
+            **checkpoint.arrays,
+            "state": np.frombuffer(json.dumps(state).encode(), np.uint8),
+        }
+        size = sum(tensor.nbytes for tensor in tensors.values())
+        kept = min(MAX_KEPT, int(self._budget // size))
+        # Making room comes first, so that the folder is within its budget at every moment.
+        for room in (kept - 1, 1):
+            self._prune(room)
+            try:
+                _write(path, tensors)
+                break
+            except (safetensors.SafetensorError, OSError) as error:
+                failure = error
+        else:
+            last = f"{self._good} is intact" if self._good else "None of this run's is lost"
+            raise InputError(
+                f"{path} ({size / 1e9:.1f} GB) cannot be written: {failure}. {last}. Make room, or "
+                "set OUTPUT_DIR to a larger disk and RESUME_FROM to this one, and run again."
+            )
+        self._good = path
+        self._prune(kept)
+
+    def _droppable(self) -> list[Path]:
+        """Return all but the good one, with what a kill left half written."""
+        found = [*self.folder.glob(".*"), *sorted(self.folder.glob(_PATTERN))]
+        return [path for path in found if path != self._good]
+
+    def _prune(self, count: int) -> None:
+        """Keep the good one and those just before it, `count` in all. Later ones are damaged."""
+        droppable = self._droppable()
+        older = [path for path in droppable if self._good and "step" < path.name < self._good.name]
+        spared = older[::-1][: max(count - 1, 0)]
+        for path in droppable:
+            if path not in spared:
+                outputs.remove(path)
+
+
+def check_places(output_dir: paths.PathLike, resume_from: paths.PathLike) -> None:
+    """Refuse a mistaken `OUTPUT_DIR` or `RESUME_FROM` before any data is read."""
+    outputs.place(output_dir)
+    processes.from_leader(lambda: _earlier(resume_from))
+
+
+def _earlier(resume_from: paths.PathLike) -> list[Path]:
+    """Return the checkpoints that `RESUME_FROM` names. If it is set, there must be some."""
+    if not str(resume_from):
+        return []
+    found: list[Path] = []
+    for match in paths.matches(resume_from, "RESUME_FROM"):
+        # An attached notebook's output holds its OUTPUT_DIR a few folders down.
+        levels = (sorted(match.glob("*/" * depth + _PATTERN)) for depth in range(5))
+        found += [match] if match.is_file() else next(filter(None, levels), [])
+    if len(folders := sorted({path.parent for path in found})) > 1:
+        raise InputError(
+            f"RESUME_FROM={str(resume_from)!r} holds several runs, such as {folders[0]} and "
+            f"{folders[1]}. Set it to one."
+        )
+    if not found:
+        raise InputError(
+            f"RESUME_FROM={str(resume_from)!r} holds no checkpoint. Set it to the OUTPUT_DIR of "
+            "an earlier run. To start a new run from an exported model, set MODEL."
+        )
+    return found
+
+
+def _comparable(value: Any) -> Any:
+    return value.checksum if isinstance(value, Fingerprint) else value
+
+
+def _checksum(tensors: Mapping[str, np.ndarray]) -> str:
+    checksum = 0
+    for name, tensor in sorted(tensors.items()):
+        checksum = zlib.crc32(f"{name} {tensor.dtype} {tensor.shape}".encode(), checksum)
+        checksum = zlib.crc32(tensor.ravel().view(np.uint8).data, checksum)
+    return str(checksum)
+
+
+def _write(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
+    # safetensors stores an array's memory as it lies, whatever its strides.
+    tensors = {name: np.require(tensor, requirements="C") for name, tensor in tensors.items()}
+    metadata = {hub.FORMAT_KEY: str(FORMAT_VERSION), "crc32": _checksum(tensors)}
+    path.parent.mkdir(exist_ok=True)
+    with outputs.replacing(path) as partial:
+        safetensors.numpy.save_file(tensors, partial, metadata)
+
+
+def _read(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    with safetensors.safe_open(path, "numpy") as file:
+        metadata = file.metadata() or {}
+        json_files.check_version(int(metadata[hub.FORMAT_KEY]), FORMAT_VERSION, path)
+        tensors = {name: file.get_tensor(name) for name in list(file.keys())}
+    if _checksum(tensors) != metadata["crc32"]:
+        raise ValueError("its checksum is wrong")
+    state = json_files.parse(tensors.pop("state").tobytes())
+    return tensors, state

@@ -1,0 +1,66 @@
+"""Read and restore all that training changes in a model: weights, optimizer and seeds."""
+
+from collections.abc import Mapping, Sequence
+
+import keras
+import numpy as np
+
+from common.errors import InputError
+
+Arrays = dict[str, np.ndarray]
+
+
+def variables(model: keras.Model) -> dict[str, keras.Variable]:
+    """Return the variables that a checkpoint holds, by names that no backend changes."""
+    optimizer = model.optimizer
+    if not optimizer.built:
+        optimizer.build(model.trainable_variables)
+    # The learning rate is left out: the notebook's schedule sets it.
+    own = [variable for variable in optimizer.variables if variable.name != "learning_rate"]
+    named = {f"model/{variable.path}": variable for variable in model.variables}
+    named |= {f"optimizer/{variable.name}": variable for variable in own}
+    if len(named) < len(model.variables) + len(own):
+        raise ValueError("Two variables share a path. Give each layer a name of its own.")
+    return named
+
+
+def weights(model: keras.Model) -> dict[str, keras.Variable]:
+    """Return the weights alone, by the names that a checkpoint gives the best ones."""
+    return {f"best/{weight.path}": weight for weight in model.weights}
+
+
+def read(named: Mapping[str, keras.Variable], step: int) -> Arrays:
+    """Return the variables' values, unless any is unfit to be saved."""
+    arrays = {name: np.asarray(variable.numpy()) for name, variable in named.items()}
+    for name, array in arrays.items():
+        if not np.isfinite(array).all():
+            raise diverged(f"{name} is not finite after step {step}")
+    return arrays
+
+
+def restore(named: Mapping[str, keras.Variable], arrays: Mapping[str, np.ndarray]) -> None:
+    """Give every variable its stored value, or say how the two models differ."""
+    stored = {name: array.shape for name, array in arrays.items()}
+    present = {name: tuple(variable.shape) for name, variable in named.items()}
+    if odd := sorted(n for n in stored.keys() | present.keys() if stored.get(n) != present.get(n)):
+        then, now = (shapes.get(odd[0], "absent") for shapes in (stored, present))
+        raise InputError(
+            f"The checkpoint is of a different model: {len(odd)} variables differ. For one, "
+            f"{odd[0]} was {then} and is now {now}. Change MODEL and its settings back, or to "
+            "start afresh, set another OUTPUT_DIR and no RESUME_FROM."
+        )
+    for name, variable in named.items():
+        variable.assign(arrays[name].astype(variable.dtype, copy=False))
+
+
+def size(named: Sequence[keras.Variable]) -> int:
+    """Return the bytes that these variables take, at four to a number."""
+    return 4 * sum(int(np.prod(variable.shape)) for variable in named)
+
+
+def diverged(what: str) -> FloatingPointError:
+    """Return the error that ends a run whose numbers have overflowed."""
+    return FloatingPointError(
+        f"{what}, so this model is not saved. Lower LEARNING_RATE, or set PRECISION='float32', "
+        "and run again: it goes on from the last checkpoint, if there is one."
+    )
