@@ -58,15 +58,16 @@ def all_sentences(generator: random.Random) -> list[str]:
 def speak(sentence: str, voice: str, generator: random.Random) -> np.ndarray:
     """Return `sentence` as audio, at a random speed and pitch."""
     speed, pitch = generator.randint(150, 185), generator.randint(35, 65)
-    command = ["espeak-ng", "-v", f"bn+{voice}", "-s", str(speed), "-p", str(pitch), "--stdout"]
+    voice = voice if "+" in voice else f"bn+{voice}"
+    command = ["espeak-ng", "-v", voice, "-s", str(speed), "-p", str(pitch), "--stdout"]
     wav = subprocess.run([*command, sentence], check=True, capture_output=True).stdout
     audio, rate = soundfile.read(io.BytesIO(wav), dtype="float32")
     audio, _ = trim(audio, top_db=50)
     return 0.8 * librosa.resample(np.pad(audio, rate // 20), orig_sr=rate, target_sr=SAMPLE_RATE)
 
 
-def save(name: str, audio: np.ndarray) -> None:
-    """Write one small MP3."""
+def save(name: str | Path, audio: np.ndarray) -> None:
+    """Write one small MP3, among the Bengali clips unless `name` is a whole path."""
     path = FOLDER / "clips" / name
     soundfile.write(path, audio, SAMPLE_RATE, compression_level=0.99, bitrate_mode="CONSTANT")
 

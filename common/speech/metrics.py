@@ -19,6 +19,17 @@ def score(references: Sequence[str], predictions: Sequence[str]) -> dict[str, fl
     }
 
 
+def distance(reference: str, prediction: str) -> int:
+    """Return the Levenshtein distance in characters.
+
+    Example:
+        >>> distance("kitten", "sitting")
+        3
+    """
+    found = jiwer.process_characters(reference, prediction)
+    return found.substitutions + found.deletions + found.insertions
+
+
 def worst(predictions: pd.DataFrame, count: int = 5) -> pd.DataFrame:
     """Return the rows with the highest character error rates, with that rate added."""
     rates = list(map(jiwer.cer, predictions["reference"], predictions["prediction"]))

@@ -4,9 +4,12 @@ Matplotlib may lack a font for the language, so characters appear by their Unico
 """
 
 import unicodedata
+from collections.abc import Sequence
+from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 
 from common.speech import audio
 from common.speech.vocabulary import Vocabulary
@@ -38,6 +41,41 @@ def alignment(logits: np.ndarray, tokens: Vocabulary) -> None:
     axes.set(xlabel="Frame (20 ms each)")
     plt.colorbar(image, label="Probability")
     plt.show()
+
+
+def tuning(grid: pd.DataFrame) -> None:
+    """Draw the WER of each language-model weight and word bonus, with the best one ringed."""
+    rates = grid.pivot(index="bonus", columns="weight", values="wer")
+    _, axes = plt.subplots(figsize=(7, 3.6), layout="constrained")
+    image = axes.imshow(rates, cmap="Blues", aspect="auto", origin="lower")
+    for (row, column), rate in np.ndenumerate(rates.to_numpy()):
+        colour = "white" if image.norm(rate) > 0.6 else "black"
+        axes.text(column, row, f"{rate:.2f}", ha="center", va="center", color=colour)
+    best = rates.columns.get_loc(grid["weight"][0]), rates.index.get_loc(grid["bonus"][0])
+    axes.scatter(*best, s=1100, facecolors="none", edgecolors="red", linewidths=2)
+    axes.set_xticks(range(rates.shape[1]), rates.columns)
+    axes.set_yticks(range(rates.shape[0]), rates.index)
+    axes.set(xlabel="LM_WEIGHT", ylabel="WORD_BONUS", title="WER on the tuning clips")
+    plt.show()
+
+
+def timeline(samples: np.ndarray, words: Sequence[Any], frame_seconds: float) -> None:
+    """Draw a clip with its words over it. Those that the font may lack are given by number."""
+    _, axes = plt.subplots(figsize=(9, 2), layout="constrained")
+    axes.plot(np.arange(len(samples)) / audio.SAMPLE_RATE, samples, linewidth=0.4)
+    shown = [
+        word for word in words if word.stop * frame_seconds * audio.SAMPLE_RATE <= len(samples)
+    ]
+    for number, word in enumerate(shown, 1):
+        start, end = word.start * frame_seconds, word.stop * frame_seconds
+        axes.axvspan(start, end, color="C1", alpha=0.2)
+        label = word.text if word.text.isascii() else str(number)
+        place = {"transform": axes.get_xaxis_transform(), "ha": "center", "fontsize": 8}
+        axes.text((start + end) / 2, 1.03, label, parse_math=False, **place)
+    axes.set(xlabel="Seconds", yticks=[])
+    plt.show()
+    if not all(word.text.isascii() for word in shown):
+        print(*(f"{number}: {word.text}" for number, word in enumerate(shown, 1)), sep="  ")
 
 
 def _name(number: int, tokens: Vocabulary) -> str:

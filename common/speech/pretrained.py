@@ -1,6 +1,7 @@
 """Build wav2vec2 from a Hugging Face folder, and write it back as one."""
 
 import copy
+import string
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 
 import transformers
 
-from common import hub, parameters, weights
+from common import hub, json_files, parameters, weights
 from common.errors import InputError
 from common.speech import audio, head, mapping, vocabulary
 from common.speech.vocabulary import Vocabulary
@@ -67,6 +68,18 @@ def open_checkpoint(model: str, *, pretrained: bool = True) -> Checkpoint:
         )
     own = vocabulary.load(folder, config)
     return Checkpoint(model, folder, config, own, settings.get("do_normalize", True))
+
+
+def own_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
+    """Return the vocabulary of a model that is to transcribe as it is."""
+    if checkpoint.name == "tiny":
+        return vocabulary.build([string.ascii_lowercase])
+    if checkpoint.vocabulary is None:
+        raise InputError(
+            f"{checkpoint.name} has no vocab.json, so it cannot transcribe. Fine-tune it with "
+            "02_wav2vec2_ctc, and set MODEL to the model folder that it writes."
+        )
+    return checkpoint.vocabulary
 
 
 def choose_vocabulary(
@@ -179,7 +192,7 @@ def export(model: Wav2Vec2ForCTC, tokens: Vocabulary, normalises: bool, folder: 
 
 def _audio_settings(folder: Path) -> dict[str, Any]:
     if (path := folder / "preprocessor_config.json").is_file():
-        return hub.read_json(path)
+        return json_files.read_object(path)
     if (path := folder / "processor_config.json").is_file():
-        return hub.read_json(path).get("feature_extractor", {})
+        return json_files.read_object(path).get("feature_extractor", {})
     return {}

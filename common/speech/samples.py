@@ -1,4 +1,4 @@
-"""The synthetic Bengali clips that the speech notebooks use by default."""
+"""The synthetic clips that the speech notebooks use by default."""
 
 from pathlib import Path
 
@@ -7,6 +7,9 @@ from common.speech import corpus, transcripts, writer
 
 TRAIN_TABLE = paths.samples("speech", "train.tsv")
 VALID_TABLE = paths.samples("speech", "dev.tsv")
+# The default model of notebook 03 has not been fine-tuned, so it needs English.
+ENGLISH_TABLE = paths.samples("english", "test.csv")
+ENGLISH_TEXT = paths.samples("english", "sentences.txt")
 
 
 def write_records(folder: Path) -> Path:

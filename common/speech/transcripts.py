@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from common import parallel
+from common.speech.vocabulary import Vocabulary
 
 # Letters and digits of other scripts. The normaliser deletes them, but the audio says them.
 _FOREIGN = re.compile(r"((?:[^\W_\u0980-\u09ff][\u0300-\u036f]*)+)")
@@ -49,6 +50,16 @@ def normalise(sentences: Sequence[str], language: str, workers: int = 0) -> Norm
         [" ".join(filter(None, map(spellings.get, text.split()))) for text in sentences],
         table.sort_values("count", ascending=False, kind="stable", ignore_index=True),
     )
+
+
+def as_scored(sentences: Sequence[str], tokens: Vocabulary, language: str) -> list[str]:
+    """Return `sentences` as training sees them: normalised, in the vocabulary's own spelling."""
+    return [tokens.clean(sentence) for sentence in normalise(sentences, language).sentences]
+
+
+def language_of(tokens: Vocabulary) -> str:
+    """Return `bn` if a vocabulary can write Bengali, and otherwise `und`, for undetermined."""
+    return "bn" if "ক" in tokens.tokens else "und"
 
 
 def is_bengali(language: str) -> bool:

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from common import hub
+from common import json_files
 from common.errors import InputError
 
 _LOST = "\ufffd"  # Stands for a character that an older record stored as its unknown token.
@@ -51,7 +51,7 @@ class Vocabulary:
 
     def decode(self, label_ids: Iterable[int]) -> str:
         """Return the text of labels. Repeats stay: collapse a model's frames first."""
-        return self.clean("".join(self._texts[label] for label in label_ids))
+        return self.clean("".join(self.pieces[label] for label in label_ids))
 
     def outside(self, texts: Iterable[str]) -> Counter[str]:
         """Count the characters of `texts` that have no token, punctuation included."""
@@ -69,7 +69,8 @@ class Vocabulary:
         return 1 - lacking / max(letters, 1)
 
     @cached_property
-    def _texts(self) -> list[str]:
+    def pieces(self) -> list[str]:
+        """What each token writes: a space for the delimiter, and nothing for special ones."""
         texts = ["" if _SPECIAL.fullmatch(token) else token for token in self.tokens]
         texts[self.blank_id] = ""
         return [" " if text == self.delimiter else text for text in texts]
@@ -77,12 +78,12 @@ class Vocabulary:
     @cached_property
     def _ids(self) -> dict[str, int]:
         """Ids by canonical spelling, so that equivalent spellings find the same token."""
-        numbered = reversed(list(enumerate(self._texts)))
+        numbered = reversed(list(enumerate(self.pieces)))
         return {unicodedata.normalize("NFC", text): number for number, text in numbered if text}
 
     @cached_property
     def _spellings(self) -> dict[str, str]:
-        return {piece: self._texts[number] for piece, number in self._ids.items()}
+        return {piece: self.pieces[number] for piece, number in self._ids.items()}
 
     @cached_property
     def _pattern(self) -> re.Pattern[str]:
@@ -91,8 +92,8 @@ class Vocabulary:
 
     @cached_property
     def _case(self) -> str:
-        upper = sum(text.isupper() for text in self._texts)
-        lower = sum(text.islower() for text in self._texts)
+        upper = sum(text.isupper() for text in self.pieces)
+        lower = sum(text.islower() for text in self.pieces)
         # A stray letter of the other case does not make a vocabulary case-sensitive.
         return "upper" if upper > 4 * lower else "lower" if lower >= 4 * upper else "mixed"
 
@@ -183,7 +184,7 @@ def tokenizer(vocabulary: Vocabulary, folder: Path) -> Any:
 
 def read_tokens(path: Path, parameter: str) -> dict[int, str]:
     """Return the tokens of a `vocab.json`, by id."""
-    stored = hub.read_json(path, parameter)
+    stored = json_files.read_object(path, parameter)
     if not stored or not all(isinstance(number, int) for number in stored.values()):
         raise InputError(f"{path} does not map each token to one id. Check {parameter}.")
     return {number: token for token, number in stored.items()}

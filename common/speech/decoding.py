@@ -1,0 +1,198 @@
+"""Turn a clip's logits into text: greedily, or by beam search with a word n-gram model.
+
+Either way the result is a path, one token for each frame, from which both the text and
+the times of its words are read.
+"""
+
+import ctypes
+import functools
+import itertools
+import unicodedata
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import joblib
+import numpy as np
+
+from common.errors import InputError
+from common.speech import beam_search, ngrams
+from common.speech.vocabulary import Vocabulary
+
+SEGMENT_FRAMES = 3000  # A minute. Longer audio is searched in parts, cut between two words.
+_CALLBACK = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_int64, ctypes.c_int64)
+_NO_CALLBACK = _CALLBACK(lambda node, ends: 0.0)
+_LONGEST_WORD = 50
+
+
+class Word(NamedTuple):
+    """A word, with its first frame and the one after its last."""
+
+    text: str
+    start: int
+    stop: int
+
+
+def greedy(logits: np.ndarray) -> np.ndarray:
+    """Return the likeliest token of each frame."""
+    return np.asarray(logits.argmax(axis=-1))
+
+
+def words(path: np.ndarray, tokens: Vocabulary) -> list[Word]:
+    """Read a path: merge runs, drop blanks, and split at the delimiter."""
+    found, labels, start, stop = [], [], 0, 0
+    edges = np.flatnonzero(np.diff(path, prepend=-1, append=-1)).tolist()
+    for first, after in [*itertools.pairwise(edges), (len(path), 0)]:
+        piece = tokens.pieces[path[first]] if first < len(path) else " "
+        if piece == " ":
+            found += [Word(word, start, stop) for word in tokens.decode(labels).split()]
+            labels = []
+        elif piece:
+            start, stop = start if labels else first, after
+            labels.append(int(path[first]))
+    return found
+
+
+def text(path: np.ndarray, tokens: Vocabulary) -> str:
+    """Return what a path spells."""
+    return " ".join(word.text for word in words(path, tokens))
+
+
+class BeamSearch:
+    """Finds the text with the best sum of three scores.
+
+    They are the log-probability of all its alignments, `weight` times the language model's
+    log-probability, and `bonus` for each word.
+
+    Args:
+        path: An ARPA file, or with the kenlm package installed, one of KenLM's binaries.
+        floor: A frame's tokens below this log-probability are not tried.
+        gap: Prefixes this far behind the best are dropped, even if the beam has room.
+    """
+
+    def __init__(
+        self, path: Path, tokens: Vocabulary, width: int = 64, *, floor: float = -7, gap: float = 15
+    ) -> None:
+        if " " not in tokens.pieces:
+            raise InputError(
+                "This MODEL writes no spaces, so it has no words. Clear LM and LM_TEXT."
+            )
+        self._tokens, self._limits = tokens, (width, float(floor), float(gap))
+        spelled = _code_points(tokens.pieces)
+        self._alphabet = beam_search.Alphabet(*spelled, tokens.blank_id, tokens.pieces.index(" "))
+        self._silent = [
+            n for n, piece in enumerate(tokens.pieces) if not piece and n != tokens.blank_id
+        ]
+        self._kenlm: Any = _open_binary(path) if ngrams.is_binary(path) else None
+        if self._kenlm:
+            # With no list of words, a word is charged only once it is finished.
+            self._table = ngrams.Table(
+                np.zeros(1, np.uint64), np.zeros((1, 2), np.float32), np.uint64(1)
+            )
+            self._lexicon = beam_search.build_lexicon(
+                *_code_points([]), np.zeros(0, np.uint64), self._table
+            )
+            self.order, self.description = (
+                self._kenlm.order,
+                f"A {self._kenlm.order}-gram model in KenLM's format.",
+            )
+            return
+
+        model = ngrams.read(path)
+        self._table, self.order = model.table, model.order
+        special = (ngrams.START, ngrams.END, ngrams.UNKNOWN, ngrams.UNKNOWN.upper())
+        spellings = ["" if word in special else tokens.clean(word) for word in model.words]
+        usable = [
+            bool(word) and " " not in word and not tokens.outside([word]) for word in spellings
+        ]
+        if not any(usable):
+            raise InputError(
+                f"MODEL can write none of the words in {path}, such as {model.words[-1]!r}. Set LM "
+                "or LM_TEXT to one in the model's language."
+            )
+        spelled = _code_points(list(itertools.compress(spellings, usable)))
+        self._lexicon = beam_search.build_lexicon(*spelled, model.hashes[usable], self._table)
+        self.description = (
+            f"A {model.order}-gram model with {sum(model.counts):,} n-grams. The speech model can "
+            f"write {sum(usable):,} of its {sum(w not in special for w in model.words):,} words."
+        )
+
+    def __call__(self, logits: np.ndarray, weight: float, bonus: float) -> np.ndarray:
+        """Return the best text's likeliest path through `(frames, tokens)` logits."""
+        blank, delimiter = self._alphabet.blank, self._alphabet.delimiter
+        path, start = np.full(len(logits), delimiter, np.int32), 0
+        history = np.zeros(max(self.order - 1, 1), np.uint64)
+        history[0] = ngrams.word_hash(ngrams.START) if self.order > 1 else 0
+        before: list[str] = []
+        while start < len(logits):
+            logs = self._log_probabilities(logits[start : start + SEGMENT_FRAMES])
+            if not (is_last := start + SEGMENT_FRAMES >= len(logits)):
+                logs = logs[: len(logs) // 2 + logs[len(logs) // 2 :, delimiter].argmax()]
+            end = ngrams.word_hash(ngrams.END) if is_last else np.uint64(0)
+            settings = beam_search.Settings(
+                float(weight), float(bonus), *self._limits, end, bool(self._kenlm)
+            )
+            tree = np.empty((len(logs) * settings.width + 1, 2), np.int32)
+            callback = self._ask_kenlm(tree, before) if self._kenlm else _NO_CALLBACK
+            node, history = beam_search.search(
+                logs, self._alphabet, self._table, self._lexicon, settings, history, tree, callback
+            )
+            labels = beam_search.labels_of(tree, node, len(logs))
+            path[start : start + len(logs)] = beam_search.align(logs, labels, blank, delimiter)
+            if self._kenlm:
+                before = [*before, *self._tokens.decode(labels).split()][-self.order - 1 :]
+            start += len(logs) + 1  # The frame between two parts is a space.
+        return path
+
+    def paths(self, clips: Iterable[np.ndarray], weight: float, bonus: float) -> list[np.ndarray]:
+        """Search each clip's logits, on every core."""
+        with ThreadPoolExecutor(joblib.cpu_count()) as pool:
+            return list(pool.map(lambda logits: self(logits, weight, bonus), clips))
+
+    def _log_probabilities(self, logits: np.ndarray) -> np.ndarray:
+        shares = np.exp(logits - logits.max(axis=-1, keepdims=True), dtype=np.float64)
+        # Tokens that write nothing, such as <s>, act just as the blank does.
+        shares[:, self._alphabet.blank] += shares[:, self._silent].sum(axis=-1)
+        shares[:, self._silent] = 0
+        logs = np.log(np.maximum(shares / shares.sum(axis=-1, keepdims=True), 1e-300))
+        logs[:, self._silent] = -np.inf
+        return np.ascontiguousarray(logs)
+
+    def _ask_kenlm(self, tree: np.ndarray, before: Sequence[str]) -> Any:
+        def log10(node: int, ends: int) -> float:
+            labels = beam_search.labels_of(tree, node, _LONGEST_WORD * self.order).tolist()
+            is_open = bool(labels) and labels[-1] != self._alphabet.delimiter
+            said = [*before, *self._tokens.decode(labels).split()]
+            # A cut history is harmless: the model looks back no further than its order.
+            scored = list(
+                self._kenlm.full_scores(" ".join(said[-self.order - 1 :]), eos=bool(ends))
+            )
+            total = sum(each[0] for each in scored[len(scored) - is_open - ends :])
+            if is_open and scored[-1 - ends][2]:
+                characters = len(unicodedata.normalize("NFD", said[-1]))
+                total += beam_search.UNKNOWN_COST + beam_search.CHARACTER_COST * characters
+            return total
+
+        return _CALLBACK(functools.cache(log10))
+
+
+def _code_points(texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    """Return the texts end to end, decomposed so that equal spellings agree, and their starts."""
+    decomposed = [unicodedata.normalize("NFD", each) for each in texts]
+    joined = np.frombuffer("".join(decomposed).encode("utf-32-le"), np.uint32).copy()
+    return joined, np.cumsum([0, *map(len, decomposed)])
+
+
+def _open_binary(path: Path) -> Any:
+    try:
+        import kenlm
+    except ImportError:
+        raise InputError(
+            f"{path} is in KenLM's binary format, which needs the kenlm package. Install it, or "
+            "set LM to the ARPA file."
+        ) from None
+    try:
+        return kenlm.Model(str(path))
+    except OSError as error:
+        raise InputError(f"kenlm cannot read {path} ({str(error)[:200]}). Check LM.") from None

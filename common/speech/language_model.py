@@ -1,0 +1,101 @@
+"""Get a language model for notebook 03, from a file or from text, and tune its two weights."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from common import delimited, parameters, paths, tables
+from common.errors import InputError
+from common.speech import corpus, decoding, kneser_ney, metrics, ngrams, transcripts
+from common.speech.vocabulary import Vocabulary
+
+NAME = "lm.arpa"
+MAX_WORDS = 10_000_000  # The builder keeps its counts in memory: about 1 kB a word at order 5.
+MAX_TUNING_CLIPS, MIN_TUNING_CLIPS = 500, 4
+WEIGHTS, BONUSES = (0.1, 0.25, 0.5, 0.75, 1.0, 1.5, 2.0), (-2.0, 0.0, 1.5, 3.0, 5.0, 8.0)
+
+
+def check_choice(lm: str, lm_text: paths.Sources, order: int) -> None:
+    """Refuse two language models at once, or an order that cannot be read back."""
+    if lm and paths.as_list(lm_text):
+        raise InputError("LM and LM_TEXT each give a language model. Set only one of them.")
+    if not 1 <= order <= ngrams.MAX_ORDER:
+        raise InputError(f"LM_ORDER={order} must be from 1 to {ngrams.MAX_ORDER}.")
+
+
+def find(source: str) -> Path:
+    """Return the one model that `LM` names: a file, or a folder that holds it."""
+    suffixes = (".arpa", ".arpa.gz", ".bin", ".binary")
+    found = paths.find(source, suffixes, "LM")
+    found = [p for p in found if len(found) == 1 or "arpa" in p.name or ngrams.is_binary(p)]
+    if len(found) != 1:
+        raise InputError(f"LM={source!r} holds {len(found)} language models. Set it to one file.")
+    return found[0]
+
+
+def read_text(sources: paths.Sources, tokens: Vocabulary, language: str) -> list[str]:
+    """Return the sentences of text files or tables, normalised as the transcripts are."""
+    sentences, count = [], 0
+    for sentence in _lines(sources):
+        sentences.append(sentence)
+        if (count := count + len(sentence.split())) > MAX_WORDS:
+            raise InputError(
+                f"LM_TEXT has over {MAX_WORDS:,} words, too many to count in memory. Build the "
+                "model with KenLM's lmplz, and set LM to it."
+            )
+    cleaned = list(filter(None, transcripts.as_scored(sentences, tokens, language)))
+    if not cleaned:
+        raise InputError(f"LM_TEXT={paths.as_list(sources)} holds no words. Check LM_TEXT.")
+    return cleaned
+
+
+def build(sentences: Sequence[str], order: int, references: Sequence[str], folder: Path) -> Path:
+    """Write a model of `sentences`, and warn if they take in any of the `references`."""
+    known = set(sentences)
+    if seen := [sentence for sentence in references if sentence in known]:
+        print(
+            f"WARNING: {len(seen):,} of the {len(references):,} validation sentences are in "
+            f"LM_TEXT, such as {seen[0]!r}. The model has seen them, so beam search will look "
+            "better than it is. Take them out of LM_TEXT."
+        )
+    counts = kneser_ney.write(sentences, order, folder / NAME)
+    print(f"Built {NAME} from {len(sentences):,} sentences. Its n-grams by order: {counts}")
+    return folder / NAME
+
+
+def tuning_rows(references: pd.Series, fraction: float, seed: int) -> pd.Index:
+    """Choose the clips to tune on. A sentence that several clips say stays on one side."""
+    parameters.fraction(TUNE_FRACTION=fraction)
+    spoken = references[references != ""]
+    shuffled = np.random.default_rng(seed).permutation(np.array(sorted(set(spoken)), object))
+    sizes = spoken.value_counts()[shuffled].cumsum()
+    chosen = sizes.index[sizes <= min(fraction * len(spoken), MAX_TUNING_CLIPS)]
+    rows = spoken.index[spoken.isin(chosen)]
+    return rows if len(rows) >= MIN_TUNING_CLIPS else rows[:0]
+
+
+def tune(
+    search: decoding.BeamSearch,
+    logits: Sequence[np.ndarray],
+    references: Sequence[str],
+    tokens: Vocabulary,
+) -> pd.DataFrame:
+    """Return the `wer` and `cer` of each `weight` and `bonus` on a grid, best first."""
+    rows = []
+    for weight, bonus in itertools.product(WEIGHTS, BONUSES):
+        texts = [decoding.text(path, tokens) for path in search.paths(logits, weight, bonus)]
+        scores = metrics.score(references, texts)
+        rows.append({"weight": weight, "bonus": bonus, "wer": scores["wer"], "cer": scores["cer"]})
+    return pd.DataFrame(rows).sort_values(["wer", "cer"], kind="stable", ignore_index=True)
+
+
+def _lines(sources: paths.Sources) -> Iterator[str]:
+    for path in paths.find(sources, (".txt", *tables.SUFFIXES), "LM_TEXT"):
+        if path.suffix.lower() in tables.SUFFIXES:
+            rows = tables.rows(path, {"text": corpus.SENTENCE_COLUMNS}, parameter="LM_TEXT")
+            yield from (row.cells["text"] for row in rows)
+        else:
+            yield from delimited.lines(path, "LM_TEXT")
