@@ -41,5 +41,5 @@ benchmarks: .venv/.installed  ## Measure the text pipeline's memory and the rast
 # see one; on macOS and Windows the plain build is the CPU build.
 .venv/.test-tools: .venv/.installed
 	$(BIN)/pip install --quiet "$(TORCH)+cpu" 2>/dev/null || $(BIN)/pip install --quiet "$(TORCH)"
-	$(BIN)/pip install --quiet -e ".[cpu,datasets,test]"
+	$(BIN)/pip install --quiet -e ".[cpu,datasets,preflight,test]"
 	touch $@
