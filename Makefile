@@ -5,7 +5,7 @@ PAPERMILL := $(BIN)/papermill --log-output --no-progress-bar
 # Most of the time goes into compiling, which uses one core. Each process needs up to 8 GB.
 PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist worksteal
 
-.PHONY: demo test lint notebooks quality benchmarks
+.PHONY: demo test lint test-hosted test-kills tpu-report notebooks quality bench benchmarks
 
 demo: .venv/.installed  ## Make speech records from the samples, and fine-tune on them.
 	mkdir -p outputs
@@ -25,12 +25,26 @@ lint: .venv/.test-tools
 notebooks: .venv/.installed  ## Refresh the committed outputs from the default runs.
 	$(BIN)/python scripts/refresh_notebooks.py $(ONLY)
 
-quality: .venv/.installed  ## Train on real data, and compare the scores with the targets.
-	$(BIN)/python benchmarks/quality.py $(ONLY)
+test-hosted: .venv/.installed  ## Run every notebook with Kaggle's and Colab's package versions.
+	$(BIN)/python -m benchmarks.hosted $(ONLY)
 
-benchmarks: .venv/.installed  ## Measure the text pipeline's memory and the rasteriser's speed.
-	$(BIN)/python benchmarks/text_memory.py
-	$(BIN)/python benchmarks/raster_speed.py
+test-kills: .venv/.installed  ## Kill the four training notebooks 52 times, and lose nothing.
+	$(BIN)/python -m benchmarks.kills $(ONLY)
+
+tpu-report: .venv/.test-tools  ## Compile the full runs for a v5e-8, and check that they fit.
+	$(BIN)/python -m benchmarks.tpu_report $(ONLY)
+
+quality: .venv/.installed  ## Train on real data, and compare the scores with the targets.
+	$(BIN)/python -m benchmarks.quality $(ONLY)
+
+bench: .venv/.test-tools  ## Measure us beside the peers, into outputs/bench.json.
+	$(BIN)/python -m benchmarks.bench $(ONLY)
+
+benchmarks: .venv/.installed  ## Measure our own pipelines' speed and memory. Needs tpu-report.
+	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.input_speed
+	$(BIN)/python -m benchmarks.text_memory
+	$(BIN)/python -m benchmarks.raster_speed
 
 .venv/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

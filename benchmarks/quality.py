@@ -11,9 +11,8 @@ import shutil
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks import support
 from benchmarks.support import DATA
@@ -21,8 +20,7 @@ from benchmarks.support import DATA
 RESULTS = support.OUTPUTS / "quality"
 
 
-@dataclass(frozen=True)
-class Run:
+class Run(NamedTuple):
     """A notebook, its parameters, and the range that each metric must fall in."""
 
     notebook: str
@@ -105,24 +103,18 @@ RUNS = {
 }
 
 
-def main() -> int:
-    """Return 1 if any run misses a target."""
-    missed = False
-    for name in support.chosen(__doc__, list(RUNS)):
-        run = RUNS[name]
-        parameters = run.parameters()
-        started = time.monotonic()
-        scores = json.loads(
-            (execute(run.notebook, name, **parameters) / "metrics.json").read_text()
-        )
-        if "beam_wer" in scores:
-            scores["wer_gain"] = scores["greedy_wer"] - scores["beam_wer"]
-        met = all(low <= scores[metric] <= high for metric, (low, high) in run.targets.items())
-        missed |= not met
-        verdict = "met" if met else "MISSED"
-        print(f"== {name}: {verdict} {run.targets} in {time.monotonic() - started:.0f} s: {scores}")
-    return int(missed)
+def run(name: str) -> bool:
+    """Print the scores of one run, and return whether they meet its targets."""
+    notebook, make_parameters, targets = RUNS[name]
+    parameters, started = make_parameters(), time.monotonic()
+    scores = json.loads((execute(notebook, name, **parameters) / "metrics.json").read_text())
+    if "beam_wer" in scores:
+        scores["wer_gain"] = scores["greedy_wer"] - scores["beam_wer"]
+    met = all(low <= scores[metric] <= high for metric, (low, high) in targets.items())
+    verdict = "met" if met else "MISSED"
+    print(f"== {name}: {verdict} {targets} in {time.monotonic() - started:.0f} s: {scores}")
+    return met
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(int(sum(not run(name) for name in support.chosen(__doc__, list(RUNS))) > 0))

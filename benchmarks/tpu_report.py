@@ -24,7 +24,7 @@ from common.speech import audio, corpus, writer
 
 ROWS = 128
 # The sizes of facebook/wav2vec2-xls-r-300m, which its Bengali fine-tunes share.
-XLS_R = {
+XLS_R: dict[str, Any] = {
     "hidden_size": 1024,
     "num_hidden_layers": 24,
     "num_attention_heads": 16,
@@ -39,9 +39,7 @@ XLS_R = {
 def speech(folder: Path) -> dict[str, Any]:
     """Write clips of 15.4 s with 200 letters each, and XLS-R's config."""
     chance = np.random.default_rng(0)
-    letters = [chr(code) for code in range(0x0995, 0x09A9)] + [
-        chr(c) for c in range(0x0410, 0x0430)
-    ]
+    letters = list(map(chr, [*range(0x0995, 0x09A9), *range(0x0410, 0x0430)]))
     for number in range(ROWS):
         noise = chance.uniform(0.1, 0.5, round(15.4 * audio.SAMPLE_RATE))
         soundfile.write(folder / f"{number}.wav", noise, audio.SAMPLE_RATE)

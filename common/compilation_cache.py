@@ -44,3 +44,5 @@ def _use(folder: Path) -> None:
         compilation_cache.reset_cache()
         compilation_cache.set_cache_dir(str(folder.absolute()))
         jax.config.update("jax_compilation_cache_max_size", _MAX_BYTES)
+        # Otherwise the folder's own path is part of every key, and a moved entry never matches.
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")

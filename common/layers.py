@@ -99,7 +99,11 @@ def join_heads(hidden: Tensor) -> Tensor:
 
 
 class EncoderBlock(steps.Block):
-    """Self-attention and a feed-forward network, with norms before or after each."""
+    """Self-attention and a feed-forward network, with norms before or after each.
+
+    Args:
+        first_only: Work out the first position alone, for a head that reads no other.
+    """
 
     def __init__(
         self,
@@ -114,10 +118,12 @@ class EncoderBlock(steps.Block):
         attention_dropout: float,
         activation_dropout: float,
         name: str,
+        first_only: bool = False,
     ) -> None:
         # Without autocast, the attention bias stays in float32.
         super().__init__(name=name, autocast=False)
         self.heads, self.scale, self.pre_norm = heads, (width // heads) ** -0.5, pre_norm
+        self.positions = slice(1 if first_only else None)
         self.hidden_dropout = hidden_dropout
         self.attention_dropout = attention_dropout
         self.activation_dropout = activation_dropout
@@ -134,11 +140,12 @@ class EncoderBlock(steps.Block):
         self.built = True
 
     def call(self, hidden: Tensor, bias: Tensor, key: Tensor | None = None) -> Tensor:
-        """Map `(batch, positions, width)` to the same shape."""
+        """Map `(batch, positions, width)` to the same shape, or to its first position."""
+        wanted = hidden[:, self.positions]
         if self.pre_norm:
-            hidden = hidden + self._attend(self.attention_norm(hidden), bias, key)
+            hidden = wanted + self._attend(self.attention_norm(hidden), bias, key)
             return hidden + self._feed_forward(self.feed_forward_norm(hidden), key)
-        hidden = self.attention_norm(hidden + self._attend(hidden, bias, key))
+        hidden = self.attention_norm(wanted + self._attend(hidden, bias, key))
         return self.feed_forward_norm(hidden + self._feed_forward(hidden, key))
 
     def _attend(self, hidden: Tensor, bias: Tensor, key: Tensor | None) -> Tensor:
@@ -147,7 +154,7 @@ class EncoderBlock(steps.Block):
         # block such large scores that rounding them makes its logits ten times less exact.
         keys = keys - keys[:, :1]
         mixed = attend(
-            split_heads(self.to_query(hidden) * self.scale, self.heads),
+            split_heads(self.to_query(hidden[:, self.positions]) * self.scale, self.heads),
             split_heads(keys, self.heads),
             split_heads(self.to_values(hidden), self.heads),
             bias,

@@ -19,3 +19,12 @@ def real_data():
 @pytest.fixture(scope="session")
 def speech_records(tmp_path_factory):
     return samples.write_records(tmp_path_factory.mktemp("speech") / "records")
+
+
+@pytest.fixture(scope="session")
+def motion_records(tmp_path_factory):
+    from tests.motion import helpers  # Loads Keras, which must wait for the runtime.
+
+    folder = tmp_path_factory.mktemp("motion")
+    helpers.write_records(folder)
+    return folder

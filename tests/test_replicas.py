@@ -22,7 +22,8 @@ assert machine.num_devices == compiled.replicas() == {devices}
 compiled.on_cpu = lambda: {on_cpu}
 found = [test_replicas.outcome(name, **options) for name, options in {cases}]
 refusals = []
-for options in ({{"rematerialise": True}}, {{"optimizer": keras.optimizers.SGD(global_clipnorm=1)}}):
+clipping = keras.optimizers.SGD(global_clipnorm=1)
+for options in ({{"rematerialise": True}}, {{"optimizer": clipping}}):
     try:
         test_replicas.models.motion()[0].compile(**options)
     except InputError as error:
@@ -62,7 +63,7 @@ def test_replicas_equal_one_device(tmp_path, devices, on_cpu, cases):
 
 
 def test_a_tpu_needs_tensorflows_own_runtime(monkeypatch):
-    with pytest.raises(InputError, match="tensorflow-tpu.*BACKEND='jax'"):
+    with pytest.raises(InputError, match=r"tensorflow-tpu.*BACKEND='jax'"):
         tensorflow_devices.start("tpu", 1)
 
     import tensorflow as tf
@@ -79,7 +80,7 @@ def test_a_tpu_needs_tensorflows_own_runtime(monkeypatch):
 
 def test_several_hosts_need_jax(monkeypatch):
     monkeypatch.setenv("JAX_COORDINATOR_ADDRESS", "127.0.0.1:1")
-    with pytest.raises(InputError, match="one host.*BACKEND='jax'"):
+    with pytest.raises(InputError, match=r"one host.*BACKEND='jax'"):
         tensorflow_devices.start("cpu", 1)
     with pytest.raises(InputError, match="set JAX_NUM_PROCESSES and JAX_PROCESS_ID too"):
         runtime.setup(cpu_devices=8)

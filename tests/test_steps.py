@@ -34,5 +34,5 @@ def test_saving_memory_changes_no_result(name, monkeypatch):
 
 
 def test_batch_norm_refuses_accumulation():
-    with pytest.raises(InputError, match="Batch norm would see only a part.*REMATERIALISE"):
+    with pytest.raises(InputError, match=r"Batch norm would see only a part.*REMATERIALISE"):
         models.compiled_model("motion", accumulation_steps=2)

@@ -41,6 +41,7 @@ class RobertaClassifier(steps.Model):
                 attention_dropout=config.attention_probs_dropout_prob,
                 activation_dropout=0.0,
                 name=f"block_{index}",
+                first_only=index == config.num_hidden_layers - 1,
             )
             for index in range(config.num_hidden_layers)
         ]

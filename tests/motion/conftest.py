@@ -14,12 +14,3 @@ def lyft(real_data):
 def copy(tmp_path):
     """The synthetic dataset, to damage."""
     return shutil.copytree(paths.samples("motion"), tmp_path / "lyft")
-
-
-@pytest.fixture(scope="session")
-def motion_records(tmp_path_factory):
-    from tests.motion import helpers  # Loads Keras, which must wait for the runtime.
-
-    folder = tmp_path_factory.mktemp("motion")
-    helpers.write_records(folder)
-    return folder

@@ -1,12 +1,14 @@
-"""Notebooks 00 to 02, executed by papermill."""
+"""Notebooks 00 to 03, executed by papermill."""
 
 import jiwer
 import numpy as np
+import pandas as pd
 import papermill
 import pytest
+import soundfile
 import transformers
 
-from common.speech import reader
+from common.speech import corpus, reader, recordings, samples
 from tests import support
 from tests.speech import helpers
 from tests.support import NotebookRun
@@ -96,14 +98,49 @@ def test_a_random_model_learns_in_bfloat16_on_the_plateau_schedule(tmp_path, spe
     assert "empty_share 1.0000" in run.printed
 
 
-def test_librispeech_wer_in_padded_batches_on_8_devices(tmp_path, real_data):
-    table = real_data / "en_librispeech/validation.csv"
-    helpers.write_records(tmp_path / "records", (), table)
-    run = NotebookRun("02", tmp_path, VALID_DATA="records/valid", STEPS=0, CPU_DEVICES=8)
-    assert run.json("metrics.json")["wer"] == pytest.approx(0.0678, abs=0.003)
-    assert run.json("metrics.json")["examples"] == 20
+def test_librispeech_scores_alike_one_by_one_and_joined(tmp_path, real_data):
+    clips = recordings.read([], real_data / "en_librispeech/validation.csv")
+    joined = np.concatenate([soundfile.read(file)[0] for file in clips["file"]])
+    assert len(joined) > 150 * 16_000
+    soundfile.write(tmp_path / "joined.flac", joined, 16_000)
+    rows = [
+        *zip(clips["file"], clips["sentence"], strict=True),
+        ("joined", " ".join(clips["sentence"])),
+    ]
+    pd.DataFrame(rows, columns=["path", "sentence"]).to_csv(tmp_path / "t.csv", index=False)
+    small = {"BATCH_SIZE": 2, "NUM_BUCKETS": 3, "WORKERS": 1}
+    run = NotebookRun("03", tmp_path, TABLE="t.csv", WORD_TIMESTAMPS=True, **small)
 
-    transcribe = transformers.pipeline("automatic-speech-recognition", str(run.output / "model"))
-    first = reader.index(tmp_path / "records", "valid").iloc[0]
-    expected = run.csv("predictions.csv").set_index("id")["prediction"][first["id"]]
-    assert transcribe(reader.waveform(first))["text"] == expected
+    *alone, together = run.csv("submission.csv")["sentence"]
+    wer = jiwer.wer(clips["sentence"].tolist(), alone)
+    print(f"WER {wer} one by one, and {jiwer.wer(rows[-1][1], together)} joined")
+    assert wer == pytest.approx(0.0678, abs=0.003)
+    assert jiwer.wer(rows[-1][1], together) == pytest.approx(wer, abs=0.03)
+    words = run.csv("words.csv", na_filter=False).query("id == 'joined'")
+    assert " ".join(words["word"]) == together and words["start"].is_monotonic_increasing
+    assert words["end"].max() == pytest.approx(len(joined) / 16_000, abs=1)
+
+
+def test_a_submission_with_a_language_model_and_its_errors_for_cleaning(tmp_path):
+    text = str(samples.ENGLISH_TEXT)
+    shape = {"ID_COLUMN": "clip", "SENTENCE_COLUMN": "text", "FALLBACK_TEXT": "?", "NUM_BUCKETS": 1}
+    run = NotebookRun("03", tmp_path, MODEL="tiny", LM_TEXT=text, BEAM_WIDTH=4, WORKERS=1, **shape)
+    table, scores = pd.read_csv(samples.ENGLISH_TABLE), run.json("metrics.json")
+    said = run.csv("submission.csv", na_filter=False)
+    assert list(said) == ["clip", "text"] and said["clip"].tolist() == table["id"].tolist()
+    assert said["text"].iloc[-1] == "?"
+    assert run.csv("rejected.csv").to_numpy().tolist() == [
+        ["synthetic_en_broken", "undecodable audio"]
+    ]
+    assert (scores["examples"], scores["tuning_examples"]) == (12, 11)
+    assert scores["wer"] == scores["beam_wer"] and scores["greedy_levenshtein"] > 0
+    assert run.pictures == 2
+
+    errors = run.csv("clip_errors.csv")
+    limit, exclude = errors["cer"].median(), [str(run.output / "clip_errors.csv")]
+    cleaned = corpus.read(samples.ENGLISH_TABLE, exclude=exclude, max_cer=limit)
+    assert (
+        set(cleaned["id"][cleaned["reason"] == "excluded"])
+        == set(errors["id"][errors["cer"] > limit])
+        != set()
+    )

@@ -29,7 +29,7 @@ def test_t5_trains_the_same_on_both_backends_and_logs_it(tmp_path, monkeypatch):
     assert history["learning_rate"][[1, 3, 12]].tolist() == pytest.approx([1e-2 / 3, 1e-2, 5e-3])
     assert {"examples", "exact_match", "bleu"} <= jax.json("metrics.json").keys()
     assert "date: 1 May 2001\n\nAnswer: " in jax.printed
-    assert jax.pictures == 3
+    assert jax.pictures == 4
 
     for run in (jax, tensorflow):
         assert list(run.output.glob("tensorboard/plugins/profile/*/*.xplane.pb"))
@@ -99,3 +99,10 @@ def test_a_missing_column_stops_the_classifier_before_any_model_is_opened(tmp_pa
     with pytest.raises(papermill.PapermillExecutionError, match=r"no column 'text'.*TEXT_COLUMN"):
         NotebookRun("05", tmp_path, TRAIN_DATA=data, MODEL="./absent")
     assert not list(tmp_path.iterdir())
+
+
+def test_preflight_ends_the_notebook_well_and_trains_nothing(tmp_path):
+    saving = {"ACCUMULATION_STEPS": 2, "REMATERIALISE": True}
+    run = NotebookRun("05", tmp_path, PREFLIGHT="v5e-1", ACCELERATOR="tpu", **SMALL | saving)
+    assert [path.name for path in run.output.glob("[!.]*")] == ["preflight.json"]
+    assert run.json("preflight.json")["fits"] and "It fits" in run.printed

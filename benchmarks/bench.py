@@ -1,0 +1,175 @@
+"""Measure us beside each peer, and write `outputs/bench.json`. A ratio above 1 puts us ahead.
+
+    python -m benchmarks.bench [COMPARISON ...]
+
+Each side has a process of its own, and they take turns at the same round of work. The first
+round, which compiles, is reported apart. A comparison that is not named keeps its old figures.
+"""
+
+import contextlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks import environments, rounds, support, tpu_flops
+from common import outputs
+
+REPORT, ROUNDS = support.OUTPUTS / "bench.json", int(os.environ.get("ROUNDS", 3))
+PEERS = {
+    "l5kit": (
+        "3.8",
+        [  # Without its dependencies, which take in a PyTorch that drawing does not need.
+            *("--no-deps", "l5kit==1.1.0", "numpy==1.19.5", "zarr==2.5.0", "numcodecs==0.7.3"),
+            *("opencv-python-headless==4.4.0.46", "protobuf==3.14.0", "pymap3d==2.4.3"),
+            *("transforms3d==0.3.1", "prettytable==0.7.2", "asciitree", "fasteners", "six", "tqdm"),
+            "pyyaml",
+        ],
+    ),
+    "pyctcdecode": ("3.11", ["pyctcdecode==0.5.0", "kenlm", "jiwer"]),
+}
+
+
+class Comparison(NamedTuple):
+    """The functions in `contenders` that prepare it and that take part, and the least ratios."""
+
+    prepare: str
+    sides: dict[str, str]
+    targets: dict[str, tuple[str, float]]
+    clock: str = "seconds"
+
+
+def _against_transformers(key: str, prepare: str, least: float) -> Comparison:
+    sides = {
+        "ours": f"text.{key}",
+        "tensorflow": f"text.{key}",
+        "transformers": f"text.{key}_transformers",
+    }
+    return Comparison(prepare, sides, {f"{key}_vs_transformers": ("transformers", least)})
+
+
+COMPARISONS = {
+    "speech_train": Comparison(
+        "speech.prepare",
+        {
+            **{"ours": "speech.ours", "tensorflow": "speech.ours"},
+            **{"transformers": "speech.transformers_", "fixed_padding": "speech.fixed_padding"},
+        },
+        {
+            "speech_train_vs_fixed_padding": ("fixed_padding", 3),
+            "speech_train_vs_transformers": ("transformers", 1),
+        },
+    ),
+    "t5_train": _against_transformers("t5_train", "text.prepare_t5_train", 1),
+    "t5_generate": _against_transformers("t5_generate", "text.prepare_t5_generate", 1.5),
+    "roberta_train": _against_transformers("roberta_train", "text.prepare_roberta", 1),
+    "bengali_normalise": Comparison(
+        "",
+        {"ours": "speech.normalise", "plain": "speech.normalise_each_word"},
+        {"bengali_normalise_vs_plain": ("plain", 2.5)},
+    ),
+    "lyft_raster": Comparison(
+        "motion.prepare",
+        {"ours": "motion.ours", "l5kit": "motion.l5kit_"},
+        {"lyft_raster_vs_l5kit": ("l5kit", 10)},
+        "cpu_seconds",
+    ),
+    "beam_search": Comparison(
+        "decoding.prepare",
+        {"ours": "decoding.ours", "pyctcdecode": "decoding.pyctcdecode_"},
+        {"beam_search_vs_pyctcdecode": ("pyctcdecode", 3)},
+    ),
+}
+FLOPS, FLOPS_RATIO = "speech_tpu_flops", "speech_tpu_flops_vs_fixed_padding"
+TARGETS = {key: least for c in COMPARISONS.values() for key, (_, least) in c.targets.items()}
+TARGETS[FLOPS_RATIO] = 3
+
+
+def compare(comparison: Comparison, scratch: Path) -> dict[str, Any]:
+    """Return every round of every side."""
+    folders = [str(support.DATA), str(scratch)]
+    # With no stored programs, the first round shows what compiling costs.
+    variables = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
+    if comparison.prepare:
+        code = f"from benchmarks.contenders import {comparison.prepare.partition('.')[0]}\n"
+        code += f"import pathlib, sys; {comparison.prepare}(*map(pathlib.Path, sys.argv[1:]))"
+        subprocess.run(
+            [sys.executable, "-c", code, *folders], check=True, stdout=subprocess.DEVNULL
+        )
+    found: dict[str, Any] = {side: [] for side in comparison.sides}
+    # TensorFlow goes last and alone, because all of them at once would not fit in memory.
+    for group in ([side for side in found if side != "tensorflow"], found.keys() & {"tensorflow"}):
+        with contextlib.ExitStack() as stack:
+            workers = {}
+            for side in group:
+                python = environments.build(side, *PEERS[side]) if side in PEERS else sys.executable
+                command = [str(python), "-m", rounds.__name__, comparison.sides[side], *folders]
+                backend = {"KERAS_BACKEND": side if side == "tensorflow" else "jax"}
+                pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+                worker = subprocess.Popen(command, env=variables | backend, text=True, **pipes)
+                workers[side] = stack.enter_context(worker)
+            for _ in range(2 if "tensorflow" in group else 1 + ROUNDS):
+                for side, worker in workers.items():
+                    found[side].append(_ask(worker))
+    return {side: _summary(own, comparison.clock) for side, own in found.items()}
+
+
+def _ask(worker: Any) -> dict[str, Any]:
+    print(file=worker.stdin, flush=True)
+    for line in worker.stdout:
+        if line.startswith(rounds.MARK):
+            return json.loads(line.removeprefix(rounds.MARK))
+    raise SystemExit(f"{worker.args} failed.")
+
+
+def _summary(own: list[dict[str, Any]], clock: str) -> dict[str, Any]:
+    first, *times = (each[clock] for each in own)
+    return {
+        "rate": own[0]["amount"] / statistics.median(times),
+        "amount": own[0]["amount"],
+        clock: times,
+        "compile_seconds": max(first - statistics.median(times), 0),
+        "result": own[-1]["result"],
+    }
+
+
+def main() -> int:
+    """Return 1 if a ratio misses its target."""
+    report = json.loads(REPORT.read_text()) if REPORT.is_file() else {"ratios": {}, "raw": {}}
+    for name in support.chosen(__doc__, [*COMPARISONS, FLOPS]):
+        with tempfile.TemporaryDirectory() as scratch:
+            if name == FLOPS:
+                found = tpu_flops.measure(Path(scratch))
+                report["ratios"][FLOPS_RATIO] = found["fixed_padding"] / found["ours"]
+            else:
+                found = compare(COMPARISONS[name], Path(scratch))
+                for key, (peer, _) in COMPARISONS[name].targets.items():
+                    report["ratios"][key] = found["ours"]["rate"] / found[peer]["rate"]
+        if name == "t5_generate":
+            answers = [side.pop("result") for side in found.values()]
+            if any(own != answers[0] for own in answers):
+                raise SystemExit(
+                    "The generated answers differ, so their speeds cannot be compared."
+                )
+        if (
+            name == "beam_search"
+            and found["ours"]["result"]["wer"] > found["pyctcdecode"]["result"]["wer"]
+        ):
+            report["ratios"]["beam_search_vs_pyctcdecode"] = 0  # Faster and worse is not ahead.
+        print(name, json.dumps(found), flush=True)
+        report["raw"][name] = found
+        REPORT.parent.mkdir(exist_ok=True)
+        outputs.write_json(REPORT, report)
+    for key, ratio in report["ratios"].items():
+        print(
+            f"{key:<36}{ratio:>7.2f}  {'met' if ratio >= TARGETS[key] else 'MISSED'} {TARGETS[key]}"
+        )
+    return int(any(ratio < TARGETS[key] for key, ratio in report["ratios"].items()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

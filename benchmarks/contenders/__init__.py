@@ -1,0 +1,1 @@
+"""Our side and the peer's of each comparison in `benchmarks.bench`."""

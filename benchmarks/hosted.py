@@ -1,0 +1,143 @@
+"""Run every notebook with the package versions of Kaggle's and Colab's TPU images.
+
+    python -m benchmarks.hosted [kaggle] [colab]
+
+Each environment starts without this package, which the notebooks' own set-up cell installs.
+Kaggle's gets only what `tpu-notebooks kaggle` wrote, in a namespace with read-only input and
+no network: that needs Linux's `unshare`. Colab's starts without TensorFlow, and may use pip.
+"""
+
+import json
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from benchmarks import environments, support
+from common import catalogue, kaggle_bundle, paths, wheels
+
+_BOTH = ["jax==0.7.2", "jaxlib==0.7.2", "papermill", "ipykernel", "matplotlib", "scikit-learn"]
+_BOTH += ["pyarrow", "opencv-python-headless"]
+IMAGES = {
+    "kaggle": (
+        "3.12",
+        [*_BOTH, "libtpu==0.0.17", "tensorflow-cpu==2.20.*", "keras", "transformers", "pandas"],
+    ),
+    "colab": (
+        "3.13",
+        [
+            *(*_BOTH, "libtpu==0.0.21.1", "keras==3.13.2", "transformers==5.15.*"),
+            *("numpy==2.1.3", "pandas==2.2.3", "librosa==0.11.*"),
+        ],
+    ),
+}
+_KEPT = {"jax", "jaxlib", "libtpu", "numpy", "tensorflow_cpu", "keras", "transformers", "pandas"}
+_SMALL = {"MODEL": "tiny", "STEPS": 2, "CPU_DEVICES": 8, "EVALUATE_EVERY": 2}
+_RASTERS = {"RASTER_SIZE": 32, "PIXEL_SIZE": 2, "STRIDE": 40}
+# Makes the folder in $0 read-only, and leaves no network but the loopback that a kernel needs.
+_SANDBOX = (
+    'mount --bind "$0" "$0" && mount -o remount,bind,ro "$0" && ip link set lo up && exec "$@"'
+)
+
+
+def runs(samples: str) -> list[tuple[str, dict[str, Any], str]]:
+    """Return each notebook, its parameters, and a file that it must write."""
+    return [
+        ("00", {}, "runtime.json"),
+        ("01", {"TRAIN_TABLE": f"{samples}/speech/train.tsv"}, "manifest.json"),
+        ("02", _SMALL | {"NUM_BUCKETS": 1, "AUGMENT_SPEED": 0.1}, "metrics.json"),
+        ("03", {"MODEL": "tiny", "NUM_BUCKETS": 1, "BEAM_WIDTH": 4}, "submission.csv"),
+        ("04", _SMALL | {"NUM_BUCKETS": 1, "TASK": "pairs"}, "metrics.json"),
+        (
+            "05",
+            _SMALL | {"NUM_BUCKETS": 1, "MODEL": "distilbert/distilroberta-base", "CPU_DEVICES": 1},
+            "metrics.json",
+        ),
+        ("06", _RASTERS | {"SCENES": f"{samples}/motion/scenes/validate.zarr"}, "manifest.json"),
+        ("07", _SMALL | _RASTERS, "submission.csv"),
+    ]
+
+
+class Image:
+    """A fresh environment like a host's, with its input and working folders."""
+
+    def __init__(self, host: str) -> None:
+        self.host, self.root = host, support.OUTPUTS / "hosted" / host
+        self.python = environments.build(host, *IMAGES[host], reuse=False)
+        shutil.rmtree(self.root, ignore_errors=True)
+        self.inputs, self.working = self.root / "input", self.root / "working"
+        self.working.mkdir(parents=True)
+        shutil.copytree(paths.samples(), self.inputs / "samples")
+
+    def versions(self) -> set[str]:
+        """Return the packages that must be left as they are."""
+        found = self.python.parent.parent.glob("lib/*/site-packages/*.dist-info")
+        return {path.stem for path in found if path.stem.partition("-")[0] in _KEPT}
+
+    def execute(self, name: str, values: dict[str, Any]) -> subprocess.CompletedProcess[str]:
+        """Run a notebook as that host's user would."""
+        notebook, variables = catalogue.Notebook(name), environments.isolated()
+        variables["PATH"] = f"{self.python.parent}:{variables['PATH']}"
+        variables["XDG_CACHE_HOME"] = str(self.root / "cache")
+        command: list[Any] = [self.python, "-m", "papermill", "--no-progress-bar", "--log-output"]
+        if self.host == "kaggle":
+            variables |= {"KAGGLE_KERNEL_RUN_TYPE": "Batch"}
+            variables |= {"KAGGLE_CACHE_MOUNT_FOLDER": str(self.inputs)}
+            command = ["unshare", "-rmn", "sh", "-c", _SANDBOX, self.inputs, *command]
+            command += [self._push(notebook, values)]
+        else:
+            variables["COLAB_RELEASE_TAG"] = "test"
+            values = {**values, "INSTALL_FROM": str(wheels.write_own(self.root))}
+            command += [notebook.path, "-y", json.dumps(values)]
+        options: dict[str, Any] = {"cwd": self.working, "env": variables, "text": True}
+        return subprocess.run([*command, notebook.path.name], capture_output=True, **options)
+
+    def _push(self, notebook: catalogue.Notebook, values: dict[str, Any]) -> Path:
+        """Write a bundle, mount its datasets as Kaggle would, and return its notebook."""
+        shutil.rmtree(bundle := self.root / "bundle", ignore_errors=True)
+        sources = {"dataset": ["someone/samples"]}
+        kaggle_bundle.write(
+            notebook,
+            notebook.checked(values),
+            bundle,
+            user="someone",
+            sources=sources,
+            accelerator="cpu",
+        )
+        for metadata in sorted(bundle.glob("*/dataset-metadata.json")):
+            mount = self.inputs / "datasets" / json.loads(metadata.read_text())["id"]
+            shutil.rmtree(mount, ignore_errors=True)
+            shutil.move(metadata.parent, mount)
+        return bundle / "kernel" / notebook.path.name
+
+
+def check(host: str) -> bool:
+    """Print a line for each run, and return whether all of them worked."""
+    image, verdicts = Image(host), []
+    before = image.versions()
+
+    def report(what: str, is_good: bool, detail: str) -> None:
+        print(f"== {host} {what}: {'ok' if is_good else f'FAILED {detail[-2500:]}'}", flush=True)
+        verdicts.append(is_good)
+
+    for name, values, product in runs(
+        "samples" if host == "kaggle" else str(image.inputs / "samples")
+    ):
+        started, result = time.monotonic(), image.execute(name, values)
+        is_good = not result.returncode and any(image.working.glob(f"outputs/{name}_*/{product}"))
+        report(f"{name} in {time.monotonic() - started:.0f} s", is_good, result.stderr)
+
+    # An image's libtpu may not be able to compile without chips. That must end in advice.
+    result = image.execute("05", {"MODEL": "tiny", "NUM_BUCKETS": 1, "PREFLIGHT": "v5e-1"})
+    compiled, advised = "It fits" in result.stderr, "TPU_LIBRARY_PATH" in result.stderr
+    report(
+        f"preflight ({'compiled' if compiled else 'advised'})", compiled or advised, result.stderr
+    )
+    report(f"kept {', '.join(sorted(before))}", before <= image.versions(), str(image.versions()))
+    return all(verdicts)
+
+
+if __name__ == "__main__":
+    sys.exit(int(sum(not check(host) for host in support.chosen(__doc__, list(IMAGES))) > 0))
