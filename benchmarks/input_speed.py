@@ -31,9 +31,8 @@ def report(label: str, run: str, units_a_row: float, unit: str, work: Callable[[
     wanted = BUSY_FLOPS / (shapes[0]["flops"] / ROWS_A_CHIP) * units_a_row
     started = time.process_time()
     rate = work() / (time.process_time() - started)
-    print(
-        f"== {label}: {rate:,.0f} {unit} a CPU-second; {run} takes {wanted:,.0f} a second, so {math.ceil(wanted / rate)} cores"
-    )
+    need = f"{run} takes {wanted:,.0f} a second, so {math.ceil(wanted / rate)} cores"
+    print(f"== {label}: {rate:,.0f} {unit} a CPU-second; {need}", flush=True)
 
 
 def text(data: Any, encode: Any) -> Callable[[], float]:

@@ -120,7 +120,7 @@ def _timed(make: Callable[[], Callable[[], int]], with_frameworks: bool) -> str:
     count = work()
     wall, processor = time.perf_counter() - wall, time.process_time() - processor
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024  # Linux counts in KiB.
-    return f"{count:>10,} in {wall:5.1f} s, {processor:5.1f} CPU-s in the main process, peak {peak:,.0f} MiB"
+    return f"{count:>10,} in {wall:5.1f} s, {processor:5.1f} CPU-s itself, peak {peak:,.0f} MiB"
 
 
 def measure(label: str, make: Any, *arguments: Any) -> None:

@@ -15,6 +15,8 @@ from numpy.typing import ArrayLike
 
 from common.errors import InputError
 
+__all__ = ["choose_buckets", "padding_share"]
+
 # Under a fifth, with room for the rows that move up a bucket and for filler.
 TARGET_PADDING = 0.17
 # An hour of training repays a compilation of over a minute if it saves this share of the work.

@@ -27,6 +27,8 @@ from common import (
 )
 from common.errors import InputError
 
+__all__ = ["EarlyStopping", "Evaluation", "ReduceOnPlateau", "Tracker"]
+
 MAX_UNSAVED_SECONDS = 1800
 
 

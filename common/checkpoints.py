@@ -19,6 +19,8 @@ from common import compilation_cache, hub, json_files, outputs, paths, processes
 from common.errors import InputError
 from common.fingerprints import Fingerprint
 
+__all__ = ["Store", "check_places"]
+
 FORMAT_VERSION = 1
 MAX_KEPT = 3
 _PATTERN = "step-" + "[0-9]" * 9 + ".safetensors"

@@ -9,6 +9,8 @@ import numpy as np
 
 from common import processes, runtime
 
+__all__ = ["distribute", "function", "replicas"]
+
 
 class Program(NamedTuple):
     """A JAX `function(state, batch)` with one shape of batch, for `common.preflight`."""

@@ -6,6 +6,8 @@ import platform
 
 from common import hardware, runtime
 
+__all__ = ["report"]
+
 _PACKAGES = (
     *("tpu-notebooks", "jax", "jaxlib", "libtpu", "keras", "numpy", "transformers"),
     *("tensorflow", "tensorflow-cpu", "tensorflow-tpu"),

@@ -1,5 +1,7 @@
 """The error raised for input that the user can correct."""
 
+__all__ = ["InputError"]
+
 
 class InputError(ValueError):
     """Bad input. The message names the file, the cause and the parameter to change."""

@@ -13,6 +13,8 @@ import safetensors
 from common import fingerprints, json_files, paths
 from common.errors import InputError
 
+__all__ = ["fingerprint"]
+
 FORMAT_KEY = "tpu_notebooks_format_version"
 FORMAT_VERSION = 1
 _SMALL_FILES = ("*.json", "*.model", "merges.txt", "vocab.txt")

@@ -20,6 +20,8 @@ from packaging.version import VERSION_PATTERN
 from common import kaggle_mounts
 from common.errors import InputError
 
+__all__ = ["missing"]
+
 DISTRIBUTION = "tpu-notebooks"
 _PROTECTED = ("jax", "jaxlib", "libtpu", "numpy", "tensorflow", "tensorflow-cpu", "tensorflow-tpu")
 # Several distributions provide each of these modules, and any one will do.

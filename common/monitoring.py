@@ -10,6 +10,8 @@ import tensorflow as tf
 
 from common import callbacks
 
+__all__ = ["watchers"]
+
 FOLDER = "tensorboard"
 _PROFILE_FROM_STEP, _PROFILED_STEPS = 10, 3
 

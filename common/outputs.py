@@ -16,6 +16,8 @@ import pandas as pd
 from common import hardware, json_files, kaggle_mounts, paths, processes
 from common.errors import InputError
 
+__all__ = ["TRAINING_OUTPUTS", "place", "prepare", "write_json"]
+
 CHECKPOINTS, COMPILED, UNFINISHED = "checkpoints", "compiled", "unfinished.json"
 TRAINING_OUTPUTS = (
     *("metrics.json", "predictions.csv", "history.csv", "model", "tensorboard"),

@@ -14,6 +14,8 @@ from typing import Any
 
 from common.errors import InputError
 
+__all__ = ["check", "one_of"]
+
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _KINDS = {bool: "True or False", int: "a whole number", float: "a number", str: "text"}
 # A name means the same in every notebook, and so has the same range.

@@ -8,6 +8,8 @@ from pathlib import Path
 from common import cloud_storage, kaggle_mounts, parameters
 from common.errors import InputError
 
+__all__ = ["local", "samples"]
+
 PathLike = str | Path
 Sources = PathLike | Sequence[PathLike]
 

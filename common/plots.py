@@ -6,6 +6,8 @@ import matplotlib.pyplot as plt
 import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
+__all__ = ["curves", "plain_tables"]
+
 
 def curves(history: pd.DataFrame, metrics: Sequence[str]) -> None:
     """Draw the training loss, the learning rate and the validation `metrics` by step."""

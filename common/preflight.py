@@ -10,6 +10,8 @@ import keras
 
 from common import compiled, model_state, outputs, paths, runtime, tpu_compiler
 
+__all__ = ["finish"]
+
 NAME = "preflight.json"
 _TRAIN = "train"
 _HEADER = f"{'Step':<12}{'Batch':<32}{'GiB a chip':>11}{'GFLOP a chip':>14}{'Compile s':>11}  Fits"

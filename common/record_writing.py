@@ -12,6 +12,8 @@ from common import json_files, outputs, records
 from common.errors import InputError
 from common.fingerprints import Fingerprint
 
+__all__ = ["part_of"]
+
 
 class Record(NamedTuple):
     """What is stored, and what of it the index repeats."""

@@ -20,6 +20,8 @@ from common import (
 )
 from common.errors import InputError
 
+__all__ = ["Runtime", "setup"]
+
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _HOW_TO_GET_A_TPU = (
     "On Kaggle, choose Settings > Accelerator > TPU (it needs a verified account). "

@@ -8,6 +8,8 @@ from keras import ops
 
 from common import compiled
 
+__all__ = ["AdamW", "InverseSquareRoot", "warmup_cosine"]
+
 Tensor = Any
 
 

@@ -4,6 +4,7 @@ An architecture lists its `Link`s once, and that list serves loading and saving.
 """
 
 import fnmatch
+import json
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +18,10 @@ import safetensors.numpy
 from common import hub, layers
 from common.errors import InputError
 
+__all__ = ["table"]
+
 _MAX_LISTED = 12
+_HEADER_START = 8  # A safetensors file begins with the size of its header.
 
 
 @dataclass(frozen=True)
@@ -134,6 +138,13 @@ def save(links: Sequence[Link], folder: Path) -> None:
     tensors = {link.name: link.to_torch(link.variable.numpy()) for link in links}
     metadata = {"format": "pt", hub.FORMAT_KEY: str(hub.FORMAT_VERSION)}
     safetensors.numpy.save_file(tensors, folder / "model.safetensors", metadata)
+    # The library orders the metadata by chance. In one order, equal models are equal files.
+    ordered = json.dumps({"__metadata__": metadata}, separators=(",", ":")).encode()[:-1]
+    with (folder / "model.safetensors").open("r+b") as file:
+        file.seek(_HEADER_START)
+        if sorted(file.read(len(ordered))) == sorted(ordered):
+            file.seek(_HEADER_START)
+            file.write(ordered)
 
 
 def table(links: Sequence[Link]) -> pd.DataFrame:

@@ -9,6 +9,8 @@ from common import outputs
 from common.motion import masks, scenes, submission, tracks
 from common.motion.selection import Selection
 
+__all__ = ["OUTPUTS", "write"]
+
 ZARR = "chopped.zarr"
 OUTPUTS = (submission.TRUTH, masks.NAME, ZARR)
 

@@ -15,6 +15,8 @@ from common.errors import InputError
 from common.motion import examples, public_records, reader, scenes, semantic_map, tracks, writer
 from common.motion.raster import Geometry
 
+__all__ = ["as_training_batch", "blank", "for_training", "open_splits", "rows", "spread"]
+
 Source = reader.Records | reader.Scenes | public_records.PublicRecords
 _LOOKED_AT = 64
 

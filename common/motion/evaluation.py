@@ -13,6 +13,8 @@ from common.motion import data, metrics, resnet, submission, tracks
 from common.motion.examples import Arrays
 from common.motion.raster import Geometry
 
+__all__ = ["Predictor", "comparison"]
+
 _REPORTED = ("nll", "ade", "fde")
 
 

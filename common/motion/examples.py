@@ -18,6 +18,8 @@ from common.errors import InputError
 from common.motion import raster, scenes, semantic_map, submission, tracks
 from common.motion.selection import Selection
 
+__all__ = ["Estimate", "Recipe", "open_scenes"]
+
 Arrays = dict[str, np.ndarray]
 Features = dict[str, bytes | int]
 

@@ -4,6 +4,8 @@ from typing import Any
 
 from keras import ops
 
+__all__ = ["nll"]
+
 Tensor = Any
 
 

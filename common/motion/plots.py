@@ -9,6 +9,8 @@ import numpy as np
 from common.motion.examples import Arrays
 from common.motion.raster import Geometry
 
+__all__ = ["channels", "paths"]
+
 _OTHERS, _AGENT = np.array([0, 170, 200]), np.array([255, 0, 255])
 _MODE_COLOURS = ("red", "blue", "darkorange", "darkgreen", "purple", "saddlebrown")
 _MAP_STRENGTH = 0.35  # Pale, so that paths stand out from lane edges.

@@ -14,6 +14,8 @@ from common.motion import mapping, resnet
 from common.motion.raster import Geometry
 from common.motion.tracks import FUTURE_STEPS
 
+__all__ = ["build_model", "export", "open_checkpoint"]
+
 DEFAULT_MODES = 3
 _BASIC = {"layer_type": "basic", "hidden_sizes": [64, 128, 256, 512]}
 _TIMM = {

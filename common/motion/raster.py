@@ -14,6 +14,8 @@ from common import parameters
 from common.errors import InputError
 from common.motion import scenes, semantic_map, tracks
 
+__all__ = ["Geometry"]
+
 ROAD, CROSSWALK = (17, 17, 31), (255, 117, 69)
 BOUNDARIES = {
     "unlit": (255, 217, 82),

@@ -14,6 +14,8 @@ from common import json_files, paths
 from common.errors import InputError
 from common.motion import map_format
 
+__all__ = ["folder_for"]
+
 META, MAP = "meta.json", "semantic_map/semantic_map.pb"
 LIGHTS = ("unlit", *map_format.FACE_KINDS)  # A later one overrules an earlier one.
 _CELL_METRES = 32

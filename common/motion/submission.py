@@ -10,6 +10,8 @@ from common import outputs, tables
 from common.errors import InputError
 from common.motion.tracks import FUTURE_STEPS
 
+__all__ = ["NAME"]
+
 NAME, TRUTH = "submission.csv", "gt.csv"
 MODES = 3
 _KEYS = ["timestamp", "track_id"]

@@ -7,6 +7,8 @@ import numpy as np
 
 from common.motion.scenes import Scene
 
+__all__ = ["run_lengths"]
+
 FUTURE_STEPS = 50
 MAX_DISTANCE_METRES, MAX_TURN, MAX_AREA_RATIO, MIN_AREA = 50, math.radians(30), 1.1, 0.01
 

@@ -10,6 +10,8 @@ from common import fingerprints, outputs, parallel, parameters, record_writing, 
 from common.errors import InputError
 from common.motion import examples
 
+__all__ = ["OUTPUTS", "describe", "write"]
+
 KIND, SPLIT = "motion", "records"
 OUTPUTS = (SPLIT, records.MANIFEST, outputs.UNFINISHED)
 KAGGLE_BYTES = 20 * 10**9

@@ -9,6 +9,8 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
+__all__ = ["SAMPLE_RATE", "opening"]
+
 SAMPLE_RATE = 16_000
 SUFFIXES = (".mp3", ".wav", ".flac", ".ogg", ".opus")
 MAX_SECONDS = 3600

@@ -8,6 +8,8 @@ import soxr
 from common import parameters
 from common.speech import audio
 
+__all__ = ["Augmentation"]
+
 
 @dataclass(frozen=True)
 class Augmentation:

@@ -14,6 +14,8 @@ from common.speech import audio, ctc, reader, wav2vec2
 from common.speech.augmentation import Augmentation
 from common.speech.vocabulary import Vocabulary
 
+__all__ = ["blanks", "buckets", "for_training", "screen", "usable"]
+
 USABLE = "usable"
 _BUCKET_MULTIPLE = audio.SAMPLE_RATE // 10
 _LABEL_MULTIPLE = 8

@@ -10,6 +10,8 @@ from common import delimited, outputs, parameters, paths, tables
 from common.errors import InputError
 from common.speech import audio
 
+__all__ = ["read"]
+
 SPLITS = ("train", "unverified", "valid")
 NAME_COLUMNS = ("path", "id", "file_name", "file")
 SENTENCE_COLUMNS = ("sentence", "transcript", "transcription", "text")

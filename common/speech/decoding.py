@@ -20,6 +20,8 @@ from common.errors import InputError
 from common.speech import beam_search, ngrams
 from common.speech.vocabulary import Vocabulary
 
+__all__ = ["BeamSearch", "greedy", "words"]
+
 SEGMENT_FRAMES = 3000  # A minute. Longer audio is searched in parts, cut between two words.
 _CALLBACK = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_int64, ctypes.c_int64)
 _NO_CALLBACK = _CALLBACK(lambda node, ends: 0.0)

@@ -11,6 +11,8 @@ from common.speech import audio, batches, ctc, metrics, wav2vec2
 from common.speech.vocabulary import Vocabulary
 from common.speech.windows import MAX_SECONDS
 
+__all__ = ["Evaluator"]
+
 
 class Evaluator:
     """Call it to score the model as it stands. No clip is too short, and none is cut.

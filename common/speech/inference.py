@@ -15,6 +15,8 @@ from common.errors import InputError
 from common.speech import audio, batches, wav2vec2, windows
 from common.speech.windows import Cutter, Window
 
+__all__ = ["run"]
+
 TOO_SHORT = "too short for one frame"
 
 

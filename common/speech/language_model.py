@@ -12,6 +12,8 @@ from common.errors import InputError
 from common.speech import corpus, decoding, kneser_ney, metrics, ngrams, transcripts
 from common.speech.vocabulary import Vocabulary
 
+__all__ = ["build", "check_choice", "find", "read_text", "tune", "tuning_rows"]
+
 NAME = "lm.arpa"
 MAX_WORDS = 10_000_000  # The builder keeps its counts in memory: about 1 kB a word at order 5.
 MAX_TUNING_CLIPS, MIN_TUNING_CLIPS = 500, 4

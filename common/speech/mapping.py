@@ -9,6 +9,8 @@ from common import weights
 from common.speech.wav2vec2 import Wav2Vec2ForCTC
 from common.weights import Link
 
+__all__ = ["links"]
+
 _POSITIONS = "wav2vec2.encoder.pos_conv_embed.conv"
 _OLD_NAMES = {
     f"{_POSITIONS}.weight_g": f"{_POSITIONS}.parametrizations.weight.original0",

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import jiwer
 import pandas as pd
 
+__all__ = ["worst"]
+
 
 def score(references: Sequence[str], predictions: Sequence[str]) -> dict[str, float]:
     """Return the errors of all clips over the length of all references, not a mean of rates.

@@ -14,6 +14,8 @@ import pandas as pd
 from common.speech import audio
 from common.speech.vocabulary import Vocabulary
 
+__all__ = ["alignment", "timeline", "tuning", "waveform"]
+
 _MAX_TOKENS = 25
 
 

@@ -15,6 +15,8 @@ from common.speech import audio, head, mapping, vocabulary
 from common.speech.vocabulary import Vocabulary
 from common.speech.wav2vec2 import Wav2Vec2ForCTC
 
+__all__ = ["build_model", "choose_vocabulary", "export", "open_checkpoint", "own_vocabulary"]
+
 # Below this share of the training text's letters, a vocabulary is for another language.
 MIN_COVERAGE = 0.98
 _COVERAGE_SAMPLE = 50_000

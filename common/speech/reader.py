@@ -13,6 +13,8 @@ from common import fingerprints, hub, json_files, paths, record_sets, records, t
 from common.errors import InputError
 from common.speech import audio, vocabulary, writer
 
+__all__ = ["fingerprint", "index", "index_splits", "waveform"]
+
 _COLUMNS = ["id", "text", "speaker", "num_samples", *records.PLACE]
 
 

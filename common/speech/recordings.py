@@ -10,6 +10,8 @@ from common import paths, tables
 from common.errors import InputError
 from common.speech import audio, corpus
 
+__all__ = ["read"]
+
 # Not all of these can be decoded, but each deserves a row that says so.
 _OTHER_AUDIO = (".aac", ".aif", ".aiff", ".amr", ".m4a", ".mp4", ".oga", ".webm", ".wma")
 _COLUMNS = ["id", "path", "file", "sentence"]

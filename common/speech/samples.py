@@ -5,6 +5,8 @@ from pathlib import Path
 from common import paths
 from common.speech import corpus, transcripts, writer
 
+__all__ = ["ENGLISH_TABLE", "ENGLISH_TEXT", "TRAIN_TABLE", "VALID_TABLE", "write_records"]
+
 TRAIN_TABLE = paths.samples("speech", "train.tsv")
 VALID_TABLE = paths.samples("speech", "dev.tsv")
 # The default model of notebook 03 has not been fine-tuned, so it needs English.

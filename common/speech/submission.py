@@ -12,6 +12,8 @@ from common.errors import InputError
 from common.speech import decoding, language_model, metrics, transcripts, writer
 from common.speech.vocabulary import Vocabulary
 
+__all__ = ["OUTPUTS", "check_columns", "score", "sentences", "write", "write_errors", "write_words"]
+
 NAME, METRICS, ERRORS, WORDS = "submission.csv", "metrics.json", "clip_errors.csv", "words.csv"
 OUTPUTS = (NAME, METRICS, ERRORS, WORDS, writer.REJECTED, language_model.NAME)
 DANDA = "।"

@@ -16,6 +16,8 @@ import pandas as pd
 from common import parallel
 from common.speech.vocabulary import Vocabulary
 
+__all__ = ["as_scored", "character_counts", "code_points", "language_of", "normalise"]
+
 # Letters and digits of other scripts. The normaliser deletes them, but the audio says them.
 _FOREIGN = re.compile(r"((?:[^\W_\u0980-\u09ff][\u0300-\u036f]*)+)")
 

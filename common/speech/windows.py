@@ -9,6 +9,8 @@ import numpy as np
 from common.errors import InputError
 from common.speech import audio
 
+__all__ = ["Cutter"]
+
 MAX_SECONDS = 120  # Attention's memory grows with the square of the length.
 
 

@@ -12,6 +12,8 @@ from common import fingerprints, outputs, parallel, parameters, record_writing, 
 from common.errors import InputError
 from common.speech import audio, corpus, transcripts
 
+__all__ = ["OUTPUTS", "write"]
+
 KIND, REJECTED = "speech", "rejected.csv"
 OUTPUTS = (*corpus.SPLITS, records.MANIFEST, REJECTED, outputs.UNFINISHED)
 _RECIPE = ["path", "folders", "text", "speaker", "split", "reason"]

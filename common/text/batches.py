@@ -14,6 +14,8 @@ from common.text import corpus, survey
 from common.text.encoding import Encoded, Encoder
 from common.text.tasks import Example
 
+__all__ = ["blanks", "for_training", "teacher_forced"]
+
 # Rows are sorted into buckets within a pool, so only a pool's last batch can be short.
 POOL_BATCHES = 32
 Arrays = dict[str, np.ndarray]

@@ -15,6 +15,8 @@ from common.errors import InputError
 from common.text import sources, tasks
 from common.text.tasks import Example, Skipped
 
+__all__ = ["read", "splits"]
+
 HELD_OUT_SHARE, MAX_HELD_OUT = 0.1, 1000
 SHUFFLE_ROWS, MAX_SWEEPS = 50_000, 16
 

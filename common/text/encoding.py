@@ -8,6 +8,8 @@ from common.errors import InputError
 from common.text.tasks import Example
 from common.text.tokenizer import Tokenizer
 
+__all__ = ["for_roberta", "for_t5"]
+
 MIN_INPUT_TOKENS = 8
 
 

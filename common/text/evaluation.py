@@ -16,6 +16,8 @@ from common.text.encoding import Encoder
 from common.text.tasks import Example
 from common.text.tokenizer import Tokenizer
 
+__all__ = ["TEST_PREDICTIONS", "Labeller", "Writer"]
+
 Scorer = Callable[[metrics.References, Sequence[str]], dict[str, float]]
 TEST_PREDICTIONS = "test_predictions.csv"
 

@@ -15,6 +15,8 @@ from common import compiled, parameters
 from common.errors import InputError
 from common.text import t5
 
+__all__ = ["Decoding"]
+
 Tensor = Any
 _NEVER = -1e9
 

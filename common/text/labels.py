@@ -6,6 +6,8 @@ from common import parameters
 from common.errors import InputError
 from common.text.corpus import Corpus
 
+__all__ = ["choose"]
+
 MAX_LABELS = 100_000
 
 

@@ -17,6 +17,8 @@ from common import parallel, parameters
 from common.errors import InputError
 from common.text.tokenizer import Tokenizer
 
+__all__ = ["choose"]
+
 Piece = tuple[str, float]  # Its text, and its log-probability.
 
 _NEW_SCORE = -12.0  # About that of a rare piece, so that the old pieces keep their uses.

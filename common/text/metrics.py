@@ -10,6 +10,8 @@ import pandas as pd
 import sacrebleu
 import sklearn.metrics
 
+__all__ = ["code", "free_text", "most_confused", "squad"]
+
 References = Sequence[Sequence[str]]  # For each row, every answer that counts as right.
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)

@@ -8,6 +8,8 @@ import pandas as pd
 
 from common.text import metrics, survey
 
+__all__ = ["confusion", "lengths", "teacher_forcing"]
+
 
 def lengths(found: survey.Survey, shapes: survey.Shapes) -> None:
     """Draw the input lengths, and the buckets that they are padded to."""

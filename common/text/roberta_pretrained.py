@@ -14,6 +14,8 @@ from common.text.roberta import RobertaClassifier
 from common.text.tokenizer import Tokenizer
 from common.weights import Link
 
+__all__ = ["build_model", "export", "open_checkpoint"]
+
 _ARCHITECTURES = {
     "roberta": "RobertaForSequenceClassification",
     "xlm-roberta": "XLMRobertaForSequenceClassification",

@@ -14,6 +14,8 @@ from common.fingerprints import Fingerprint
 from common.text import corpus, encoding
 from common.text.tasks import Example, Skipped
 
+__all__ = ["of", "table"]
+
 _CHUNK_ROWS = 1024
 _LENGTH_MULTIPLE = 8
 _SHOWN_IDS = 3

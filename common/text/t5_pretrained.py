@@ -13,6 +13,8 @@ from common.text import lossless, t5, tokenizer
 from common.text.tokenizer import Tokenizer
 from common.weights import Link
 
+__all__ = ["build_model", "export", "open_checkpoint"]
+
 _EMBEDDINGS, _HEAD = "shared.weight", "lm_head.weight"
 _COPIES = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
 _LEFT_OUT = {"decoder.*.EncDecAttention.relative_attention_bias.weight": "T5 never uses it"}

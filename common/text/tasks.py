@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from common import json_files, parameters, tables
 from common.text import sources
 
+__all__ = ["apps", "apps_input", "classification", "pairs", "squad", "squad_input"]
+
 _QUESTION = "question: {} context: "
 _OTHER_COLUMNS = "For columns of your own, set TASK='pairs', INPUT_COLUMN and TARGET_COLUMN."
 

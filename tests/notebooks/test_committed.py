@@ -1,6 +1,7 @@
 """Checks on the notebooks as they are committed."""
 
 import ast
+import inspect
 import shutil
 import subprocess
 import sys
@@ -42,3 +43,16 @@ def test_deterministic_cells_give_their_committed_outputs(path, tmp_path):
     command = [sys.executable, "-m", "pytest", "--nbval-lax", "--nbval-current-env", path.name]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
+
+
+def test_only_public_names_are_used(path):
+    cells = nbformat.read(path, 4).cells
+    nodes = list(ast.walk(ast.parse("\n".join(c.source for c in cells if c.cell_type == "code"))))
+    imported = {}
+    for node in nodes:
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("common"):
+            exec(ast.unparse(node), imported)
+    for node in nodes:
+        owner = isinstance(node, ast.Attribute) and imported.get(ast.unparse(node.value))
+        if inspect.ismodule(owner):
+            assert node.attr in owner.__all__, ast.unparse(node)
