@@ -3,6 +3,7 @@
 python scripts/refresh_notebooks.py [NUMBER ...]
 """
 
+import base64
 import sys
 import tempfile
 import time
@@ -13,6 +14,8 @@ import nbformat
 import papermill
 
 NOTEBOOKS = Path(__file__).absolute().parent.parent / "notebooks"
+# The README's pictures, each by the call that draws it.
+PICTURES = {"speech_plots.alignment(": "ctc_alignment.png", "predict(shown)": "three_modes.png"}
 
 
 def tidy(notebook: Any) -> None:
@@ -35,6 +38,14 @@ def tidy(notebook: Any) -> None:
             cell.outputs = merged
 
 
+def save_pictures(notebook: Any) -> None:
+    """Copy those of the README's pictures that this notebook draws."""
+    for call, name in PICTURES.items():
+        for cell in (cell for cell in notebook.cells if call in cell.source):
+            drawn = next(each.data for each in cell.outputs if "image/png" in each.get("data", {}))
+            (NOTEBOOKS.parent / "docs" / name).write_bytes(base64.b64decode(drawn["image/png"]))
+
+
 def main() -> None:
     """Refresh the notebooks whose names start with an argument, or all of them."""
     for path in sorted(NOTEBOOKS.glob("*.ipynb")):
@@ -44,6 +55,7 @@ def main() -> None:
                 notebook = papermill.execute_notebook(path, None, cwd=scratch, progress_bar=False)
             tidy(notebook)
             nbformat.write(notebook, path)
+            save_pictures(notebook)
             print(f"{path.name}: {time.monotonic() - started:.0f} s")
 
 

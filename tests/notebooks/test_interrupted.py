@@ -41,6 +41,11 @@ def test_two_processes_equal_one(tmp_path, speech_records, notebook):
     for path in one.folder.glob("*.csv"):
         tables = [pd.read_csv(run.folder / path.name) for run in (one, leader)]
         tables = [table.drop(columns="seconds", errors="ignore") for table in tables]
+        if (notebook, path.name) == ("07", "predictions.csv"):  # Text, rounded to centimetres.
+            points = (
+                table.pop("prediction").str.split(expand=True).astype(float) for table in tables
+            )
+            np.testing.assert_allclose(*points, atol=0.011)
         pd.testing.assert_frame_equal(*tables, rtol=1e-4, atol=1e-4)
     alone, together = (
         safetensors.numpy.load_file(run.folder / "model/model.safetensors") for run in (one, leader)
