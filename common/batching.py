@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import joblib
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -22,6 +23,7 @@ TARGET_PADDING = 0.17
 # An hour of training repays a compilation of over a minute if it saves this share of the work.
 _LEAST_SAVING = 0.02
 _MAX_BUCKETS, _MAX_CANDIDATES = 8, 512
+THREADS = min(joblib.cpu_count(), 32)  # Each holds a batch.
 
 
 class Batch(NamedTuple):
@@ -161,7 +163,7 @@ def dataset(plan: Callable[[], Iterable[Batch]], load: Callable[[Batch], Any], s
     )
     return planned.map(
         tf.autograph.experimental.do_not_convert(load_tensors),
-        num_parallel_calls=tf.data.AUTOTUNE,
+        num_parallel_calls=THREADS,
         deterministic=True,
     ).prefetch(2)
 
@@ -169,7 +171,16 @@ def dataset(plan: Callable[[], Iterable[Batch]], load: Callable[[Batch], Any], s
 def arrays(batches: Any) -> Iterator[Any]:
     """Yield the batches of a `tf.data.Dataset` as NumPy arrays."""
     with plain_errors():
-        yield from batches.as_numpy_iterator()
+        yield from untuned(batches).as_numpy_iterator()
+
+
+def untuned(batches: Any) -> Any:
+    """Turn off `tf.data`'s tuning thread, which can take a minute to notice that it must stop."""
+    import tensorflow as tf
+
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return batches.with_options(options)
 
 
 @contextlib.contextmanager

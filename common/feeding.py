@@ -1,6 +1,7 @@
 """Hand batches to `fit`, and measure the pace: rows a second, padding, and waiting for input."""
 
 import contextlib
+import itertools
 import time
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
@@ -49,12 +50,17 @@ class Meter:
     def measuring(self, batches: Iterable[Any]) -> Iterator[Any]:
         """Give `batches` in the form that this backend's `fit` takes."""
         with contextlib.closing(self._measured(batches)) as stream, batching.plain_errors():
-            if keras.backend.backend() == "tensorflow" and isinstance(batches, tf.data.Dataset):
-                # From a bare generator, Keras would take the first batches' shape for all.
-                spec = batches.element_spec
-                yield tf.data.Dataset.from_generator(lambda: stream, output_signature=spec)
-            else:
+            if keras.backend.backend() != "tensorflow":
                 yield stream
+                return
+            first = next(stream)
+            # Keras would take the first batches' shape for all. Only a dataset knows better.
+            spec = tf.nest.map_structure(tf.type_spec_from_value, first)
+            spec = getattr(batches, "element_spec", spec)
+            whole = itertools.chain([first], stream)
+            yield batching.untuned(
+                tf.data.Dataset.from_generator(lambda: whole, output_signature=spec)
+            )
 
     def step_took(self, seconds: float) -> None:
         """Count the oldest batch in hand as trained on."""

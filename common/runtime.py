@@ -175,6 +175,8 @@ def _choose_backend(backend: str) -> None:
 def _start_jax(accelerator: str, cpu_devices: int) -> tuple[str, str, int]:
     import jax
 
+    if accelerator != "cpu" and (hardware.tpu_devices() or hardware.tpu_variables()):
+        tpu_compiler.enlarge_stack()
     # With no chips to drive, a libtpu that does not match JAX could only crash the kernel.
     is_bare = not (hardware.tpu_devices() or hardware.tpu_variables() or hardware.has_nvidia_gpu())
     if accelerator == "cpu" or (is_bare and importlib.util.find_spec("libtpu")):

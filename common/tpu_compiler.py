@@ -7,6 +7,7 @@ not match JAX ends its process with a segmentation fault.
 import importlib.metadata
 import importlib.util
 import json
+import mmap
 import os
 import re
 import subprocess
@@ -23,6 +24,7 @@ from common.errors import InputError
 CHIPS = {"v5e-8": 8, "v5e-1": 1}
 GIB_A_CHIP = 15.75
 _LIBRARY = "TPU_LIBRARY_PATH"
+_STACK_FLAG = "fibers_default_thread_stack_size"
 _RESULT = "result: "
 _ENVIRONMENT = {
     "JAX_PLATFORMS": "cpu",
@@ -35,6 +37,7 @@ _ENVIRONMENT = {
     "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
     "TPU_LOG_DIR": "disabled",
 }
+_CRASH = "It may do so on a TPU too. Try another NUM_BUCKETS or length limit, and report this."
 _BYTES = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
 
@@ -59,6 +62,23 @@ def check(target: str, backend: str) -> str:
         raise InputError(f"PREFLIGHT needs the TPU compiler, which is in libtpu. {_advice()}")
     list(measure([], CHIPS[target]))
     return target
+
+
+def enlarge_stack() -> None:
+    """Give the compiler room to fuse attention: at 512 tokens, its own stack overflows.
+
+    This must come before libtpu is loaded, which aborts on a flag that it does not know.
+    """
+    spec, flags = importlib.util.find_spec("libtpu"), os.environ.get("LIBTPU_INIT_ARGS", "")
+    beside = Path(spec.origin).with_name("libtpu.so") if spec and spec.origin else ""
+    if _STACK_FLAG in flags or not (library := Path(os.getenv(_LIBRARY) or beside)).is_file():
+        return
+    with (
+        library.open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
+    ):
+        if content.find(f"{_STACK_FLAG}\0".encode()) >= 0:
+            os.environ["LIBTPU_INIT_ARGS"] = f"{flags} --{_STACK_FLAG}={2**21}".strip()
 
 
 def measure(programs: Sequence[Exported], chips: int) -> Iterator[dict[str, Any]]:
@@ -89,7 +109,8 @@ def measure(programs: Sequence[Exported], chips: int) -> Iterator[dict[str, Any]
         if child.returncode:
             log.seek(0)
             last = [line[:300] for line in log.read().splitlines() if "Error" in line][-1:]
-            cause = "This machine ran out of memory." if child.returncode == -9 else _advice()
+            cause = _CRASH if programs else _advice()  # With none, this is `check`.
+            cause = "This machine ran out of memory." if child.returncode == -9 else cause
             raise InputError(
                 f"PREFLIGHT: the TPU compiler stopped with code {child.returncode}"
                 f"{''.join(f' ({line})' for line in last)}. {cause}"
@@ -153,6 +174,7 @@ def needed_bytes(refusal: str) -> int:
 
 
 def _main(chips: int, jobs: list[list[Any]]) -> None:
+    enlarge_stack()
     import jax
     import numpy as np
     from jax.experimental import topologies

@@ -4,11 +4,13 @@ One row weighs nothing and the others differ in length, so that no part of the b
 the whole.
 """
 
+import itertools
+
 import keras
 import numpy as np
 import transformers
 
-from common import batching, training, weights
+from common import batching, feeding, training, weights
 from common.motion import data, mapping, raster, resnet
 from common.speech import mapping as speech_mapping
 from common.speech import wav2vec2
@@ -106,8 +108,7 @@ def two_steps(name, **options):
     note = keras.callbacks.LambdaCallback(
         on_train_batch_end=lambda step, logs: losses.append(float(logs["batch_loss"]))
     )
-    model.fit(
-        (batch for _ in range(3)), steps_per_epoch=2, callbacks=[note], shuffle=False, verbose=0
-    )
+    with feeding.Meter(None).measuring(itertools.repeat(batch)) as stream:
+        model.fit(stream, steps_per_epoch=2, callbacks=[note], shuffle=False, verbose=0)
     moved = [(new - old).ravel() for new, old in zip(model.get_weights(), start, strict=True)]
     return model, batch, np.array(losses), np.concatenate(moved)

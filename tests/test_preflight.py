@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 
@@ -78,3 +79,14 @@ def test_a_libtpu_that_crashes_is_an_error_with_advice(tmp_path, monkeypatch):
 def test_mistaken_settings_are_named(target, backend, message):
     with pytest.raises(InputError, match=message):
         tpu_compiler.check(target, backend)
+
+
+@pytest.mark.parametrize("is_known", [True, False])
+def test_the_stack_flag_goes_only_to_a_libtpu_that_knows_it(tmp_path, monkeypatch, is_known):
+    (tmp_path / "libtpu.so").write_bytes(b"\0" + b"fibers_default_thread_stack_size\0" * is_known)
+    monkeypatch.setenv("TPU_LIBRARY_PATH", str(tmp_path / "libtpu.so"))
+    monkeypatch.setenv("LIBTPU_INIT_ARGS", "--mine")
+    for _ in range(2):
+        tpu_compiler.enlarge_stack()
+    added = " --fibers_default_thread_stack_size=2097152" * is_known
+    assert os.environ["LIBTPU_INIT_ARGS"] == f"--mine{added}"

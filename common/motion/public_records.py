@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from common import fingerprints, processes, records
+from common import batching, fingerprints, processes, records
 from common.errors import DamagedShardError, InputError
 from common.motion import reader
 from common.motion.raster import Geometry
@@ -79,7 +79,9 @@ class PublicRecords:
 
             return (
                 tf.data.Dataset.from_tensor_slices(names)
-                .interleave(unzip, _OPEN_SHARDS, num_parallel_calls=tf.data.AUTOTUNE)
+                .interleave(
+                    unzip, _OPEN_SHARDS, num_parallel_calls=min(batching.THREADS, _OPEN_SHARDS)
+                )
                 .apply(tf.data.experimental.assert_cardinality(count))
                 .batch(_SHUFFLE_RECORDS)
                 .enumerate()

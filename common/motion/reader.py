@@ -45,7 +45,7 @@ def parse(serialised: Any, geometry: Geometry) -> dict[str, Any]:
 def parsed(batches: tf.data.Dataset, parser: Callable[[Any], Any]) -> tf.data.Dataset:
     """Apply `parser` to several batches at once, in order, and ahead of the training step."""
     plain = tf.autograph.experimental.do_not_convert(parser)
-    return batches.map(plain, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True).prefetch(2)
+    return batches.map(plain, num_parallel_calls=batching.THREADS, deterministic=True).prefetch(2)
 
 
 @dataclass(frozen=True, eq=False)
