@@ -3,7 +3,7 @@
 import importlib.metadata
 from typing import Any
 
-from common import hardware, processes
+from common import batching, hardware, processes
 from common.errors import InputError
 
 
@@ -37,6 +37,7 @@ def start(accelerator: str, cpu_devices: int) -> tuple[str, str, int]:
     devices = tf.config.list_logical_devices("GPU" if gpus else "CPU")
     if len(devices) > 1 and not tf.distribute.has_strategy():
         tf.get_logger().setLevel("ERROR")  # It logs every reduction.
+        _untune_replicas()
         reduction = None if gpus else tf.distribute.ReductionToOneDevice()
         tf.distribute.experimental_set_strategy(tf.distribute.MirroredStrategy(devices, reduction))
     if not gpus:
@@ -51,6 +52,14 @@ def show(gpus: list[Any]) -> None:
 
     if tf.config.get_visible_devices("GPU") != gpus:
         tf.config.set_visible_devices(gpus, "GPU")
+
+
+def _untune_replicas() -> None:
+    """Do as `batching.untuned` for each replica's own iterator, which no option reaches."""
+    from tensorflow.python.data.ops import multi_device_iterator_ops as iterators
+
+    if create := getattr(iterators, "_create_device_dataset", None):
+        iterators._create_device_dataset = lambda *arguments: batching.untuned(create(*arguments))
 
 
 def _has_tpu_runtime() -> bool:
