@@ -31,6 +31,9 @@ def pytest_configure(config: pytest.Config) -> None:
         os.environ["JAX_COMPILATION_CACHE_DIR"] = cache = tempfile.mkdtemp()
         config.add_cleanup(lambda: shutil.rmtree(cache))
 
+    # Small models spend their time in compiling, which this makes twice as fast.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+
     backend = config.getoption("--backend")
     runtime.setup(backend=backend, accelerator="cpu", cpu_devices=8 if backend == "jax" else 1)
     import keras

@@ -37,6 +37,7 @@ class Run:
         content = catalogue.Notebook(notebook).with_values({**values, "OUTPUT_DIR": str(folder)})
         code = [cell.source for cell in content.cells if cell.cell_type == "code"]
         self.folder, self._log = folder, folder.with_name(f"{folder.name}.log")
+        os.environ.setdefault("KERAS_BACKEND", "jax")  # TensorFlow imports Keras.
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(_PRELOADED)
         arguments = code, self._log, {**os.environ, **(environment or {})}, before

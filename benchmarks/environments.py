@@ -23,8 +23,8 @@ def build(name: str, version: str, requirements: Sequence[str], *, reuse: bool =
 
 
 def isolated() -> dict[str, str]:
-    """Return the environment variables, less the one that would let this checkout be imported."""
-    return {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    """Return the environment variables, less Python's own, which could import this checkout."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
 
 
 def _find(version: str) -> str:

@@ -58,7 +58,9 @@ def read_speech(folder: Path) -> Callable[[], int]:
         clips = batches.screen(clips, vocabulary.build(clips["text"]), config, 60)
         lengths = batches.buckets(clips, 0, config)
         dataset = batches.for_training(clips, lengths, 16, normalise=True, seed=0, augment=augment)
-        return sum(np.count_nonzero(shares) for *_, shares in dataset.take(-(-len(clips) // 16)))
+        return sum(
+            int(np.count_nonzero(shares)) for *_, shares in dataset.take(-(-len(clips) // 16))
+        )
 
     return work
 

@@ -120,8 +120,10 @@ def _for_tensorflow(step: Callable[[Any], Any]) -> Callable[[Any], Any]:
     if (count := replicas()) == 1:
         return tf.function(step, jit_compile=True, autograph=False)
     strategy = tf.distribute.get_strategy()
-    # XLA compiles once for each device, which only real ones repay.
-    inner = step if on_cpu() else tf.function(step, jit_compile=True, autograph=False)
+
+    def inner(share: Any) -> Any:
+        # XLA compiles once for each device, which only real ones repay.
+        return (step if on_cpu() else tf.function(step, jit_compile=True, autograph=False))(share)
 
     @tf.function(autograph=False)
     def run(batch: Any) -> Any:

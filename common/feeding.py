@@ -57,10 +57,14 @@ class Meter:
             # Keras would take the first batches' shape for all. Only a dataset knows better.
             spec = tf.nest.map_structure(tf.type_spec_from_value, first)
             spec = getattr(batches, "element_spec", spec)
-            whole = itertools.chain([first], stream)
-            yield batching.untuned(
-                tf.data.Dataset.from_generator(lambda: whole, output_signature=spec)
-            )
+            unread = [itertools.chain([first], stream)]
+
+            def once() -> Iterator[Any]:
+                if not unread:
+                    raise RuntimeError("Keras began the batches again, so some would be lost.")
+                return unread.pop()
+
+            yield batching.untuned(tf.data.Dataset.from_generator(once, output_signature=spec))
 
     def step_took(self, seconds: float) -> None:
         """Count the oldest batch in hand as trained on."""

@@ -32,7 +32,7 @@ def ordered_map(
     *,
     workers: int = 0,
     chunk_size: int = 16,
-    if_fatal: Result | None = None,
+    if_fatal: Any = None,
 ) -> Generator[Result, None, None]:
     """Yield `function(item)` for each item, with at most two chunks a worker in hand.
 

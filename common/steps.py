@@ -81,6 +81,11 @@ class Model(keras.Model):
             return super().train_step(*arguments)
         return self._accumulating_jax_step(*arguments)
 
+    def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
+        """Stop Keras from taking batches to build with under a strategy: they would be lost."""
+        if getattr(self, "optimizer", None) and not self.optimizer.built:
+            self.optimizer.build(self.trainable_variables)
+
     def _accumulating_jax_step(self, state: Any, batch: Any) -> Any:
         import jax
 

@@ -16,6 +16,12 @@ def real_data():
     return folder
 
 
+@pytest.fixture
+def optimised(monkeypatch):
+    """Have the processes that this test starts compile as a user's would."""
+    monkeypatch.delenv("XLA_FLAGS")
+
+
 @pytest.fixture(scope="session")
 def speech_records(tmp_path_factory):
     return samples.write_records(tmp_path_factory.mktemp("speech") / "records")

@@ -98,7 +98,6 @@ def compiled_model(name, **options):
     # A large epsilon, so that the update shows the gradient's size, and so its clipping.
     optimizer = training.AdamW(0.1, epsilon=0.1, weight_decay=0.1, global_clipnorm=0.05)
     model.compile(optimizer, jit_compile=True, **options)
-    optimizer.build(model.trainable_variables)  # Or TensorFlow traces the step twice.
     return model, batch
 
 

@@ -88,17 +88,6 @@ def python(code, **environment):
     )
 
 
-def hide_pytorch(folder, monkeypatch):
-    """Make the kernels that start from now on behave as if PyTorch were not installed."""
-    (folder / "sitecustomize.py").write_text(
-        "from importlib.machinery import PathFinder as Finder\n"
-        "find = Finder.find_spec\n"
-        "Finder.find_spec = lambda name, *rest: None if name == 'torch' else find(name, *rest)\n"
-    )
-    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
-    assert "No module named 'torch'" in python("import torch").stderr
-
-
 class NotebookRun:
     """Executes a notebook under papermill, from a folder outside the project."""
 

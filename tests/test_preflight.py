@@ -8,6 +8,8 @@ from common.errors import InputError
 from common.text import generation
 from tests import models, support
 
+pytestmark = pytest.mark.usefixtures("optimised")
+
 
 def planned(monkeypatch, target="v5e-8"):
     chips = tpu_compiler.CHIPS[target]

@@ -207,7 +207,8 @@ class Scenes:
                 flags = np.split(wanted, ends[block][:-1] - begin)
                 jobs = [
                     examples.Job(
-                        *scenes[scene],
+                        scenes[scene][0],
+                        scenes[scene][1],
                         kept,
                         part + parts * np.flatnonzero(own_flags),
                         (seed, epoch, scene),

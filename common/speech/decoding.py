@@ -43,7 +43,9 @@ def greedy(logits: np.ndarray) -> np.ndarray:
 
 def words(path: np.ndarray, tokens: Vocabulary) -> list[Word]:
     """Read a path: merge runs, drop blanks, and split at the delimiter."""
-    found, labels, start, stop = [], [], 0, 0
+    found: list[Word] = []
+    labels: list[int] = []
+    start = stop = 0
     edges = np.flatnonzero(np.diff(path, prepend=-1, append=-1)).tolist()
     for first, after in [*itertools.pairwise(edges), (len(path), 0)]:
         piece = tokens.pieces[path[first]] if first < len(path) else " "

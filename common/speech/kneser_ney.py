@@ -30,7 +30,7 @@ def write(sentences: Iterable[str], order: int, path: Path) -> list[int]:
             freed[ngram[:-1]] += taken[min(count, 3)]
         # What the discounts take from a context is shared out by the next shorter one.
         backoffs |= {context: freed[context] / total for context, total in totals.items()}
-        shorter = probabilities[-1] if probabilities else {(): 1 / len(counts)}
+        shorter: dict[Ngram, float] = probabilities[-1] if probabilities else {(): 1 / len(counts)}
         probabilities.append(
             {
                 ngram: (count - taken[min(count, 3)]) / totals[ngram[:-1]]

@@ -77,7 +77,7 @@ def join(key: Any, word: Any) -> Any:
 @kernel
 def slot(keys: np.ndarray, key: Any) -> int:
     """Return where `key` is, or the free slot where it would go."""
-    at = np.int64((key >> np.uint64(1)) % np.uint64(len(keys)))
+    at: Any = np.int64((key >> np.uint64(1)) % np.uint64(len(keys)))
     while keys[at] != 0 and keys[at] != key:
         at = at + 1 if at + 1 < len(keys) else 0
     return int(at)

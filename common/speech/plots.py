@@ -51,7 +51,7 @@ def tuning(grid: pd.DataFrame) -> None:
     _, axes = plt.subplots(figsize=(7, 3.6), layout="constrained")
     image = axes.imshow(rates, cmap="Blues", aspect="auto", origin="lower")
     for (row, column), rate in np.ndenumerate(rates.to_numpy()):
-        colour = "white" if image.norm(rate) > 0.6 else "black"
+        colour = "white" if rate > np.interp(0.6, (0, 1), image.get_clim()) else "black"
         axes.text(column, row, f"{rate:.2f}", ha="center", va="center", color=colour)
     best = rates.columns.get_loc(grid["weight"][0]), rates.index.get_loc(grid["bonus"][0])
     axes.scatter(*best, s=1100, facecolors="none", edgecolors="red", linewidths=2)
@@ -72,7 +72,11 @@ def timeline(samples: np.ndarray, words: Sequence[Any], frame_seconds: float) ->
         start, end = word.start * frame_seconds, word.stop * frame_seconds
         axes.axvspan(start, end, color="C1", alpha=0.2)
         label = word.text if word.text.isascii() else str(number)
-        place = {"transform": axes.get_xaxis_transform(), "ha": "center", "fontsize": 8}
+        place: dict[str, Any] = {
+            "transform": axes.get_xaxis_transform(),
+            "ha": "center",
+            "fontsize": 8,
+        }
         axes.text((start + end) / 2, 1.03, label, parse_math=False, **place)
     axes.set(xlabel="Seconds", yticks=[])
     plt.show()

@@ -10,8 +10,7 @@ from tests import support
 from tests.support import NotebookRun
 
 
-def test_from_real_scenes_to_a_submission_that_scores_as_reported(tmp_path, real_data, monkeypatch):
-    support.hide_pytorch(tmp_path, monkeypatch)
+def test_from_real_scenes_to_a_submission_that_scores_as_reported(tmp_path, real_data):
     lyft = real_data / "lyft"
     chopped = NotebookRun(
         "06",

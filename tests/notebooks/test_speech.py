@@ -57,9 +57,8 @@ def test_common_voice_keeps_its_quotes(tmp_path, real_data):
     assert 'These feasts were of two kinds, "public" and "private".' in set(texts)
 
 
-def test_training_without_pytorch_is_the_same_on_both_backends(tmp_path, monkeypatch):
+def test_training_without_pytorch_is_the_same_on_both_backends(tmp_path):
     helpers.save_reference(model := tmp_path / "a=b")
-    support.hide_pytorch(tmp_path, monkeypatch)
     shared = {"MODEL": str(model), "STEPS": 6, "LEARNING_RATE": "5e-4", "SPEC_AUGMENT": "true"}
     jax = NotebookRun("02", tmp_path / "jax", CPU_DEVICES=8, **shared)
     tensorflow = NotebookRun("02", tmp_path / "tf", BACKEND="tensorflow", **shared)
@@ -98,7 +97,7 @@ def test_a_random_model_learns_in_bfloat16_on_the_plateau_schedule(tmp_path, spe
     assert "empty_share 1.0000" in run.printed
 
 
-def test_librispeech_scores_alike_one_by_one_and_joined(tmp_path, real_data):
+def test_librispeech_scores_alike_one_by_one_and_joined(tmp_path, real_data, optimised):
     clips = recordings.read([], real_data / "en_librispeech/validation.csv")
     joined = np.concatenate([soundfile.read(file)[0] for file in clips["file"]])
     assert len(joined) > 150 * 16_000
@@ -144,3 +143,7 @@ def test_a_submission_with_a_language_model_and_its_errors_for_cleaning(tmp_path
         == set(errors["id"][errors["cer"] > limit])
         != set()
     )
+
+
+def test_the_notebooks_are_tested_without_pytorch():
+    assert "No module named 'torch'" in support.python("import torch").stderr

@@ -15,13 +15,12 @@ from tests.text import helpers
 SMALL = {"MODEL": "tiny", "NUM_BUCKETS": 1}
 
 
-def test_t5_trains_the_same_on_both_backends_and_logs_it(tmp_path, monkeypatch):
-    support.hide_pytorch(tmp_path, monkeypatch)
+def test_t5_trains_the_same_on_both_backends_and_logs_it(tmp_path):
     shared = SMALL | {"TASK": "pairs", "PREFIX": "date: ", "STEPS": 30, "LEARNING_RATE": 1e-2}
     shared |= {"DECODING": "sample", "TENSORBOARD": True, "PROFILE": True, "QUESTION": "1 May 2001"}
     shared |= {"MAX_TARGET_TOKENS": 16, "EVALUATE_EVERY": 15}
     jax = NotebookRun("04", tmp_path / "jax", CPU_DEVICES=8, **shared)
-    tensorflow = NotebookRun("04", tmp_path / "tf", BACKEND="tensorflow", **shared)
+    tensorflow = NotebookRun("04", tmp_path / "tf", BACKEND="tensorflow", CPU_DEVICES=2, **shared)
 
     history = jax.csv("history.csv").set_index("step")
     np.testing.assert_allclose(tensorflow.csv("history.csv")["loss"], history["loss"], rtol=1e-3)
@@ -59,7 +58,7 @@ def test_apps_extends_the_tokenizer_and_exports_it(tmp_path, real_data):
     assert len(exported.shared.weight) >= len(tokenizer)
 
 
-def test_t5_small_answers_the_samples_as_transformers_does(tmp_path):
+def test_t5_small_answers_the_samples_as_transformers_does(tmp_path, optimised):
     run = NotebookRun("04", tmp_path, STEPS=0, NUM_BUCKETS=1, QUESTION="Who?", CONTEXT="A cat.")
     tokenizer = transformers.AutoTokenizer.from_pretrained("google-t5/t5-small")
     reference = transformers.AutoModelForSeq2SeqLM.from_pretrained("google-t5/t5-small")
@@ -101,7 +100,7 @@ def test_a_missing_column_stops_the_classifier_before_any_model_is_opened(tmp_pa
     assert not list(tmp_path.iterdir())
 
 
-def test_preflight_ends_the_notebook_well_and_trains_nothing(tmp_path):
+def test_preflight_ends_the_notebook_well_and_trains_nothing(tmp_path, optimised):
     saving = {"ACCUMULATION_STEPS": 2, "REMATERIALISE": True}
     run = NotebookRun("05", tmp_path, PREFLIGHT="v5e-1", ACCELERATOR="tpu", **SMALL | saving)
     assert [path.name for path in run.output.glob("[!.]*")] == ["preflight.json"]

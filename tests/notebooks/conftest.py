@@ -1,0 +1,15 @@
+import os
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def without_pytorch(tmp_path_factory, monkeypatch):
+    """Make the kernels that a test starts behave as if PyTorch were not installed."""
+    folder = tmp_path_factory.mktemp("hidden")
+    (folder / "sitecustomize.py").write_text(
+        "from importlib.machinery import PathFinder as Finder\n"
+        "find = Finder.find_spec\n"
+        "Finder.find_spec = lambda name, *rest: None if name == 'torch' else find(name, *rest)\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
