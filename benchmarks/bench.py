@@ -28,6 +28,7 @@ PEERS = {
             *("opencv-python-headless==4.4.0.46", "protobuf==3.14.0", "pymap3d==2.4.3"),
             *("transforms3d==0.3.1", "prettytable==0.7.2", "asciitree", "fasteners", "six", "tqdm"),
             "pyyaml",
+            "scipy==1.5.4",
         ],
     ),
     "pyctcdecode": ("3.11", ["pyctcdecode==0.5.0", "kenlm", "jiwer"]),

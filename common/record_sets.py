@@ -144,10 +144,13 @@ def _listed(root: Path, kind: str, split: str, parameter: str) -> list[_Shard]:
     path = root / records.MANIFEST
     manifest = records.read_stamped(path, kind, parameter)
     try:
-        splits, part = manifest["splits"], (manifest.get("part", 1), manifest.get("parts", 1))
+        splits = manifest["splits"]
+        part = int(manifest.get("part", 1)), int(manifest.get("parts", 1))
         entries = splits[split]["shards"] if split in splits else None
         found = [
-            _Shard(root / split / each["file"], path, int(each["bytes"]), each["examples"], part)
+            _Shard(
+                root / split / each["file"], path, int(each["bytes"]), int(each["examples"]), part
+            )
             for each in entries or ()
             if paths.is_plain_name(each["file"])
         ]

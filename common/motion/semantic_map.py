@@ -159,6 +159,6 @@ def _read_transform(path: Path) -> np.ndarray:
     stored = json_files.read_object(path, "MAP_DIR").get("world_to_ecef")
     try:
         # The stored matrix is rounded, so its transpose is not quite its inverse.
-        return np.linalg.inv(np.array(stored, float).reshape(4, 4))
+        return np.linalg.inv(np.asarray_chkfinite(np.array(stored, float)).reshape(4, 4))
     except (TypeError, ValueError):
         raise InputError(f"{path} has no 4 x 4 world_to_ecef. Check MAP_DIR.") from None
