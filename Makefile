@@ -5,7 +5,7 @@ PAPERMILL := $(BIN)/papermill --log-output --no-progress-bar
 # Most of the time goes into compiling, which uses one core. Each process needs up to 8 GB.
 PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist worksteal
 
-.PHONY: demo test lint test-hosted test-kills tpu-report notebooks quality bench benchmarks
+.PHONY: demo test lint test-slow test-hosted test-kills tpu-report notebooks quality bench benchmarks
 
 demo: .venv/.installed  ## Make speech records from the samples, and fine-tune on them.
 	mkdir -p outputs
@@ -14,8 +14,12 @@ demo: .venv/.installed  ## Make speech records from the samples, and fine-tune o
 		-p TRAIN_DATA outputs/01_speech_records
 
 test: lint  ## Every check. The model tests run a second time, on TensorFlow.
-	$(PYTEST)
-	$(PYTEST) --backend tensorflow -m both_backends
+	$(PYTEST) -m "not slow"
+	$(PYTEST) --backend tensorflow -m "both_backends and not slow"
+
+test-slow: .venv/.test-tools  ## The larger forms of a few tests, which would take CI past its time.
+	$(PYTEST) -m "slow and not both_backends"
+	$(PYTEST) --backend tensorflow -m "both_backends and slow"
 
 lint: .venv/.test-tools
 	$(BIN)/ruff check

@@ -10,6 +10,7 @@ from common import compiled, runtime, tensorflow_devices
 from common.errors import InputError
 from tests import models, support
 
+SAVING_MEMORY = {"accumulation_steps": 2, "rematerialise": True}
 SCRIPT = """
 import pickle, sys
 from common import runtime
@@ -42,11 +43,14 @@ def outcome(name, **options):
 @pytest.mark.parametrize(
     ("devices", "on_cpu", "cases"),
     [
-        (8, True, [(name, {}) for name in models.ALL]),
+        pytest.param(
+            8, True, [(name, {}) for name in models.ALL], id="eight", marks=pytest.mark.slow
+        ),
+        pytest.param(8, True, [("motion", {})], id="batch norm"),
+        pytest.param(2, True, [("speech", {})], id="ctc"),
         # As on two GPUs, where each replica's step is compiled.
-        (2, False, [("text_to_text", {"accumulation_steps": 2, "rematerialise": True})]),
+        pytest.param(2, False, [("classifier", SAVING_MEMORY)], id="saving memory"),
     ],
-    ids=["eight", "saving memory"],
 )
 def test_replicas_equal_one_device(tmp_path, devices, on_cpu, cases):
     path = tmp_path / "found"

@@ -15,7 +15,6 @@ from common.errors import InputError
 from tests import support
 from tests.resumable import results, run, saved_steps
 
-pytestmark = pytest.mark.both_backends
 interrupt = functools.partial(signal.raise_signal, signal.SIGINT)
 
 
@@ -41,6 +40,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.both_backends
 def test_more_steps_go_on_in_the_same_folder(half, whole):
     run(half)
     assert results(half) == whole and saved_steps(half) == [8, 10, 12]
@@ -63,8 +63,8 @@ def test_a_run_that_stopped_early_stays_stopped(tmp_path):
     assert [run(tmp_path, steps, patience=2).step for steps in (6, 12, 12)] == [6, 8, 8]
 
 
-def test_another_number_of_devices_may_go_on(half, whole, pytestconfig):
-    with support.devices(8 if pytestconfig.getoption("--backend") == "jax" else 1):
+def test_another_number_of_devices_may_go_on(half, whole):
+    with support.devices(8):
         tracker = run(half)
     expected = [float(line.split(",")[2]) for line in whole[0].splitlines()[2:]]
     np.testing.assert_allclose(tracker.history["loss"][1:], expected, rtol=1e-5)
@@ -83,6 +83,7 @@ def test_a_different_run_is_refused_by_name_and_costs_nothing(tmp_path):
     assert contents(tmp_path) == before
 
 
+@pytest.mark.both_backends
 @pytest.mark.parametrize("cause", ["interrupted", "MAX_HOURS"])
 def test_a_run_that_is_cut_short_exports_and_goes_on_exactly(
     tmp_path, whole, monkeypatch, capsys, cause

@@ -40,14 +40,14 @@ def test_from_real_scenes_to_a_submission_that_scores_as_reported(tmp_path, real
     assert run.csv("predictions.csv")["id"].nunique() == reported["examples"] == 12
     moved, apart = map(float, re.findall(r"Largest difference from .*: (\S+)", run.printed))
     assert apart < 1e-5 and moved > 1e-2
-    assert run.pictures == 3
+    assert run.pictures == 4
 
     options = {"MODEL": str(run.output / "model"), "VALID_DATA": str(chopped.output), "STEPS": 0}
     again = NotebookRun("07", tmp_path / "tf", BACKEND="tensorflow", BATCH_SIZE=8, **options)
     assert again.json("metrics.json")["nll"] == pytest.approx(reported["nll"], rel=1e-4)
 
 
-def test_a_small_model_beats_constant_velocity_on_the_samples(tmp_path):
+def test_a_small_model_beats_constant_velocity_on_the_samples(tmp_path, optimised):
     small = {"MODEL": "tiny", "RASTER_SIZE": 32, "PIXEL_SIZE": 2, "STRIDE": 20, "WORKERS": 1}
     run = NotebookRun("07", tmp_path, STEPS=150, LEARNING_RATE=1e-2, **small)
     scores, flags = (

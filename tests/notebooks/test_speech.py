@@ -13,6 +13,8 @@ from tests import support
 from tests.speech import helpers
 from tests.support import NotebookRun
 
+LIBRISPEECH_WER = 0.0678  # What transformers gets on the 20 clips, one at a time.
+
 
 @pytest.mark.parametrize(("backend", "devices"), [("jax", 8), ("tensorflow", 1)])
 def test_setup(tmp_path, backend, devices):
@@ -60,6 +62,7 @@ def test_common_voice_keeps_its_quotes(tmp_path, real_data):
 def test_training_without_pytorch_is_the_same_on_both_backends(tmp_path):
     helpers.save_reference(model := tmp_path / "a=b")
     shared = {"MODEL": str(model), "STEPS": 6, "LEARNING_RATE": "5e-4", "SPEC_AUGMENT": "true"}
+    shared |= {"NUM_BUCKETS": 2, "EVALUATE_EVERY": 3}
     jax = NotebookRun("02", tmp_path / "jax", CPU_DEVICES=8, **shared)
     tensorflow = NotebookRun("02", tmp_path / "tf", BACKEND="tensorflow", **shared)
 
@@ -97,25 +100,31 @@ def test_a_random_model_learns_in_bfloat16_on_the_plateau_schedule(tmp_path, spe
     assert "empty_share 1.0000" in run.printed
 
 
-def test_librispeech_scores_alike_one_by_one_and_joined(tmp_path, real_data, optimised):
+@pytest.mark.slow
+def test_librispeech_wer_in_padded_batches_on_8_devices(tmp_path, real_data, optimised):
+    helpers.write_records(tmp_path / "records", (), real_data / "en_librispeech/validation.csv")
+    run = NotebookRun("02", tmp_path, VALID_DATA="records/valid", STEPS=0, CPU_DEVICES=8)
+    assert run.json("metrics.json")["wer"] == pytest.approx(LIBRISPEECH_WER, abs=0.003)
+    assert run.json("metrics.json")["examples"] == 20
+
+    transcribe = transformers.pipeline("automatic-speech-recognition", str(run.output / "model"))
+    first = reader.index(tmp_path / "records", "valid").iloc[0]
+    expected = run.csv("predictions.csv").set_index("id")["prediction"][first["id"]]
+    assert transcribe(reader.waveform(first))["text"] == expected
+
+
+def test_librispeech_scores_alike_when_joined_into_one_file(tmp_path, real_data, optimised):
     clips = recordings.read([], real_data / "en_librispeech/validation.csv")
     joined = np.concatenate([soundfile.read(file)[0] for file in clips["file"]])
     assert len(joined) > 150 * 16_000
     soundfile.write(tmp_path / "joined.flac", joined, 16_000)
-    rows = [
-        *zip(clips["file"], clips["sentence"], strict=True),
-        ("joined", " ".join(clips["sentence"])),
-    ]
-    pd.DataFrame(rows, columns=["path", "sentence"]).to_csv(tmp_path / "t.csv", index=False)
-    small = {"BATCH_SIZE": 2, "NUM_BUCKETS": 3, "WORKERS": 1}
-    run = NotebookRun("03", tmp_path, TABLE="t.csv", WORD_TIMESTAMPS=True, **small)
+    small = {"BATCH_SIZE": 1, "WORKERS": 1}
+    run = NotebookRun("03", tmp_path, AUDIO_DIR="joined.flac", WORD_TIMESTAMPS=True, **small)
 
-    *alone, together = run.csv("submission.csv")["sentence"]
-    wer = jiwer.wer(clips["sentence"].tolist(), alone)
-    print(f"WER {wer} one by one, and {jiwer.wer(rows[-1][1], together)} joined")
-    assert wer == pytest.approx(0.0678, abs=0.003)
-    assert jiwer.wer(rows[-1][1], together) == pytest.approx(wer, abs=0.03)
-    words = run.csv("words.csv", na_filter=False).query("id == 'joined'")
+    (together,) = run.csv("submission.csv")["sentence"]
+    print("Joined WER", wer := jiwer.wer(" ".join(clips["sentence"]), together))
+    assert wer == pytest.approx(LIBRISPEECH_WER, abs=0.03)
+    words = run.csv("words.csv", na_filter=False)
     assert " ".join(words["word"]) == together and words["start"].is_monotonic_increasing
     assert words["end"].max() == pytest.approx(len(joined) / 16_000, abs=1)
 

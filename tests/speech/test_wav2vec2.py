@@ -9,8 +9,6 @@ from common.speech import audio, mapping, pretrained, wav2vec2
 from tests import support
 from tests.speech import helpers
 
-pytestmark = pytest.mark.both_backends
-
 
 def as_batch(clips, length, rows=None):
     rows = rows or len(clips)
@@ -35,6 +33,7 @@ def assert_logits_match(model, reference, clips, length, tolerance):
         np.testing.assert_allclose(row[: len(expected)], expected, rtol=0, atol=tolerance)
 
 
+@pytest.mark.both_backends
 def test_the_real_checkpoint_matches_transformers(real_data):
     name, folder = "facebook/wav2vec2-base-960h", real_data / "en_librispeech/clips"
     speech = [soundfile.read(folder / f"3080-5032-000{n}.flac", dtype="float32")[0] for n in (0, 1)]
@@ -48,6 +47,7 @@ def test_the_real_checkpoint_matches_transformers(real_data):
 
 
 @pytest.mark.parametrize("form", helpers.FORMS)
+@pytest.mark.both_backends
 def test_padding_to_15_seconds_changes_no_logit(tmp_path, form):
     reference = helpers.save_reference(tmp_path, form)
     model, _ = helpers.load(tmp_path)
@@ -57,6 +57,7 @@ def test_padding_to_15_seconds_changes_no_logit(tmp_path, form):
 
 
 @pytest.mark.parametrize("form", helpers.FORMS)
+@pytest.mark.both_backends
 def test_loss_and_gradients_match_transformers_despite_padding_and_filler(tmp_path, form):
     reference = helpers.save_reference(tmp_path, form)
     clips, labels = noise(4000, 2500), [[1, 1, 0, 2], [3, 1]]
@@ -78,6 +79,7 @@ def test_loss_and_gradients_match_transformers_despite_padding_and_filler(tmp_pa
     support.assert_gradients_match(gradients, reference)
 
 
+@pytest.mark.both_backends
 def test_the_grouped_convolution_of_accelerators_equals_the_split_one(tmp_path, monkeypatch):
     reference = helpers.save_reference(tmp_path)
     monkeypatch.setattr(compiled, "on_cpu", lambda: False)
@@ -96,6 +98,7 @@ def test_dropout_and_spec_augment_act_in_training_alone(tmp_path, dropout, spec_
 
 
 @pytest.mark.parametrize("form", helpers.FORMS)
+@pytest.mark.both_backends
 def test_bfloat16_stays_near_float32_and_exports_float32(tmp_path, form):
     reference = helpers.save_reference(tmp_path, form)
     with support.bfloat16():

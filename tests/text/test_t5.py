@@ -21,8 +21,12 @@ PROMPTS = [
 ]
 
 
+REAL = ["google-t5/t5-small", "google/flan-t5-small"]
+SLOWLY_ON_TENSORFLOW = [pytest.mark.both_backends, pytest.mark.slow]
+
+
 @pytest.mark.both_backends
-@pytest.mark.parametrize("name", ["google-t5/t5-small", "google/flan-t5-small"])
+@pytest.mark.parametrize("name", REAL)
 def test_real_checkpoints_match_transformers_before_and_after_export(name, tmp_path):
     model, checkpoint = helpers.load_t5(name)
     t5_pretrained.export(model, checkpoint.tokenizer, tmp_path)
@@ -30,15 +34,25 @@ def test_real_checkpoints_match_transformers_before_and_after_export(name, tmp_p
     batch, targets = helpers.as_batch(rows, 40, 4), np.array([row[:9] for row in rows])
     logits = compiled.function(model, model)({**batch, "targets": batching.fill(targets, 4, "i")})
 
-    original = Reference.from_pretrained(name).eval()
-    for reference in (original, support.load_strictly(Reference, tmp_path)):
+    for reference in (
+        Reference.from_pretrained(name).eval(),
+        support.load_strictly(Reference, tmp_path),
+    ):
         with torch.no_grad():
             expected = reference(**helpers.as_torch(rows), labels=torch.tensor(targets)).logits
         np.testing.assert_allclose(logits[:3], expected, rtol=0, atol=1e-3)
 
+
+@pytest.mark.parametrize(
+    "name", [*REAL, *(pytest.param(name, marks=SLOWLY_ON_TENSORFLOW) for name in REAL)]
+)
+def test_real_checkpoints_generate_as_transformers_does(name):
+    model, reference = helpers.load_t5(name)[0], Reference.from_pretrained(name).eval()
+    rows = transformers.AutoTokenizer.from_pretrained(name)(PROMPTS).input_ids
     for method, beams in (("greedy", 1), ("beam", 4)):
         generate = generation.Generator(model, 24, generation.Decoding(method, beams))
-        assert generate(**batch)[:3] == helpers.generate(original, rows, 24, num_beams=beams)
+        found = generate(**helpers.as_batch(rows, 40, 4))[:3]
+        assert found == helpers.generate(reference, rows, 24, num_beams=beams)
 
 
 @pytest.mark.both_backends
