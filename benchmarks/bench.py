@@ -83,6 +83,7 @@ COMPARISONS = {
         "decoding.prepare",
         {"ours": "decoding.ours", "pyctcdecode": "decoding.pyctcdecode_"},
         {"beam_search_vs_pyctcdecode": ("pyctcdecode", 3)},
+        "cpu_seconds",
     ),
 }
 FLOPS, FLOPS_RATIO = "speech_tpu_flops", "speech_tpu_flops_vs_fixed_padding"
