@@ -10,6 +10,7 @@ def without_pytorch(tmp_path_factory, monkeypatch):
     (folder / "sitecustomize.py").write_text(
         "from importlib.machinery import PathFinder as Finder\n"
         "find = Finder.find_spec\n"
-        "Finder.find_spec = lambda name, *rest: None if name == 'torch' else find(name, *rest)\n"
+        "hiding = lambda _, name, *rest: None if name == 'torch' else find(name, *rest)\n"
+        "Finder.find_spec = classmethod(hiding)\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
