@@ -23,7 +23,7 @@ TARGET_PADDING = 0.17
 # An hour of training repays a compilation of over a minute if it saves this share of the work.
 _LEAST_SAVING = 0.02
 _MAX_BUCKETS, _MAX_CANDIDATES = 8, 512
-THREADS = min(joblib.cpu_count(), 32)  # Each holds a batch.
+THREADS = min(joblib.cpu_count(), 64)  # Each holds a batch.
 
 
 class Batch(NamedTuple):
