@@ -94,16 +94,13 @@ def read_tensors(folder: Path) -> dict[str, np.ndarray]:
 
 def _within(folder: Path, parameter: str) -> Path:
     """Return the one model in `folder`: Kaggle puts it under a framework, variation and version."""
-    for depth in range(5):
-        found = sorted(path.parent for path in folder.glob("*/" * depth + "config.json"))
-        if len(found) > 1:
-            raise InputError(
-                f"{folder} holds several models, such as {found[0]} and {found[1]}. Set "
-                f"{parameter} to one."
-            )
-        if found:
-            return found[0]
-    return folder
+    found = [path.parent for path in paths.nearest(folder, "config.json")]
+    if len(found) > 1:
+        raise InputError(
+            f"{folder} holds several models, such as {found[0]} and {found[1]}. Set "
+            f"{parameter} to one."
+        )
+    return found[0] if found else folder
 
 
 @functools.cache

@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from common import cloud_storage, kaggle_mounts, parameters
@@ -56,6 +56,11 @@ def matches(source: PathLike, parameter: str) -> list[Path]:
     )
 
 
+def all_matches(sources: Sources, parameter: str) -> list[Path]:
+    """Return the `matches` of each source, in order."""
+    return [path for source in as_list(sources) for path in matches(source, parameter)]
+
+
 def find(sources: Sources, suffixes: Sequence[str], parameter: str) -> list[Path]:
     """Return the files that `sources` name, in order and each once.
 
@@ -80,6 +85,11 @@ def find(sources: Sources, suffixes: Sequence[str], parameter: str) -> list[Path
         for path in files:
             found.setdefault(path.resolve(), path)
     return list(found.values())
+
+
+def nearest(folder: Path, pattern: str, depths: Iterable[int] = range(5)) -> list[Path]:
+    """Return the matches of `pattern` at the first of `depths` below `folder` that has any."""
+    return next(filter(None, (sorted(folder.glob("*/" * n + pattern)) for n in depths)), [])
 
 
 def is_plain_name(name: str) -> bool:

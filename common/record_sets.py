@@ -71,8 +71,7 @@ def beside(sources: paths.Sources, split: str, parameter: str) -> list[str]:
     """Return the `split` folder of each record set that `sources` point into."""
     found = {
         str(root / split): None
-        for source in paths.as_list(sources)
-        for match in paths.matches(source, parameter)
+        for match in paths.all_matches(sources, parameter)
         for root in (match, *match.absolute().parents[:2], *_roots_below(match))
         if (root / records.MANIFEST).is_file() and (root / split).is_dir()
     }
@@ -117,8 +116,7 @@ def _roots_below(folder: Path) -> list[Path]:
     """Return the nearest record sets in `folder`. A notebook's output has them two levels down."""
     if not folder.is_dir() or (folder / records.MANIFEST).is_file():
         return []
-    levels = (sorted(folder.glob("*/" * depth + records.MANIFEST)) for depth in (1, 2))
-    found = [path.parent for path in next(filter(None, levels), [])]
+    found = [path.parent for path in paths.nearest(folder, records.MANIFEST, (1, 2))]
     return [root for root in found if root.parent.name != outputs.PREVIOUS]
 
 

@@ -88,6 +88,18 @@ def initialise(links: Sequence[Link], seed: int) -> None:
             link.variable.assign(value * np.float32(link.std))
 
 
+def start_at_random(links: Sequence[Link], seed: int) -> None:
+    """Initialise a whole model, and say so."""
+    initialise(links, seed)
+    print("All weights are random.")
+
+
+def without(tensors: Mapping[str, np.ndarray], prefix: str, reason: str) -> dict[str, np.ndarray]:
+    """Return `tensors` less those under `prefix`, which are named: usually an old head."""
+    print(f"Left out ({reason}): {', '.join(sorted(n for n in tensors if n.startswith(prefix)))}")
+    return {name: tensor for name, tensor in tensors.items() if not name.startswith(prefix)}
+
+
 def load(
     links: Sequence[Link],
     tensors: Mapping[str, np.ndarray],

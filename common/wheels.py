@@ -15,27 +15,10 @@ from common import install, paths
 from common.errors import InputError
 
 # From tpu/requirements.in of Kaggle/docker-python, and what those cannot do without.
-ON_KAGGLE = frozenset(
-    {
-        "filelock",
-        "huggingface-hub",
-        "ipykernel",
-        "joblib",
-        "keras",
-        "matplotlib",
-        "nbformat",
-        "numpy",
-    }
-    | {
-        "opencv-python-headless",
-        "packaging",
-        "pandas",
-        "papermill",
-        "protobuf",
-        "pyarrow",
-        "pyyaml",
-    }
-    | {"safetensors", "scikit-learn", "scipy", "tokenizers", "tqdm", "transformers"}
+ON_KAGGLE = (
+    *("filelock", "huggingface-hub", "ipykernel", "joblib", "keras", "matplotlib", "nbformat"),
+    *("numpy", "opencv-python-headless", "packaging", "pandas", "papermill", "protobuf", "pyarrow"),
+    *("pyyaml", "safetensors", "scikit-learn", "scipy", "tokenizers", "tqdm", "transformers"),
 )
 _SHIPPED = ("data_samples", "notebooks", "full_runs")
 _PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{minor}_x86_64" for minor in range(17, 37))]

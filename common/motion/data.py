@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
@@ -154,8 +153,7 @@ def rows(batch: examples.Arrays) -> list[examples.Arrays]:
 
 
 def _zarrs(sources: paths.Sources, parameter: str) -> list[Path]:
-    matches = [paths.matches(source, parameter) for source in paths.as_list(sources)]
-    found = list(dict.fromkeys(itertools.chain(*matches)))
+    found = list(dict.fromkeys(paths.all_matches(sources, parameter)))
     zarrs = [path for path in found if path.suffix == ".zarr" or (path / "agents").is_dir()]
     for path in found:
         if (inside := scenes.zarrs_in(path)) and not (path / records.MANIFEST).is_file():

@@ -93,8 +93,7 @@ def build_model(
     model = resnet.MotionModel(config, modes, average_decay)
     model.head.bias.assign(np.concatenate([np.zeros(modes), _fan(modes).ravel()]))
     if checkpoint.folder is None:
-        weights.initialise(mapping.links(model), seed)
-        print("All weights are random.")
+        weights.start_at_random(mapping.links(model), seed)
         return model
 
     tensors = mapping.standard_names(hub.read_tensors(checkpoint.folder))
@@ -103,8 +102,7 @@ def build_model(
         tensors[mapping.STEM] = widen(stem, channels)
         print(f"Widened the first convolution from 3 channels to {channels}.")
     if checkpoint.modes not in (0, modes):
-        print(f"Left out (made for {checkpoint.modes} modes): head.bias, head.weight")
-        tensors = {name: each for name, each in tensors.items() if not name.startswith("head.")}
+        tensors = weights.without(tensors, "head.", f"made for {checkpoint.modes} modes")
     weights.load(
         mapping.links(model),
         tensors,

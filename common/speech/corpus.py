@@ -49,12 +49,11 @@ def read(
         A row with a reason will be rejected.
     """
     parameters.fraction(VALID_FRACTION=valid_fraction)
-    folders = [f for source in paths.as_list(audio_dir) for f in paths.matches(source, "AUDIO_DIR")]
+    folders = paths.all_matches(audio_dir, "AUDIO_DIR")
     parts = [
         _read_table(path, folders, parameter)
         for parameter, sources in (("TRAIN_TABLE", train_table), ("VALID_TABLE", valid_table))
-        for source in paths.as_list(sources)
-        for path in paths.matches(source, parameter)
+        for path in paths.all_matches(sources, parameter)
     ]
     if not parts:
         raise InputError("There is no table to read. Set TRAIN_TABLE.")

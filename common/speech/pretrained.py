@@ -142,8 +142,7 @@ def build_model(
 
     model = Wav2Vec2ForCTC(config, seed)
     if checkpoint.folder is None:
-        weights.initialise(mapping.links(model), seed)
-        print("All weights are random.")
+        weights.start_at_random(mapping.links(model), seed)
         return model
     tensors = mapping.standard_names(hub.read_tensors(checkpoint.folder))
     may_be_new = dict(mapping.MAY_BE_NEW)
@@ -160,8 +159,7 @@ def build_model(
         tokens != old and [getattr(tensors.get(key), "shape", None) for key in _HEAD] == old_shapes
     ):
         if old is None:
-            print(f"Left out (no vocab.json says what its rows mean): {', '.join(_HEAD)}")
-            tensors = {key: tensor for key, tensor in tensors.items() if key not in _HEAD}
+            tensors = weights.without(tensors, "lm_head.", "no vocab.json says what its rows mean")
             may_be_new["lm_head.*"] = "a new vocabulary"
         else:
             new_head = head.transfer(tensors[_HEAD[0]], tensors[_HEAD[1]], tokens, old, texts)

@@ -27,7 +27,7 @@ def read(
     """Return each input's `id`, `path` as named, `file` or None, and true `sentence` or ""."""
     if not paths.as_list(table):
         return _from_folders(audio_dir)
-    folders = [f for source in paths.as_list(audio_dir) for f in paths.matches(source, "AUDIO_DIR")]
+    folders = paths.all_matches(audio_dir, "AUDIO_DIR")
     required = {"name": ["path", "file_name", "file", id_column, "id"]}
     optional = {"id": [id_column], "sentence": [sentence_column, *corpus.SENTENCE_COLUMNS]}
     rows = []

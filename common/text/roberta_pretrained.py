@@ -101,8 +101,7 @@ def build_model(
         config.classifier_dropout = None
     model = RobertaClassifier(config, seed)
     if checkpoint.folder is None:
-        weights.initialise(links(model), seed)
-        print("All weights are random.")
+        weights.start_at_random(links(model), seed)
         return model
 
     tensors = {
@@ -111,9 +110,7 @@ def build_model(
     }
     may_be_new = {} if checkpoint.labels else {"classifier.*": "the checkpoint has no classifier"}
     if checkpoint.labels and tuple(labels) != checkpoint.labels:
-        old = sorted(name for name in tensors if name.startswith("classifier.out_proj."))
-        print(f"Left out (made for other labels): {', '.join(old)}")
-        tensors = {name: tensor for name, tensor in tensors.items() if name not in old}
+        tensors = weights.without(tensors, "classifier.out_proj.", "made for other labels")
         may_be_new = {"classifier.out_proj.*": "new labels"}
     weights.load(
         links(model),

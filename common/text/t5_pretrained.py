@@ -77,8 +77,7 @@ def build_model(
     if checkpoint.folder is None:
         own_head = not (checkpoint.tied and checkpoint.scaled)
         model = t5.T5(config, own_head=own_head, scaled=checkpoint.scaled, seed=seed)
-        weights.initialise(links(model), seed)
-        print("All weights are random.")
+        weights.start_at_random(links(model), seed)
         return model
 
     tensors = hub.read_tensors(checkpoint.folder)
