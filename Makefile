@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 TORCH := torch==2.13.0
-PAPERMILL := $(BIN)/papermill --log-output --no-progress-bar
+PAPERMILL := MALLOC_ARENA_MAX=1 $(BIN)/papermill --log-output --no-progress-bar
 # Most of the time goes into compiling, which uses one core. Each process needs up to 8 GB.
 PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist worksteal
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks import environments, rounds, support, tpu_flops
-from common import outputs
+from common import hardware, outputs
 
 REPORT, ROUNDS = support.OUTPUTS / "bench.json", int(os.environ.get("ROUNDS", 3))
 PEERS = {
@@ -95,7 +95,7 @@ def compare(comparison: Comparison, scratch: Path) -> dict[str, Any]:
     """Return every round of every side."""
     folders = [str(support.DATA), str(scratch)]
     # With no stored programs, the first round shows what compiling costs.
-    variables = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
+    as_run = hardware.kernel_variables() | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
     if comparison.prepare:
         code = f"from benchmarks.contenders import {comparison.prepare.partition('.')[0]}\n"
         code += f"import pathlib, sys; {comparison.prepare}(*map(pathlib.Path, sys.argv[1:]))"
@@ -110,9 +110,10 @@ def compare(comparison: Comparison, scratch: Path) -> dict[str, Any]:
             for side in group:
                 python = environments.build(side, *PEERS[side]) if side in PEERS else sys.executable
                 command = [str(python), "-m", rounds.__name__, comparison.sides[side], *folders]
-                backend = {"KERAS_BACKEND": side if side == "tensorflow" else "jax"}
+                ours = as_run | {"KERAS_BACKEND": side if side == "tensorflow" else "jax"}
+                variables = None if side in (*PEERS, "transformers") else ours
                 pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-                worker = subprocess.Popen(command, env=variables | backend, text=True, **pipes)
+                worker = subprocess.Popen(command, env=variables, text=True, **pipes)
                 workers[side] = stack.enter_context(worker)
             for _ in range(2 if "tensorflow" in group else 1 + ROUNDS):
                 for side, worker in workers.items():

@@ -8,7 +8,7 @@ from typing import Any
 
 import papermill
 
-from common import catalogue
+from common import catalogue, hardware
 
 ROOT = Path(__file__).absolute().parent.parent
 DATA = Path(os.environ.get("TPU_NOTEBOOKS_REAL_DATA", ROOT.parent / "shared" / "data")).absolute()
@@ -18,6 +18,7 @@ OUTPUTS = ROOT / "outputs"
 def execute(notebook: str, folder: Path, **parameters: Any) -> Path:
     """Run one notebook with `folder` as its `OUTPUT_DIR`, printing what it prints."""
     folder.mkdir(parents=True, exist_ok=True)
+    os.environ.update(hardware.kernel_variables())
     papermill.execute_notebook(
         catalogue.Notebook(notebook).path,
         folder / "executed.ipynb",

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from common import catalogue, kaggle_bundle, outputs
+from common import catalogue, hardware, kaggle_bundle, outputs
 from common.errors import InputError
 
 
@@ -102,6 +102,7 @@ def _run(options: argparse.Namespace) -> None:
     places = (folder / name for name in itertools.chain(["executed.ipynb"], names))
     executed = next(place for place in places if not place.exists())
     logging.getLogger("papermill").setLevel(logging.ERROR)
+    os.environ.update(hardware.kernel_variables())
     streams = {"stdout_file": sys.stdout, "stderr_file": sys.stderr}
     try:
         papermill.execute_notebook(notebook.path, executed, values, progress_bar=False, **streams)

@@ -35,6 +35,20 @@ def has_nvidia_gpu() -> bool:
     return any(_ROOT.glob("dev/nvidia[0-9]*"))
 
 
+def has_accelerator() -> bool:
+    """Return whether there is any sign of a TPU or a GPU."""
+    return bool(tpu_devices() or tpu_variables() or has_nvidia_gpu())
+
+
+def kernel_variables() -> dict[str, str]:
+    """Return the environment to start a notebook's kernel with.
+
+    glibc keeps a large freed block only in its main arena. In any other, XLA's threads have
+    the system clear a step's scratch memory anew for every step on a CPU.
+    """
+    return ({} if has_accelerator() else {"MALLOC_ARENA_MAX": "1"}) | dict(os.environ)
+
+
 def host() -> str:
     """Return `kaggle`, `colab` or `local`."""
     # Kaggle comes first: its images are built on Colab's and keep Colab's variables.

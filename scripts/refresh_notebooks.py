@@ -4,6 +4,7 @@ python scripts/refresh_notebooks.py [NUMBER ...]
 """
 
 import base64
+import os
 import sys
 import tempfile
 import time
@@ -12,6 +13,8 @@ from typing import Any
 
 import nbformat
 import papermill
+
+from common import hardware
 
 NOTEBOOKS = Path(__file__).absolute().parent.parent / "notebooks"
 # The README's pictures, each by the call that draws it.
@@ -48,6 +51,7 @@ def save_pictures(notebook: Any) -> None:
 
 def main() -> None:
     """Refresh the notebooks whose names start with an argument, or all of them."""
+    os.environ.update(hardware.kernel_variables())
     for path in sorted(NOTEBOOKS.glob("*.ipynb")):
         if path.name.startswith(tuple(sys.argv[1:]) or ""):
             started = time.monotonic()

@@ -21,6 +21,15 @@ def add_pci(root, slot, vendor, device):
     (folder / "device").write_text(f"{device}\n")
 
 
+def test_only_a_cpu_kernel_gets_one_arena_and_the_users_choice_stands(machine, monkeypatch):
+    monkeypatch.setenv("MALLOC_ARENA_MAX", "4")
+    assert hardware.kernel_variables()["MALLOC_ARENA_MAX"] == "4"
+    monkeypatch.delenv("MALLOC_ARENA_MAX")
+    assert hardware.kernel_variables()["MALLOC_ARENA_MAX"] == "1"
+    add_pci(machine, "0000:00:04.0", "0x1ae0", "0x0063")
+    assert "MALLOC_ARENA_MAX" not in hardware.kernel_variables()
+
+
 def test_importing_common_loads_no_framework():
     code = "import sys, common, common.runtime, common.speech.writer; print(*sys.modules)"
     loaded = support.python(code).stdout.split()
