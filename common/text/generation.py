@@ -95,7 +95,7 @@ class Generator:
     def _start(self, batch: dict[str, Tensor], beams: int) -> tuple[Any, dict[str, Any]]:
         """Return a function that decodes one position, and the state that both loops share."""
         model, rows = self._model, batch["tokens"].shape[0]
-        memory = model.encode(batch["tokens"], batch["num_tokens"])
+        memory = model.encode(batch, beams * self._length)
         bias = model.decoder.bias(self._length)
         state = {
             "step": ops.zeros((), "int32"),

@@ -13,10 +13,21 @@ Tensor = Any
 KeysAndValues = tuple[Tensor, Tensor]  # Each `(batch, heads, positions, head_size)`.
 
 
-class Memory(NamedTuple):
-    """The encoder's result, as the decoder's blocks use it."""
+class Unprojected(NamedTuple):
+    """The encoder's result and one block's kernels, laid out as every decoding step reads them."""
 
-    projected: list[KeysAndValues]
+    hidden: Tensor  # `(batch, 1, positions, width)`
+    to_keys: Tensor  # `(heads, head_size, width)`
+    to_values: Tensor  # `(heads, width, head_size)`
+
+
+Source = KeysAndValues | Unprojected
+
+
+class Memory(NamedTuple):
+    """The encoder's result, as each of the decoder's blocks uses it."""
+
+    sources: list[Source]
     bias: Tensor
 
 
@@ -33,6 +44,21 @@ def position_buckets(num_buckets: int, max_distance: int, *, causal: bool) -> np
     far = exact + (growth / math.log(max_distance / exact) * (size - exact)).astype(int)
     buckets = np.where(distance < exact, distance, np.minimum(far, size - 1))
     return (buckets + (0 if causal else size * (offsets > 0))).astype(np.int32)
+
+
+def projecting_pays(config: Any, length: int | None, queries: int | None) -> bool:
+    """Return whether to turn a row's `length` encoded tokens into keys and values.
+
+    That is a seventh of the encoder's work, and a short answer can do without it. None is a
+    size that TensorFlow does not know yet.
+    """
+    if length is None or queries is None:
+        return True
+    width, inner = config.d_model, config.num_heads * config.d_kv
+    projected = length * inner * (width + queries)
+    unprojected = queries * width * (inner + config.num_heads * length)
+    # The margin pays for a TPU's working out attention again for the gradient.
+    return projected < 1.5 * unprojected
 
 
 class Norm(keras.layers.Layer):
@@ -71,12 +97,37 @@ class Attention(keras.layers.Layer):
         keys, values = self.to_keys(source), self.to_values(source)
         return layers.split_heads(keys, self.heads), layers.split_heads(values, self.heads)
 
-    def mix(self, normed: Tensor, source: KeysAndValues, bias: Tensor, key: Tensor) -> Tensor:
+    def postpone(self, hidden: Tensor) -> Unprojected:
+        """Return what `mix` needs to do without keys and values."""
+        to_keys, to_values = (
+            ops.reshape(ops.cast(layer.kernel, hidden.dtype), (hidden.shape[-1], self.heads, -1))
+            for layer in (self.to_keys, self.to_values)
+        )
+        kernels = ops.transpose(to_keys, (1, 2, 0)), ops.transpose(to_values, (1, 0, 2))
+        return Unprojected(hidden[:, None], *kernels)
+
+    def mix(self, normed: Tensor, source: Source, bias: Tensor, key: Tensor) -> Tensor:
         """Return what to add to the hidden state. T5 does not scale its queries."""
         query = layers.split_heads(self.to_query(normed), self.heads)
-        mixed = layers.attend(query, *source, bias, self.dropout, randomness.fold(key, 0))
+        options = bias, self.dropout, randomness.fold(key, 0)
+        if isinstance(source, Unprojected):
+            # The same sums in another order: the kernels meet the queries and the result.
+            wide = _by_head(query, source.to_keys)
+            batch, _, _, width = shape = ops.shape(wide)
+            wide = ops.reshape(wide, (batch, 1, -1, width))
+            mixed = ops.reshape(layers.attend(wide, source.hidden, source.hidden, *options), shape)
+            mixed = _by_head(mixed, source.to_values)
+        else:
+            mixed = layers.attend(query, *source, *options)
         output = self.to_output(layers.join_heads(mixed))
         return randomness.dropout(output, self.dropout, randomness.fold(key, 1))
+
+
+def _by_head(vectors: Tensor, kernels: Tensor) -> Tensor:
+    """Multiply `(batch, heads, positions, size)` by each head's own matrix."""
+    batch, heads, positions, size = ops.shape(vectors)
+    rows = ops.reshape(ops.swapaxes(vectors, 0, 1), (heads, batch * positions, size))
+    return ops.swapaxes(ops.reshape(ops.matmul(rows, kernels), (heads, batch, positions, -1)), 0, 1)
 
 
 class FeedForward(keras.layers.Layer):
@@ -121,7 +172,7 @@ class Block(steps.Block):
         self,
         hidden: Tensor,
         bias: Tensor,
-        memory: KeysAndValues | None = None,
+        memory: Source | None = None,
         memory_bias: Tensor | None = None,
         key: Tensor | None = None,
     ) -> Tensor:
@@ -138,7 +189,7 @@ class Block(steps.Block):
         self,
         hidden: Tensor,
         bias: Tensor,
-        memory: KeysAndValues,
+        memory: Source,
         memory_bias: Tensor,
         cache: KeysAndValues,
         position: Tensor,
@@ -193,7 +244,7 @@ class Stack(keras.layers.Layer):
         hidden = ops.cast(hidden, self.compute_dtype)
         hidden = randomness.dropout(hidden, self.dropout, randomness.fold(key, 0))
         for index, block in enumerate(self.blocks):
-            context = (memory.projected[index], memory.bias) if memory else ()
+            context = (memory.sources[index], memory.bias) if memory else ()
             hidden = block.run(hidden, bias, *context, key=randomness.fold(key, 2 + index))
         return randomness.dropout(self.norm(hidden), self.dropout, randomness.fold(key, 1))
 
@@ -229,19 +280,24 @@ class T5(steps.Model):
     def call(self, inputs: dict[str, Tensor], training: bool = False) -> Tensor:
         """Return the logits."""
         key, targets = self.keys.draw(training, inputs), inputs["targets"]
-        memory = self.encode(inputs["tokens"], inputs["num_tokens"], randomness.fold(key, 0))
+        memory = self.encode(inputs, targets.shape[1], randomness.fold(key, 0))
         start = ops.zeros_like(targets[:, :1]) + self.config.decoder_start_token_id
         hidden = self.embedding(ops.concatenate([start, targets[:, :-1]], axis=1))
         bias = self.decoder.bias(ops.shape(targets)[1])
         return self._logits(self.decoder.run(hidden, bias, memory, randomness.fold(key, 1)))
 
-    def encode(self, tokens: Tensor, num_tokens: Tensor, key: Tensor | None = None) -> Memory:
-        """Read the input, once for any number of decoding steps."""
-        length = ops.shape(tokens)[1]
-        padding = layers.attention_bias(layers.length_mask(num_tokens, length)[:, None, None, :])
+    def encode(
+        self, inputs: dict[str, Tensor], queries: int | None, key: Tensor | None = None
+    ) -> Memory:
+        """Read the input, once for as many as `queries` positions of the decoder in each row."""
+        tokens, length = inputs["tokens"], ops.shape(inputs["tokens"])[1]
+        real = layers.length_mask(inputs["num_tokens"], length)
+        padding = layers.attention_bias(real[:, None, None, :])
         bias = self.encoder.bias(length) + padding
         hidden = self.encoder.run(self.embedding(tokens), bias, None, key)
-        return Memory([b.cross_attention.project(hidden) for b in self.decoder.blocks], padding)
+        readers = [block.cross_attention for block in self.decoder.blocks]
+        pays = projecting_pays(self.config, tokens.shape[1], queries)
+        return Memory([r.project(hidden) if pays else r.postpone(hidden) for r in readers], padding)
 
     def empty_cache(self, rows: int, length: int) -> list[KeysAndValues]:
         """Return room for the keys and values of `length` positions of `rows` sequences."""
@@ -265,8 +321,8 @@ class T5(steps.Model):
         hidden = ops.cast(self.embedding(tokens), self.decoder.compute_dtype)
         bias = ops.take(bias, ops.reshape(position, (1,)), axis=2)
         updated = []
-        for block, projected, old in zip(self.decoder.blocks, memory.projected, cache, strict=True):
-            hidden, new = block.step(hidden, bias, projected, memory.bias, old, position)
+        for block, source, old in zip(self.decoder.blocks, memory.sources, cache, strict=True):
+            hidden, new = block.step(hidden, bias, source, memory.bias, old, position)
             updated.append(new)
         return self._logits(self.decoder.norm(hidden)), updated
 

@@ -10,7 +10,7 @@ from transformers.models.t5.modeling_t5 import T5Attention
 from common import batching, compiled
 from common.errors import InputError
 from common.text import generation, lossless, t5, t5_pretrained
-from tests import support
+from tests import models, support
 from tests.text import helpers
 
 Reference = transformers.T5ForConditionalGeneration
@@ -56,8 +56,11 @@ def test_real_checkpoints_generate_as_transformers_does(name):
 
 
 @pytest.mark.both_backends
-@pytest.mark.parametrize("form", helpers.T5_FORMS)
-def test_loss_and_gradients_match_transformers_despite_padding_and_filler(tmp_path, form):
+@pytest.mark.parametrize(("form", "projected"), [("original", True), ("v1.1", False)])
+def test_loss_and_gradients_match_transformers_despite_padding_and_filler(
+    tmp_path, monkeypatch, form, projected
+):
+    monkeypatch.setattr(t5, "projecting_pays", lambda *sizes: projected)
     reference = helpers.save_t5(tmp_path, form)
     *rows, long, short = helpers.random_ids(30, 5, 17, 2)
     labels = helpers.as_torch([long, short], fill=-100)["input_ids"]
@@ -73,6 +76,20 @@ def test_loss_and_gradients_match_transformers_despite_padding_and_filler(tmp_pa
     assert loss == pytest.approx(expected.item(), rel=1e-5)
     assert len(links) == len(model.weights)
     support.assert_gradients_match(gradients, reference)
+
+
+def test_unprojected_attention_takes_the_same_step_with_dropout_on(monkeypatch):
+    moves = []
+    for projected in (True, False):
+        monkeypatch.setattr(t5, "projecting_pays", lambda *sizes, answer=projected: answer)
+        moves.append(models.two_steps("text_to_text")[3])
+    assert np.abs(moves[0]).max() > 1e-3
+    np.testing.assert_allclose(*moves, atol=2e-6)
+
+
+def test_only_short_targets_go_without_keys_and_values():
+    small = transformers.T5Config()
+    assert [t5.projecting_pays(small, 200, size) for size in (8, 32, 64, None)] == [0, 0, 1, 1]
 
 
 @pytest.mark.parametrize("causal", [False, True])
