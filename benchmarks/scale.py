@@ -1,9 +1,10 @@
 """Measure time and memory as data grows: making records, reading them, and a large ARPA file.
 
-    python -m benchmarks.scale [speech] [motion] [ngrams]
+    python -m benchmarks.scale [speech] [motion] [workers] [ngrams]
 
 Each figure comes from a new process. The usual sizes are the 334 real Bengali clips, and one frame
 in 40 of the sample traffic. Ten times that is those clips under more names, and one frame in 4.
+One worker is compared with two on about a minute of work, their start-up included.
 """
 
 import functools
@@ -27,7 +28,7 @@ NGRAMS, WORDS = 10_000_000, 200_000
 
 def write_speech(folder: Path, times: int, workers: int) -> Callable[[], int]:
     """Return the work of making the records."""
-    from common.speech import audio, corpus, transcripts, writer
+    from common.speech import corpus, transcripts, writer
 
     source, lines = support.DATA / "bn_openslr53", ["id\tsentence"]
     rows = tables.rows(source / "train.csv", {"path": ["path"], "text": ["sentence"]}, parameter="")
@@ -35,7 +36,6 @@ def write_speech(folder: Path, times: int, workers: int) -> Callable[[], int]:
         (folder / f"{number}.mp3").symlink_to(source / "clips" / row.cells["path"])
         lines.append(f"{number}\t{row.cells['text']}")
     (folder / "clips.tsv").write_text("\n".join(lines))
-    audio.load(folder / "0.mp3")
 
     def work() -> int:
         clips = corpus.read(folder / "clips.tsv", valid_fraction=0)
@@ -133,20 +133,21 @@ def measure(label: str, make: Any, *arguments: Any) -> None:
 
 
 def main() -> None:
-    """Measure each kind at both sizes, and the larger on two workers as well."""
+    """Measure what the command line names, or everything."""
     kinds = {"speech": (write_speech, read_speech), "motion": (write_motion, read_motion)}
-    for name in support.chosen(__doc__, [*kinds, "ngrams"]):
-        for times, workers in [(1, 1), (10, 1), (10, 2)] if name in kinds else [(1, 1)]:
-            with tempfile.TemporaryDirectory() as scratch:
-                if name not in kinds:
-                    measure(name, read_ngrams, Path(scratch))
-                    continue
-                write, read = kinds[name]
-                measure(
-                    f"{name} x{times}, write on {workers}", write, Path(scratch), times, workers
-                )
-                if workers == 1:
-                    measure(f"{name} x{times}, read", read, Path(scratch))
+    names = support.chosen(__doc__, [*kinds, "workers", "ngrams"])
+    cases = [(name, times, 1, True) for name in kinds if name in names for times in (1, 10)]
+    if "workers" in names:
+        cases += [(*work, n, False) for work in [("speech", 50), ("motion", 10)] for n in (1, 2)]
+    for name, times, workers, is_read in cases:
+        write, read = kinds[name]
+        with tempfile.TemporaryDirectory() as scratch:
+            measure(f"{name} x{times}, write on {workers}", write, Path(scratch), times, workers)
+            if is_read:
+                measure(f"{name} x{times}, read", read, Path(scratch))
+    if "ngrams" in names:
+        with tempfile.TemporaryDirectory() as scratch:
+            measure("ngrams", read_ngrams, Path(scratch))
 
 
 if __name__ == "__main__":

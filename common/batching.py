@@ -14,15 +14,18 @@ import joblib
 import numpy as np
 from numpy.typing import ArrayLike
 
+from common import runtime
 from common.errors import InputError
 
 __all__ = ["choose_buckets", "padding_share"]
 
 # Under a fifth, with room for the rows that move up a bucket and for filler.
-TARGET_PADDING = 0.17
+TARGET_PADDING = 0.12
 # An hour of training repays a compilation of over a minute if it saves this share of the work.
 _LEAST_SAVING = 0.02
-_MAX_BUCKETS, _MAX_CANDIDATES = 8, 512
+MAX_BUCKETS, _MAX_CANDIDATES = 8, 512
+# A v5e-8 at 40% of its peak scores this many frames with XLS-R in 6 s. A shape takes 99 to compile.
+_FEW_POSITIONS = 5_000_000
 THREADS = min(joblib.cpu_count(), 64)  # Each holds a batch.
 
 
@@ -38,15 +41,11 @@ class Batch(NamedTuple):
     step: int = 0
 
 
-def choose_buckets(
-    lengths: ArrayLike, count: int, multiple: int = 1, repeats: ArrayLike | None = None
-) -> list[int]:
+def choose_buckets(lengths: ArrayLike, count: int, multiple: int = 1) -> list[int]:
     """Return at most `count` multiples of `multiple` that pad `lengths` the least.
 
     Args:
-        count: 0 adds buckets until the padding is under `TARGET_PADDING`, while each saves
-            enough work to repay its compilation.
-        repeats: How many rows have each length. By default, one.
+        count: 0 leaves it to `wants_another`.
 
     Example:
         >>> choose_buckets([3, 4, 4, 15, 16], count=2)
@@ -56,19 +55,17 @@ def choose_buckets(
     sizes = np.unique(rounded)
     if len(sizes) > _MAX_CANDIDATES:
         sizes = sizes[np.linspace(0, len(sizes) - 1, _MAX_CANDIDATES).round().astype(int)]
-    rows = np.ones(len(rounded)) if repeats is None else np.asarray(repeats, float)
-    covered = np.bincount(np.searchsorted(sizes, rounded), rows).cumsum()
+    covered = np.bincount(np.searchsorted(sizes, rounded)).cumsum()
 
     # cost[j] is the least padded total for the rows up to sizes[j], with sizes[j] a bucket.
     cost = (covered * sizes).astype(float)
     added = (covered[None, :] - covered[:, None]) * sizes[None, :].astype(float)
     added[np.tril_indices(len(sizes))] = np.inf
     choices = []
-    real = np.asarray(lengths) @ rows
-    for _ in range(min(count or _MAX_BUCKETS, len(sizes)) - 1):
+    real = np.sum(lengths)
+    for _ in range(min(count or MAX_BUCKETS, len(sizes)) - 1):
         totals = cost[:, None] + added
-        padding, saving = 1 - real / cost[-1], 1 - totals[:, -1].min() / cost[-1]
-        if not count and (padding < TARGET_PADDING or saving < _LEAST_SAVING):
+        if not count and not wants_another(real, cost[-1], totals[:, -1].min()):
             break
         choices.append(totals.argmin(axis=0))
         cost = totals.min(axis=0)
@@ -78,28 +75,48 @@ def choose_buckets(
     return [int(sizes[index]) for index in reversed(chosen)]
 
 
+def wants_another(real: float, padded: float, with_another: float) -> bool:
+    """Return whether to add a shape that takes the `padded` total down to `with_another`."""
+    return 1 - real / padded >= TARGET_PADDING and 1 - with_another / padded >= _LEAST_SAVING
+
+
+def scoring_count(count: int, positions: int) -> int:
+    """Return the `count` of shapes to score with, where one shape would pad to `positions`.
+
+    An accelerator gets through the padding of a small set sooner than through a compilation.
+    """
+    return count or int(not runtime.on_cpu() and positions <= _FEW_POSITIONS)
+
+
+def deal(fits: np.ndarray, batch_size: int) -> list[tuple[int, np.ndarray]]:
+    """Put every row in exactly one batch, and return each batch's bucket and rows.
+
+    At most one batch is short, and it has the cheapest rows. Other rows that do not fill a
+    batch move up to the next bucket that holds them.
+
+    Args:
+        fits: Booleans `(rows, buckets)`, with the cheapest bucket first.
+    """
+    if not fits[:, -1].all():
+        raise ValueError(f"Row {fits[:, -1].argmin()} is too long for the largest bucket.")
+    short, left = np.split(np.argsort(fits.argmax(axis=1), kind="stable"), [len(fits) % batch_size])
+    batches = [short] if len(short) else []
+    for holds in fits.T:
+        places = np.flatnonzero(holds[left])
+        places = places[: len(places) - len(places) % batch_size]
+        batches += list(left[places].reshape(-1, batch_size))
+        left = np.delete(left, places)
+    return [(int(fits[rows].all(axis=0).argmax()), rows) for rows in batches]
+
+
 def one_pass(
     lengths: ArrayLike, buckets: Sequence[int], batch_size: int, order: np.ndarray | None = None
 ) -> list[Batch]:
-    """Put every row in exactly one batch, taking them in `order`.
-
-    Rows that do not fill a batch move up to the next bucket, so only the last batch of
-    all can be short.
-    """
+    """Deal every row into a batch, taking them in `order`."""
     lengths = np.asarray(lengths)
-    if len(lengths) and lengths.max() > buckets[-1]:
-        raise ValueError(f"A row of length {lengths.max()} fits none of the buckets {buckets}.")
     order = np.arange(len(lengths)) if order is None else order
-    bucket_of = np.searchsorted(buckets, lengths[order])
-    batches, waiting = [], order[:0]
-    for index, length in enumerate(buckets):
-        rows = np.concatenate([waiting, order[bucket_of == index]])
-        usable = len(rows) if length == buckets[-1] else len(rows) - len(rows) % batch_size
-        batches += [
-            Batch(length, rows[at : at + batch_size]) for at in range(0, usable, batch_size)
-        ]
-        waiting = rows[usable:]
-    return batches
+    dealt = deal(lengths[order, None] <= buckets, batch_size) if len(lengths) else []
+    return [Batch(buckets[bucket], order[rows]) for bucket, rows in dealt]
 
 
 def shuffled_passes(

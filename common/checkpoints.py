@@ -94,10 +94,8 @@ class Store:
 
     def _load(self) -> Checkpoint | None:
         earlier = _earlier(self._resume_from)
-        if runtime.active and (runtime.active.backend, runtime.active.accelerator) == (
-            "jax",
-            "tpu",
-        ):
+        machine = runtime.active
+        if machine and (machine.backend, machine.accelerator) == ("jax", "tpu"):
             source = earlier[0].parent.with_name(outputs.COMPILED) if earlier else None
             compilation_cache.travel(self.folder.with_name(outputs.COMPILED), source)
         own = sorted(self.folder.glob(_PATTERN))
@@ -204,8 +202,7 @@ def _earlier(resume_from: paths.PathLike) -> list[Path]:
     found: list[Path] = []
     for match in paths.matches(resume_from, "RESUME_FROM"):
         # An attached notebook's output holds its OUTPUT_DIR a few folders down.
-        levels = (sorted(match.glob("*/" * depth + _PATTERN)) for depth in range(5))
-        found += [match] if match.is_file() else next(filter(None, levels), [])
+        found += [match] if match.is_file() else paths.nearest(match, _PATTERN)
     if len(folders := sorted({path.parent for path in found})) > 1:
         raise InputError(
             f"RESUME_FROM={str(resume_from)!r} holds several runs, such as {folders[0]} and "
@@ -220,7 +217,8 @@ def _earlier(resume_from: paths.PathLike) -> list[Path]:
 
 
 def _comparable(value: Any) -> Any:
-    return value.checksum if isinstance(value, Fingerprint) else value
+    """Return `value` as it will come back from a checkpoint, where a tuple is a list."""
+    return value.checksum if isinstance(value, Fingerprint) else json.loads(json.dumps(value))
 
 
 def _checksum(tensors: Mapping[str, np.ndarray]) -> str:

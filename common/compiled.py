@@ -90,12 +90,6 @@ def replicas() -> int:
     return tf.distribute.get_strategy().num_replicas_in_sync
 
 
-def on_cpu() -> bool:
-    """Return whether models are being compiled for a CPU."""
-    machine = runtime.active
-    return machine is None or (machine.accelerator == "cpu" and not machine.preflight)
-
-
 def exact_products() -> contextlib.AbstractContextManager[Any]:
     """Stop a TPU from rounding float32 operands to bfloat16 in the enclosed products."""
     if keras.backend.backend() == "tensorflow":
@@ -122,8 +116,9 @@ def _for_tensorflow(step: Callable[[Any], Any]) -> Callable[[Any], Any]:
     strategy = tf.distribute.get_strategy()
 
     def inner(share: Any) -> Any:
-        # XLA compiles once for each device, which only real ones repay.
-        return (step if on_cpu() else tf.function(step, jit_compile=True, autograph=False))(share)
+        if runtime.on_cpu():  # XLA compiles once for each device, which only real ones repay.
+            return step(share)
+        return tf.function(step, jit_compile=True, autograph=False)(share)
 
     @tf.function(autograph=False)
     def run(batch: Any) -> Any:

@@ -36,7 +36,7 @@ class Meter:
         self._seconds = self._first_seconds = self._waited = self._latest_wait = 0.0
 
     def __str__(self) -> str:
-        padding = f"Padding was {1 - self._real / max(self._places, 1):.0%} of the input."
+        padding = f"Padding was {1 - self._real / max(self._places, 1):.0%} of the batches."
         first = f"The first step of each shape, which compiles, took {self._first_seconds:.0f} s."
         if not self._seconds:
             return f"{padding} {first} No other step ran, so there is no throughput to give."
@@ -94,4 +94,7 @@ class Meter:
         if self._padded is None:
             return _Tally(weights.shape, rows, rows, len(weights))
         values, lengths = (inputs[name] for name in self._padded)
-        return _Tally(values.shape, rows, int(lengths.sum()), values.size)
+        real, places = int(lengths.sum()), values.size
+        if weights.size > len(weights):  # A weight for each token of a padded target.
+            real, places = real + int(np.count_nonzero(weights)), places + weights.size
+        return _Tally(values.shape + weights.shape, rows, real, places)

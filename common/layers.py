@@ -4,6 +4,7 @@ Layers are built at once and filled with zeros or ones. `common.weights` gives t
 their values, from a checkpoint or from NumPy's generator, which no backend changes.
 """
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,10 +12,12 @@ from typing import Any
 import keras
 from keras import ops
 
-from common import randomness, steps
+from common import randomness, runtime, steps
 from common.errors import InputError
 
 Tensor = Any
+# Attention over one position is no mistake: it is how a target of one token begins.
+warnings.filterwarnings("ignore", "You are using a softmax over axis")
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     # The exact form, through erf: Keras defaults to an approximation.
@@ -37,9 +40,18 @@ def activation(name: str) -> Callable[[Tensor], Tensor]:
     return _ACTIVATIONS[name]
 
 
+class _Dense(keras.layers.Dense):
+    def call(self, inputs: Tensor) -> Tensor:
+        if not runtime.on_cpu():
+            return super().call(inputs)
+        # Given more than two axes, XLA's CPU compiler copies each gradient into its transpose.
+        *others, width = ops.shape(inputs)
+        return ops.reshape(super().call(ops.reshape(inputs, (-1, width))), (*others, self.units))
+
+
 def dense(inputs: int, units: int, name: str, **options: Any) -> keras.layers.Dense:
     """Return a built dense layer."""
-    layer = keras.layers.Dense(units, kernel_initializer="zeros", name=name, **options)
+    layer = _Dense(units, kernel_initializer="zeros", name=name, **options)
     layer.build((None, inputs))
     return layer
 

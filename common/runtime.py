@@ -159,6 +159,11 @@ def setup(
     return active
 
 
+def on_cpu() -> bool:
+    """Return whether models are being compiled for a CPU."""
+    return active is None or (active.accelerator == "cpu" and not active.preflight)
+
+
 def _choose_backend(backend: str) -> None:
     if "keras" in sys.modules and (current := sys.modules["keras"].backend.backend()) != backend:
         raise InputError(
@@ -178,7 +183,7 @@ def _start_jax(accelerator: str, cpu_devices: int) -> tuple[str, str, int]:
     if accelerator != "cpu" and (hardware.tpu_devices() or hardware.tpu_variables()):
         tpu_compiler.enlarge_stack()
     # With no chips to drive, a libtpu that does not match JAX could only crash the kernel.
-    is_bare = not (hardware.tpu_devices() or hardware.tpu_variables() or hardware.has_nvidia_gpu())
+    is_bare = not hardware.has_accelerator()
     if accelerator == "cpu" or (is_bare and importlib.util.find_spec("libtpu")):
         jax.config.update("jax_platforms", "cpu")
     if jax.config.jax_num_cpu_devices != cpu_devices:

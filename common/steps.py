@@ -10,7 +10,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from common import compiled, parameters, randomness, training
+from common import compiled, parameters, randomness, runtime, training
 from common.errors import InputError
 
 Tensor = Any
@@ -112,7 +112,7 @@ class Model(keras.Model):
 
         replica, differentiate = tf.distribute.get_replica_context(), self._tensorflow_gradients
         # Inside a replica XLA is allowed, unless batch norm has to reach the other replicas.
-        if compiled.replicas() > 1 and self.can_accumulate and not compiled.on_cpu():
+        if compiled.replicas() > 1 and self.can_accumulate and not runtime.on_cpu():
             differentiate = tf.function(differentiate, jit_compile=True, autograph=False)
         loss, gradients = differentiate(batch, tf.cast(replica.replica_id_in_sync_group, "int32"))
         self.optimizer.apply(gradients, self.trainable_weights)
@@ -176,7 +176,7 @@ class Block(keras.layers.Layer):
     def run(self, *inputs: Any, **options: Any) -> Tensor:
         """Call the layer. Only `inputs` get gradients."""
         is_jax = keras.backend.backend() == "jax"
-        if not (self.rematerialise or (self.is_transformer and is_jax and not compiled.on_cpu())):
+        if not (self.rematerialise or (self.is_transformer and is_jax and not runtime.on_cpu())):
             return self(*inputs, **options)
 
         def call(*flat: Tensor) -> Tensor:

@@ -46,6 +46,11 @@ def test_padding_share_counts_filler_rows():
     assert batching.padding_share([2, 4, 4], [4], batch_size=2) == 1 - 10 / 16
 
 
+def test_the_short_batch_has_the_cheapest_bucket():
+    plan = batching.one_pass([9, 9, 2, 2, 2], [2, 9], batch_size=2)
+    assert [(b.length, b.rows.tolist()) for b in plan] == [(2, [2]), (2, [3, 4]), (9, [0, 1])]
+
+
 def test_twenty_lengths_in_three_buckets_compile_three_times():
     import keras
 

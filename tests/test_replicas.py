@@ -20,7 +20,7 @@ from common import compiled
 from common.errors import InputError
 from tests import test_replicas
 assert machine.num_devices == compiled.replicas() == {devices}
-compiled.on_cpu = lambda: {on_cpu}
+runtime.on_cpu = lambda: {on_cpu}
 found = [test_replicas.outcome(name, **options) for name, options in {cases}]
 refusals = []
 clipping = keras.optimizers.SGD(global_clipnorm=1)

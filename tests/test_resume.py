@@ -49,6 +49,13 @@ def test_more_steps_go_on_in_the_same_folder(half, whole):
         run(half, 6)
 
 
+def test_shapes_are_the_same_shapes_after_being_stored(tmp_path):
+    for steps in (2, 4):
+        run(tmp_path, steps, identity={"NUM_BUCKETS": [(8, 2), (16, 4)]})
+    with pytest.raises(InputError, match="NUM_BUCKETS was"):
+        run(tmp_path, 6, identity={"NUM_BUCKETS": [(8, 4), (16, 4)]})
+
+
 def test_resume_from_only_reads_and_the_later_checkpoint_wins(tmp_path, half, whole, capsys):
     before = contents(half)
     for steps in (8, 12):

@@ -3,7 +3,7 @@ import functools
 import numpy as np
 import pytest
 
-from common import compiled
+from common import runtime
 from common.errors import InputError
 from tests import models, support
 
@@ -28,7 +28,7 @@ def test_saving_memory_changes_no_result(name, monkeypatch):
     assert_equals_the_plain_step(name, rematerialise=True)
     if name in TRANSFORMERS:
         # As on a TPU: eight devices, each block keeping only what its dense layers made.
-        monkeypatch.setattr(compiled, "on_cpu", lambda: False)
+        monkeypatch.setattr(runtime, "on_cpu", lambda: False)
         with support.devices(8):
             assert_equals_the_plain_step(name, accumulation_steps=2)
 

@@ -35,11 +35,6 @@ def grouped(lengths: Sequence[int], batch_size: int, count: int) -> list[list[in
     return [batches[int((place + 0.5) * len(batches) / count)] for place in range(count)]
 
 
-def bucket(buckets: Sequence[int], rows: Sequence[Any]) -> int:
-    """Return the length that we would pad these rows to."""
-    return min(size for size in buckets if size >= max(map(len, rows)))
-
-
 def save(scratch: Path, content: Any) -> None:
     """Leave `content` for the contenders."""
     (scratch / "prepared").write_bytes(pickle.dumps(content))

@@ -40,13 +40,13 @@ def ours(data: Path, scratch: Path, fixed: bool = False) -> Round:
     model.feature_encoder.trainable = False
     buckets = batches.buckets(pd.DataFrame({"num_samples": lengths}), 0, model.config)
     width = max(len(row) for _, labels in chosen for row in labels)
+
+    def length(sounds: list[np.ndarray]) -> int:
+        return FIXED_SAMPLES if fixed else min(b for b in buckets if b >= max(map(len, sounds)))
+
     made = [
         (
-            batches.as_inputs(
-                sounds,
-                (BATCH_SIZE, FIXED_SAMPLES if fixed else shared.bucket(buckets, sounds)),
-                False,
-            ),
+            batches.as_inputs(sounds, (BATCH_SIZE, length(sounds)), False),
             {
                 "labels": batching.pad(labels, (BATCH_SIZE, width), "int32"),
                 "num_labels": np.array(list(map(len, labels)), "int32"),

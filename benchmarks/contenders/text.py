@@ -42,7 +42,8 @@ def prepare(data: Path, scratch: Path, file: str, batch_size: int, count: int) -
         ([encoded[row].tokens for row in own], [encoded[row].targets for row in own])
         for own in shared.grouped([len(row.tokens) for row in encoded], batch_size, count)
     ]
-    shared.save(scratch, (batches, survey.of(rows, encode, training=False).shapes(0)))
+    shapes = survey.of(rows, encode, training="train" in file).shapes(0)
+    shared.save(scratch, (batches, list(map(tuple, shapes))))
 
 
 prepare_t5_train = functools.partial(prepare, file="squad/train-v1.1.json", batch_size=8, count=4)
@@ -125,12 +126,13 @@ def _rows(scratch: Path) -> int:
 def _our_batches(scratch: Path) -> list[Any]:
     (batches, shapes), made = shared.load(scratch), []
     for tokens, targets in batches:
-        length, sizes = shared.bucket(shapes, tokens), np.array(list(map(len, tokens)), "int32")
+        sizes, longest = np.array(list(map(len, tokens)), "int32"), max(map(len, targets))
+        length, width = next(s for s in shapes if s[0] >= sizes.max() and s[1] >= longest)
         inputs = {
             "tokens": batching.pad(tokens, (len(tokens), length), "int32"),
             "num_tokens": sizes,
         }
-        padded = batching.pad(targets, (len(tokens), shapes[length]), "int32", -1)
+        padded = batching.pad(targets, (len(tokens), width), "int32", -1)
         shares = ((padded >= 0) / (padded >= 0).sum()).astype("float32")
         made.append((inputs, np.maximum(padded, 0), shares))
     return made

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from common import compiled, layers, steps, training
+from common import compiled, layers, runtime, steps, training
 from common.averaging import MovingAverage
 from common.motion import loss
 from common.motion.tracks import FUTURE_STEPS
@@ -31,7 +31,7 @@ class Convolution(keras.layers.Layer):
     def call(self, images: Tensor, training: bool = False) -> Tensor:
         """Map `(batch, rows, columns, inputs)` to `outputs` channels."""
         padded, size, side = _pad(images, self.margin), self.kernel.shape[0], images.shape[1]
-        if compiled.on_cpu() and side and -(-side // self.stride) < size:
+        if runtime.on_cpu() and side and -(-side // self.stride) < size:
             # When the output is smaller than the kernel, XLA's CPU `conv` is 50 times slower.
             rows, columns = images.shape[1:3]
             windows = [

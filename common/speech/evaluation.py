@@ -41,7 +41,10 @@ class Evaluator:
         self._config, self._tokens, self._clips = model.config, tokens, clips
         self._batch_size, self._normalise = batch_size, normalise
         self._references = [tokens.clean(text) for text in clips["text"]]
-        self._buckets = batches.buckets(clips, num_buckets, model.config)
+        frames = len(clips) * wav2vec2.num_frames(model.config, int(longest["num_samples"]))
+        self._buckets = batches.buckets(
+            clips, batching.scoring_count(num_buckets, frames), model.config
+        )
         self._forward = compiled.function(model, model)
 
     def __call__(self) -> callbacks.Evaluation:

@@ -50,8 +50,10 @@ def run(
     _check_room(sum(lengths.values()) // cutter.stride * config.vocab_size * 4)
     shortest = wav2vec2.min_samples(config)
     windowed = np.clip([*lengths.values()] or [0], shortest, cutter.size)
+    frames = max(len(windowed) * int(windowed.max()), sum(lengths.values())) // cutter.stride
+    count = batching.scoring_count(num_buckets, frames)
     # The last is compiled only if it is used. A header can understate a length.
-    buckets = [*batching.choose_buckets(windowed, num_buckets, 5 * cutter.stride), cutter.size]
+    buckets = [*batching.choose_buckets(windowed, count, 5 * cutter.stride), cutter.size]
 
     spans: dict[int, tuple[int, int]] = {}
     total = 0

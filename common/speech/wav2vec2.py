@@ -11,7 +11,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from common import compiled, layers, randomness, steps, training
+from common import layers, randomness, runtime, steps, training
 from common.speech import ctc, spec_augment
 
 Tensor = Any
@@ -117,7 +117,7 @@ class PositionalConvolution(keras.layers.Layer):
         """Map `(batch, frames, width)` to the same shape."""
         scale = ops.rsqrt(ops.sum(ops.square(self.direction), axis=(1, 2), keepdims=True))
         kernel = ops.cast(self.direction * (scale * self.magnitude), hidden.dtype)
-        if compiled.on_cpu():
+        if runtime.on_cpu():
             mixed = self._as_one_product(hidden, kernel)
         else:
             mixed = ops.conv(_pad_time(hidden, self.size // 2, (self.size - 1) // 2), kernel)

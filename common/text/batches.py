@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from common import batching, parallel, processes
 from common.errors import InputError
-from common.text import corpus, survey
+from common.text import corpus, padding
 from common.text.encoding import Encoded, Encoder
 from common.text.tasks import Example
 
@@ -25,7 +25,7 @@ _TYPES = {"tokens": tf.int32, "num_tokens": tf.int32, "targets": tf.int32, "weig
 def for_training(
     data: corpus.Corpus,
     encode: Encoder,
-    shapes: survey.Shapes,
+    shapes: padding.Shapes,
     batch_size: int,
     *,
     rows: int,
@@ -45,7 +45,7 @@ def for_training(
     """
     if not rows:
         raise InputError("There is nothing to train on. Set TRAIN_DATA, or STEPS=0.")
-    pool_rows, widest = POOL_BATCHES * batch_size, (max(shapes), max(shapes.values()))
+    pool_rows, widest = POOL_BATCHES * batch_size, shapes[-1]
 
     own = processes.own_rows(batch_size)
     first_epoch, steps_done = divmod(start, -(-rows // batch_size))
@@ -61,13 +61,13 @@ def for_training(
     def tokenise(number: np.ndarray, pool: bytes) -> list[np.ndarray]:
         encoded = encode([Example(*fields) for fields in json.loads(pool)])
         encoded = [row for row in encoded if not row.answer_lost]
-        plan = _plan(encoded, shapes, batch_size)
+        plan = padding.plan(encoded, shapes, batch_size)
         plan = [
             plan[at] for at in np.random.default_rng([seed, int(number)]).permutation(len(plan))
         ]
         # One tensor must hold the whole pool, so its batches are cut to length afterwards.
-        made = [_assemble(encoded, batch.rows, batch_size, widest) for batch in plan]
-        sizes = [(batch.length, shapes[batch.length]) for batch in plan]
+        made = [_assemble(encoded, places, batch_size, widest) for _, places in plan]
+        sizes = [shape for shape, _ in plan]
         stacked = [
             np.array([arrays[name][own] for arrays in made], kind.as_numpy_dtype)
             for name, kind in _TYPES.items()
@@ -99,7 +99,7 @@ def for_training(
     )
 
 
-def blanks(shapes: survey.Shapes, batch_size: int, *, teacher_forced: bool = False) -> list[Any]:
+def blanks(shapes: padding.Shapes, batch_size: int, *, teacher_forced: bool = False) -> list[Any]:
     """Return an empty training batch of each shape."""
     names = ["tokens", "num_tokens", *(["targets"] if teacher_forced else [])]
     return [
@@ -108,9 +108,9 @@ def blanks(shapes: survey.Shapes, batch_size: int, *, teacher_forced: bool = Fal
     ]
 
 
-def blank_arrays(shapes: survey.Shapes, batch_size: int) -> list[Arrays]:
+def blank_arrays(shapes: padding.Shapes, batch_size: int) -> list[Arrays]:
     """Return, for each shape, what `in_order` would give its step for no rows."""
-    return [_assemble([], np.zeros(0, int), batch_size, lengths) for lengths in shapes.items()]
+    return [_assemble([], np.zeros(0, int), batch_size, shape) for shape in shapes]
 
 
 def teacher_forced(dataset: tf.data.Dataset) -> tf.data.Dataset:
@@ -125,7 +125,7 @@ def teacher_forced(dataset: tf.data.Dataset) -> tf.data.Dataset:
 def in_order(
     examples: Iterable[Example],
     encode: Encoder,
-    shapes: survey.Shapes,
+    shapes: padding.Shapes,
     batch_size: int,
     step: Callable[[Arrays], Sequence[Any]],
 ) -> Iterator[tuple[Example, Any]]:
@@ -139,19 +139,11 @@ def in_order(
     for number, pool in enumerate(parallel.chunked(examples, pool_rows)):
         encoded = encode(pool)
         results: dict[int, Any] = {}
-        for batch in _plan(encoded, shapes, batch_size):
-            arrays = _assemble(
-                encoded, batch.rows, batch_size, (batch.length, shapes[batch.length])
-            )
-            arrays["positions"] = batching.fill(batch.rows + number * pool_rows, batch_size, int)
-            results.update(zip(batch.rows, step(arrays), strict=False))
+        for shape, rows in padding.plan(encoded, shapes, batch_size):
+            arrays = _assemble(encoded, rows, batch_size, shape)
+            arrays["positions"] = batching.fill(rows + number * pool_rows, batch_size, int)
+            results.update(zip(rows, step(arrays), strict=False))
         yield from ((example, results[row]) for row, example in enumerate(pool))
-
-
-def _plan(
-    encoded: Sequence[Encoded], shapes: survey.Shapes, batch_size: int
-) -> list[batching.Batch]:
-    return batching.one_pass([len(row.tokens) for row in encoded], sorted(shapes), batch_size)
 
 
 def _assemble(

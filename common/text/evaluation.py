@@ -11,7 +11,7 @@ import pandas as pd
 from keras import ops
 
 from common import callbacks, compiled, outputs, training
-from common.text import batches, generation, metrics, roberta, survey, t5
+from common.text import batches, generation, metrics, padding, roberta, t5
 from common.text.encoding import Encoder
 from common.text.tasks import Example
 from common.text.tokenizer import Tokenizer
@@ -35,7 +35,7 @@ class Writer:
         model: t5.T5,
         tokenizer: Tokenizer,
         encode: Encoder,
-        shapes: survey.Shapes,
+        shapes: padding.Shapes,
         batch_size: int,
         *,
         max_tokens: int,
@@ -57,8 +57,8 @@ class Writer:
     def __call__(self, text: str) -> str:
         """Return the model's output for one input, of any length."""
         example = Example("", text)
-        length = len(self._encode([example])[0].tokens)
-        shapes = self._shapes if length <= max(self._shapes) else {length: 1}
+        own = padding.Shape(len(self._encode([example])[0].tokens), 1)
+        shapes = self._shapes if own.tokens <= self._shapes[-1].tokens else [own]
         found = batches.in_order([example], self._encode, shapes, self._batch_size, self._write)
         return next(found)[1]
 
@@ -101,7 +101,7 @@ class Labeller:
         self._labels, self._encode, self._batch_size = model.config.id2label, encode, batch_size
         self._forward = compiled.function(model, lambda batch: ops.log_softmax(model(batch)))
 
-    def evaluate(self, examples: Iterable[Example], shapes: survey.Shapes) -> callbacks.Evaluation:
+    def evaluate(self, examples: Iterable[Example], shapes: padding.Shapes) -> callbacks.Evaluation:
         """Score every row. `confidence` is the probability of the predicted label."""
         classes = {label: index for index, label in self._labels.items()}
         rows, loss = [], 0.0
@@ -114,7 +114,7 @@ class Labeller:
             {"examples": len(rows), **scores, "validation_loss": loss / len(rows)}, table
         )
 
-    def write(self, examples: Iterable[Example], shapes: survey.Shapes, path: Path) -> None:
+    def write(self, examples: Iterable[Example], shapes: padding.Shapes, path: Path) -> None:
         """Stream `id`, `prediction` and `confidence` for unlabelled rows into a CSV file."""
         with (
             outputs.replacing(path) as partial,
@@ -125,17 +125,16 @@ class Labeller:
             for example, logs in self._log_probabilities(examples, shapes):
                 writer.writerow([example.id, *self._verdict(logs)])
 
-    def programs(self, *shapes: survey.Shapes) -> list[compiled.Program]:
+    def programs(self, *shapes: padding.Shapes) -> list[compiled.Program]:
         """Return what predicting rows of these shapes compiles."""
-        lengths = {length: 1 for each in shapes for length in each}
-        blanks = batches.blanks(lengths, self._batch_size)
+        blanks = batches.blanks(sorted(set().union(*shapes)), self._batch_size)
         return [self._forward.program("evaluate", inputs) for inputs, _, _ in blanks]
 
     def _verdict(self, logs: np.ndarray) -> tuple[str, float]:
         return self._labels[int(logs.argmax())], round(math.exp(logs.max()), 6)
 
     def _log_probabilities(
-        self, examples: Iterable[Example], shapes: survey.Shapes
+        self, examples: Iterable[Example], shapes: padding.Shapes
     ) -> Iterator[tuple[Example, np.ndarray]]:
         def step(arrays: batches.Arrays) -> Any:
             return self._forward({name: arrays[name] for name in ("tokens", "num_tokens")})

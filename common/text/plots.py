@@ -6,20 +6,32 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 
-from common.text import metrics, survey
+from common.text import metrics, padding, survey
 
 __all__ = ["confusion", "lengths", "teacher_forcing"]
 
 
-def lengths(found: survey.Survey, shapes: survey.Shapes) -> None:
-    """Draw the input lengths, and the buckets that they are padded to."""
-    _, axes = plt.subplots(figsize=(8, 2.5), layout="constrained")
-    width = -(-max(shapes) // 64)
-    edges = [edge + 0.5 for edge in range(0, max(shapes) + width, width)]
-    axes.hist(list(found.lengths), edges, weights=list(found.lengths.values()))
-    for length in shapes:
-        axes.axvline(length + 0.5, color="red")
-    axes.set(xlabel="Input tokens", ylabel="Rows", title="Buckets in red")
+def lengths(found: survey.Survey, shapes: padding.Shapes) -> None:
+    """Draw the rows' lengths, and the shapes that they are padded to."""
+    _, axes = plt.subplots(figsize=(8, 3), layout="constrained")
+    longest, longest_target = shapes[-1]
+    if longest_target > 1:
+        sizes, rows = np.array(list(found.sizes)), np.array(list(found.sizes.values()))
+        axes.scatter(
+            sizes[:, 0], sizes[:, 1], s=4 + 120 * rows / rows.max(), alpha=0.6, linewidths=0
+        )
+        for tokens, targets in shapes:
+            axes.plot([0, tokens, tokens], [targets, targets, 0], color="red")
+        title = "Larger dots are more rows. Each is padded to the smallest red box that holds it"
+        axes.set(ylabel="Target tokens", title=title, xlim=(0, None), ylim=(0, None))
+    else:
+        width = -(-longest // 64)
+        edges = [edge + 0.5 for edge in range(0, longest + width, width)]
+        axes.hist(list(found.lengths), edges, weights=list(found.lengths.values()))
+        for tokens, _ in shapes:
+            axes.axvline(tokens + 0.5, color="red")
+        axes.set(ylabel="Rows", title="Buckets in red")
+    axes.set(xlabel="Input tokens")
     plt.show()
 
 

@@ -11,16 +11,13 @@ import pandas as pd
 from common import batching, parallel
 from common.errors import InputError
 from common.fingerprints import Fingerprint
-from common.text import corpus, encoding
+from common.text import corpus, encoding, padding
 from common.text.tasks import Example, Skipped
 
 __all__ = ["of", "table"]
 
 _CHUNK_ROWS = 1024
-_LENGTH_MULTIPLE = 8
 _SHOWN_IDS = 3
-
-Shapes = dict[int, int]  # Each bucket's input length, and its target length.
 
 
 @dataclass
@@ -29,15 +26,18 @@ class Survey:
 
     Attributes:
         lengths: How many of the rows in use have each input length.
-        longest_target: The longest target at each input length.
+        sizes: How many round to each shape.
+        tokens: Of their inputs and targets together.
         events: How many rows were skipped or truncated, by reason.
         first_ids: A few rows for each of those reasons.
         unused: The numbers of the training rows that truncation has made useless.
         checksum: Of the ids of every row in use, in order.
     """
 
+    training: bool
     lengths: Counter[int] = field(default_factory=Counter)
-    longest_target: Counter[int] = field(default_factory=Counter)
+    sizes: Counter[padding.Shape] = field(default_factory=Counter)
+    tokens: int = 0
     events: Counter[str] = field(default_factory=Counter)
     first_ids: dict[str, list[str]] = field(default_factory=dict)
     unused: set[int] = field(default_factory=set)
@@ -53,20 +53,26 @@ class Survey:
         """What identifies these rows as the model sees them."""
         return Fingerprint(f"{self.rows:,} rows", self.checksum)
 
-    def shapes(self, num_buckets: int) -> Shapes:
-        """Return the padded lengths that waste the least. Each costs one compilation.
+    def shapes(self, num_buckets: int) -> padding.Shapes:
+        """Return the pairs of input and target lengths to pad to. Each costs a compilation.
 
         Args:
             num_buckets: 0 takes the fewest that keep the padding low.
         """
         if not self.rows:
-            return {}
-        lengths, repeats = zip(*self.lengths.items(), strict=True)
-        shapes = {}
-        for bucket in batching.choose_buckets(lengths, num_buckets, _LENGTH_MULTIPLE, repeats):
-            target = max(size for length, size in self.longest_target.items() if length <= bucket)
-            shapes[bucket] = 1 if target <= 1 else target + -target % _LENGTH_MULTIPLE
-        return shapes
+            return []
+        if self.training:
+            return padding.choose(self.sizes, self.tokens, num_buckets)
+        # Scoring's work is in generating, to which the targets' lengths are nothing.
+        inputs: Counter[padding.Shape] = Counter()
+        for shape, rows in self.sizes.items():
+            inputs[shape._replace(targets=0)] += rows
+        count = batching.scoring_count(num_buckets, self.rows * max(self.lengths))
+        chosen = padding.choose(inputs, sum(self.lengths.elements()), count)
+        return [
+            padding.Shape(length, max(size.targets for size in self.sizes if size.tokens <= length))
+            for length, _ in chosen
+        ]
 
     def note(self, event: str, row_id: str) -> None:
         """Count something that happened to a row."""
@@ -83,7 +89,7 @@ def of(data: corpus.Corpus, encode: encoding.Encoder, *, training: bool) -> Surv
         training: Count a row for each target, and skip rows whose answer was cut off.
             Otherwise they stay, and count against the model.
     """
-    found, numbers = Survey(), itertools.count()
+    found, numbers = Survey(training), itertools.count()
     items = parallel.progress(
         data.training_rows() if training else data.items(), None, "rows", after_seconds=20
     )
@@ -107,9 +113,10 @@ def of(data: corpus.Corpus, encode: encoding.Encoder, *, training: bool) -> Surv
             for part, cut in (("input", row.input_cut), ("target", row.target_cut)):
                 if cut:
                     found.note(f"used: {part} truncated", example.id)
-            length = len(row.tokens)
-            found.lengths[length] += 1
-            found.longest_target[length] = max(found.longest_target[length], len(row.targets))
+            lengths = len(row.tokens), len(row.targets)
+            found.lengths[lengths[0]] += 1
+            found.sizes[padding.Shape(*map(padding.rounded, lengths))] += 1
+            found.tokens += sum(lengths)
     if data and not found.rows:
         raise InputError(
             f"{data} has no usable row: {dict(found.events) or 'there are none'}. Check "

@@ -4,7 +4,7 @@ import soundfile
 import torch
 import transformers
 
-from common import batching, compiled
+from common import batching, compiled, runtime
 from common.speech import audio, mapping, pretrained, wav2vec2
 from tests import support
 from tests.speech import helpers
@@ -82,7 +82,7 @@ def test_loss_and_gradients_match_transformers_despite_padding_and_filler(tmp_pa
 @pytest.mark.both_backends
 def test_the_grouped_convolution_of_accelerators_equals_the_split_one(tmp_path, monkeypatch):
     reference = helpers.save_reference(tmp_path)
-    monkeypatch.setattr(compiled, "on_cpu", lambda: False)
+    monkeypatch.setattr(runtime, "on_cpu", lambda: False)
     assert_logits_match(helpers.load(tmp_path)[0], reference, noise(8000), 9600, 1e-4)
 
 

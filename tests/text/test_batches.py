@@ -27,7 +27,7 @@ def test_each_pass_has_the_directly_tokenised_ids_of_every_row(tmp_path, monkeyp
     for _ in range(2):
         seen = Counter()
         for inputs, targets, weights in itertools.islice(stream, -(-len(rows) // 4)):
-            assert (inputs["tokens"].shape[1], targets.shape[1]) in shapes.items()
+            assert (inputs["tokens"].shape[1], targets.shape[1]) in shapes
             assert weights.sum() == pytest.approx(1) and len(set(weights[weights > 0])) == 1
             for row in np.flatnonzero(inputs["num_tokens"]):
                 tokens = inputs["tokens"][row, : inputs["num_tokens"][row]]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from common import training
-from common.text import batches, encoding, evaluation, generation, metrics, survey
+from common.text import batches, encoding, evaluation, generation, metrics, padding, survey
 from tests import support
 from tests.text import helpers
 
@@ -58,7 +58,9 @@ def test_padding_a_target_changes_neither_loss_nor_token_accuracy(tmp_path):
     encode = encoding.for_t5(checkpoint.tokenizer, checkpoint.config, 8, 54)
     options = {"max_tokens": 2, "decoding": generation.Decoding()}
     short, long = (
-        evaluation.Writer(model, checkpoint.tokenizer, encode, {8: length}, 2, **options)
+        evaluation.Writer(
+            model, checkpoint.tokenizer, encode, [padding.Shape(8, length)], 2, **options
+        )
         .evaluate(data, metrics.free_text)
         .metrics
         for length in (4, 54)
