@@ -63,7 +63,7 @@ def write(
         {"path": clips["path"][list(reasons)], "reason": list(reasons.values())}
     )
     outputs.write_for_spreadsheet(folder / writer.REJECTED, rejected)
-    print(f"{NAME} has {len(table):,} rows. {len(rejected):,} of them are in {writer.REJECTED}.")
+    print(f"{NAME} has {len(table):,} rows, and {writer.REJECTED} lists {len(rejected):,}.")
     return table
 
 
