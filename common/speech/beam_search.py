@@ -227,9 +227,11 @@ def search(
         each.word = word
         language = each.finished + weight * log10 + (settings.bonus if each.characters else 0.0)
         totals[first] = _add(totals[first], _add(each.blank, each.label) + language)
-    best = beam[np.argmax(totals)]
-    _remember(recent, best.node, len(tree), best.word)
-    return best.node, recent[len(tree)].copy()
+    # By column: numba frees an array after its last mention, even if a record points into it.
+    best = np.argmax(totals)
+    node = beam["node"][best]
+    _remember(recent, node, len(tree), beam["word"][best])
+    return node, recent[len(tree)].copy()
 
 
 @kernel

@@ -129,6 +129,22 @@ def test_beam_search_equals_exhaustive_search(tmp_path, monkeypatch, arpa, binar
     assert len(answers) > 10
 
 
+def test_beam_search_reads_no_freed_memory(arpa):
+    """glibc scribbles on what is freed when asked, as another thread does by chance."""
+    code = f"""
+import pathlib, numpy as np
+from common.speech import decoding, vocabulary
+search = decoding.BeamSearch(pathlib.Path({str(arpa)!r}), vocabulary.{TOKENS!r})
+clips = np.random.default_rng(0).normal(0, 2, (20, 30, 4))
+print([path.tolist() for path in search.paths(clips, 0.5, 1)])
+"""
+    done = support.python(code, MALLOC_PERTURB_="90", MALLOC_ARENA_MAX="1")
+    assert done.returncode == 0, done.stderr
+    search = decoding.BeamSearch(arpa, TOKENS)
+    clips = np.random.default_rng(0).normal(0, 2, (20, 30, 4))
+    assert json.loads(done.stdout) == [search(logits, 0.5, 1).tolist() for logits in clips]
+
+
 def test_long_audio_is_searched_in_parts_and_words_keep_their_times(arpa, monkeypatch):
     path = np.tile([3, 0, 0, 3, 2, 1, 3, 0, 3, 1], 30)  # "ab a", again and again.
     monkeypatch.setattr(decoding, "SEGMENT_FRAMES", 47)
