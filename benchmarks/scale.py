@@ -4,7 +4,7 @@
 
 Each figure comes from a new process. The usual sizes are the 334 real Bengali clips, and one frame
 in 40 of the sample traffic. Ten times that is those clips under more names, and one frame in 4.
-One worker is compared with two on about a minute of work, their start-up included.
+One worker is compared with two on about one and four minutes of work, their start-up included.
 """
 
 import functools
@@ -24,6 +24,7 @@ from benchmarks import support
 from common import paths, runtime, tables
 
 NGRAMS, WORDS = 10_000_000, 200_000
+SHARED_WORK = [("speech", 50), ("speech", 200), ("motion", 10)]
 
 
 def write_speech(folder: Path, times: int, workers: int) -> Callable[[], int]:
@@ -138,7 +139,7 @@ def main() -> None:
     names = support.chosen(__doc__, [*kinds, "workers", "ngrams"])
     cases = [(name, times, 1, True) for name in kinds if name in names for times in (1, 10)]
     if "workers" in names:
-        cases += [(*work, n, False) for work in [("speech", 50), ("motion", 10)] for n in (1, 2)]
+        cases += [(*work, n, False) for work in SHARED_WORK for n in (1, 2)]
     for name, times, workers, is_read in cases:
         write, read = kinds[name]
         with tempfile.TemporaryDirectory() as scratch:
