@@ -35,7 +35,7 @@ test-hosted: .venv/.installed  ## Run every notebook with Kaggle's and Colab's p
 test-kills: .venv/.installed  ## Kill the four training notebooks 52 times, and lose nothing.
 	$(BIN)/python -m benchmarks.kills $(ONLY)
 
-tpu-report: .venv/.test-tools  ## Compile the full runs for a v5e-8, and check that they fit.
+tpu-report: .venv/.test-tools  ## Compile the full runs for a v5e-8, and check that they fit. Needs libtpu.
 	$(BIN)/python -m benchmarks.tpu_report $(ONLY)
 
 quality: .venv/.installed  ## Train on real data, and compare the scores with the targets.
@@ -59,5 +59,5 @@ benchmarks: .venv/.installed  ## Measure our own pipelines' speed and memory. Ne
 # see one; on macOS and Windows the plain build is the CPU build.
 .venv/.test-tools: .venv/.installed
 	$(BIN)/pip install --quiet "$(TORCH)+cpu" 2>/dev/null || $(BIN)/pip install --quiet "$(TORCH)"
-	$(BIN)/pip install --quiet -e ".[cpu,datasets,preflight,test]"
+	$(BIN)/pip install --quiet -e ".[cpu,datasets,test]"
 	touch $@

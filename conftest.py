@@ -1,14 +1,18 @@
-"""Start the runtime before any test or doctest imports Keras."""
+"""Start the runtime before any test or doctest imports Keras, and decide what may skip."""
 
 import os
 import shutil
 import tempfile
+from collections.abc import Generator
+from typing import Any
 
 import hypothesis
 import matplotlib
 import pytest
 
-from common import runtime
+from common import runtime, tpu_compiler
+
+NO_COMPILER = "The TPU compiler (libtpu) is not installed."
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -40,3 +44,26 @@ def pytest_configure(config: pytest.Config) -> None:
 
     # Tests use one device, unless they ask for the others with `support.devices`.
     keras.distribution.set_distribution(None)
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if item.get_closest_marker("tpu_compiler") and not tpu_compiler.is_installed():
+        pytest.skip(NO_COMPILER)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport() -> Generator[None, Any, Any]:
+    return _unless_skipped((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report() -> Generator[None, Any, Any]:
+    return _unless_skipped((yield))
+
+
+def _unless_skipped(report: Any) -> Any:
+    """Fail a test or a module that skips in CI for any reason but the compiler."""
+    is_forbidden = report.skipped and os.environ.get("TPU_NOTEBOOKS_FORBID_SKIPS")
+    if is_forbidden and NO_COMPILER not in str(report.longrepr):
+        report.outcome, report.longrepr = "failed", f"This may not skip in CI: {report.longrepr}"
+    return report

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks import environments, rounds, support, tpu_flops
-from common import hardware, outputs
+from common import hardware, outputs, tpu_compiler
 
 REPORT, ROUNDS = support.OUTPUTS / "bench.json", int(os.environ.get("ROUNDS", 3))
 PEERS = {
@@ -144,6 +144,9 @@ def main() -> int:
     """Return 1 if a ratio misses its target."""
     report = json.loads(REPORT.read_text()) if REPORT.is_file() else {"ratios": {}, "raw": {}}
     for name in support.chosen(__doc__, [*COMPARISONS, FLOPS]):
+        if name == FLOPS and not tpu_compiler.is_installed():
+            print(f"{FLOPS} is not measured. {tpu_compiler.how_to_install()}")
+            continue
         with tempfile.TemporaryDirectory() as scratch:
             if name == FLOPS:
                 found = tpu_flops.measure(Path(scratch))

@@ -19,7 +19,7 @@ import soundfile
 import transformers
 
 from benchmarks import support
-from common import catalogue, paths
+from common import catalogue, paths, tpu_compiler
 from common.speech import audio, corpus, writer
 
 ROWS = 128
@@ -70,6 +70,8 @@ RUNS: dict[str, tuple[str, Callable[[Path], dict[str, Any]]]] = {
 
 def main() -> int:
     """Print the table that the docs hold. Return 1 if any run does not fit."""
+    if not tpu_compiler.is_installed():
+        raise SystemExit(tpu_compiler.how_to_install())
     lines, fits = [], True
     for name in support.chosen(__doc__, list(RUNS)):
         notebook, make_data = RUNS[name]

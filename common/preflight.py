@@ -1,4 +1,8 @@
-"""Learn on a CPU whether a run will compile for a TPU and fit in its memory."""
+"""Learn on a CPU whether a run will compile for a TPU and fit in its memory.
+
+Every step is lowered: traced, and written as the StableHLO that the TPU's compiler takes. That
+needs only JAX. Compiling it, which gives the peak memory, needs libtpu.
+"""
 
 import math
 import warnings
@@ -13,8 +17,9 @@ from common import compiled, model_state, outputs, paths, runtime, tpu_compiler
 __all__ = ["finish"]
 
 NAME = "preflight.json"
-_TRAIN = "train"
+_TRAIN, _GIB = "train", 2**30
 _HEADER = f"{'Step':<12}{'Batch':<32}{'GiB a chip':>11}{'GFLOP a chip':>14}{'Compile s':>11}  Fits"
+_UNMEASURED = dict.fromkeys(("memory_gib", "fits", "flops", "compile_seconds"))
 
 
 def finish(
@@ -42,7 +47,7 @@ def report(
     *,
     shrink: str,
 ) -> dict[str, Any]:
-    """Compile every step of a run, print a table, and write and return `preflight.json`.
+    """Lower every step of a run, compile it if possible, and write and return `preflight.json`.
 
     Args:
         model: With its optimizer.
@@ -50,51 +55,60 @@ def report(
         others: The programs that evaluate and predict.
         shrink: The parameter that makes each row smaller.
     """
-    if not model.optimizer.built:
-        model.optimizer.build(model.trainable_variables)
-    programs = [*(_training_step(model, batch) for batch in batches), *others]
-    # The optimizer's state stays on the chips while the other programs run.
-    idle = model_state.size(model.optimizer.variables) if programs[0].name == _TRAIN else 0
-    results = tpu_compiler.measure(list(map(_export, programs)), machine.num_devices)
-    print(f"Compiling {len(programs)} programs for a {machine.preflight}.\n{_HEADER}")
-    rows = []
-    for program, result in zip(programs, results, strict=True):
-        gib = (result.pop("bytes") + (0 if program.name == _TRAIN else idle)) / 2**30
-        row = {"step": program.name, "shape": _describe(program), "memory_gib": round(gib, 3)}
-        row |= {"fits": "refusal" not in result and gib <= tpu_compiler.GIB_A_CHIP, **result}
-        flops = f"{row['flops'] / 1e9:,.1f}" if row["flops"] else "-"
-        print(
-            f"{row['step']:<12}{row['shape']:<32}{gib:>11.2f}{flops:>14}"
-            f"{row['compile_seconds']:>11.0f}  {'yes' if row['fits'] else 'NO'}",
-            flush=True,
-        )
-        rows.append(row)
+    programs = [*(training_step(model, batch) for batch in batches), *others]
+    is_trained = programs[0].name == _TRAIN  # With no rows to train on, there is no such step.
+    weights = model_state.size(model.weights)
+    optimizer = model_state.size(model.optimizer.variables) if is_trained else 0
+    print(
+        f"Each chip holds {weights + optimizer:,} bytes of state: {weights / _GIB:.2f} GiB of "
+        f"weights and {optimizer / _GIB:.2f} GiB for the optimizer."
+    )
+    limit, peak = tpu_compiler.GIB_A_CHIP, None
+    if tpu_compiler.is_installed():
+        rows = _compile(machine, programs, optimizer)
+        fits: bool | None = all(row["fits"] for row in rows)
+        peak = max(row["memory_gib"] for row in rows)
+        verdict = f"It {'fits' if fits else 'does NOT fit'}: the peak is {peak:.2f} of {limit} GiB"
+        verdict += " a chip."
+    else:
+        rows = _lower_only(machine, programs)
+        fits = False if weights + optimizer > limit * _GIB else None
+        verdict = "Peak memory is unchecked, because the TPU compiler (libtpu) is not installed."
+        if fits is False:
+            verdict = f"It does NOT fit: the state alone is over a chip's {limit} GiB. {verdict}"
 
-    found = {
+    gradients = model_state.size(model.trainable_variables) if is_trained else 0
+    advice = _advise(machine, model, rows, (weights + optimizer + gradients) / _GIB, shrink)
+    found: dict[str, Any] = {
         "format_version": 1,
         "target": machine.preflight,
         "precision": machine.precision,
-        "fits": all(row["fits"] for row in rows),
-        "peak_gib": max(row["memory_gib"] for row in rows),
-        "limit_gib": tpu_compiler.GIB_A_CHIP,
-        "advice": _advise(machine, model, rows, shrink),
+        "fits": fits,
+        "peak_gib": peak,
+        "limit_gib": limit,
+        "weights_bytes": weights,
+        "optimizer_bytes": optimizer,
+        "state_bytes_per_device": weights + optimizer,
+        "advice": advice if peak is not None else [*advice, tpu_compiler.how_to_install()],
         "shapes": rows,
     }
     outputs.write_json(folder / NAME, found)
-    verdict = "It fits" if found["fits"] else "It does NOT fit"
-    print(f"{verdict}: the peak is {found['peak_gib']:.2f} of {found['limit_gib']} GiB a chip.")
-    print(*(f"- {line}\n" for line in found["advice"]), sep="", end="")
+    print(verdict, *(f"- {line}" for line in found["advice"]), sep="\n")
     return found
 
 
-def _training_step(model: keras.Model, batch: Any) -> compiled.Program:
+def training_step(model: keras.Model, batch: Any) -> compiled.Program:
+    """Return what `fit` would compile for `batch`, with the new state first among its results."""
+    if not model.optimizer.built:
+        model.optimizer.build(model.trainable_variables)
     groups = (model.trainable_variables, model.non_trainable_variables)
     groups += (model.optimizer.variables, model.metrics_variables)  # type: ignore[assignment]
     state = tuple([variable.value for variable in group] for group in groups)
     return compiled.Program(_TRAIN, lambda *both: model.train_step(*both)[::-1], state, batch)
 
 
-def _export(program: compiled.Program) -> tpu_compiler.Exported:
+def lower(program: compiled.Program) -> tpu_compiler.Exported:
+    """Lower a program for a TPU. One that uses anything which a TPU lacks raises an error."""
     import jax
 
     (state, state_tree), (batch, batch_tree) = map(jax.tree.flatten, (program.state, program.batch))
@@ -107,6 +121,35 @@ def _export(program: compiled.Program) -> tpu_compiler.Exported:
     return tpu_compiler.Exported(bytes(exported.serialize()), len(state), program.name == _TRAIN)
 
 
+def _lower_only(machine: runtime.Runtime, programs: list[compiled.Program]) -> list[dict[str, Any]]:
+    print(f"Lowering {len(programs)} programs for a {machine.preflight}.\n{'Step':<12}Batch")
+    for program in programs:
+        lower(program)
+        print(f"{program.name:<12}{_describe(program):<32}lowered", flush=True)
+    return [{"step": each.name, "shape": _describe(each), **_UNMEASURED} for each in programs]
+
+
+def _compile(
+    machine: runtime.Runtime, programs: list[compiled.Program], optimizer_bytes: int
+) -> list[dict[str, Any]]:
+    results = tpu_compiler.measure(list(map(lower, programs)), machine.num_devices)
+    print(f"Compiling {len(programs)} programs for a {machine.preflight}.\n{_HEADER}")
+    rows = []
+    for program, result in zip(programs, results, strict=True):
+        # The optimizer's state stays on the chips while the other programs run.
+        gib = (result.pop("bytes") + (0 if program.name == _TRAIN else optimizer_bytes)) / _GIB
+        row = {"step": program.name, "shape": _describe(program), "memory_gib": round(gib, 3)}
+        row |= {"fits": "refusal" not in result and gib <= tpu_compiler.GIB_A_CHIP, **result}
+        flops = f"{row['flops'] / 1e9:,.1f}" if row["flops"] else "-"
+        print(
+            f"{row['step']:<12}{row['shape']:<32}{gib:>11.2f}{flops:>14}"
+            f"{row['compile_seconds']:>11.0f}  {'yes' if row['fits'] else 'NO'}",
+            flush=True,
+        )
+        rows.append(row)
+    return rows
+
+
 def _describe(program: compiled.Program) -> str:
     """Return the shapes of the batch's matrices, largest first."""
     shapes = dict.fromkeys(each.shape for each in keras.tree.flatten(program.batch))
@@ -115,21 +158,23 @@ def _describe(program: compiled.Program) -> str:
 
 
 def _advise(
-    machine: runtime.Runtime, model: keras.Model, rows: list[dict[str, Any]], shrink: str
+    machine: runtime.Runtime,
+    model: keras.Model,
+    rows: list[dict[str, Any]],
+    fixed_gib: float,
+    shrink: str,
 ) -> list[str]:
-    if not (failed := [row for row in rows if not row["fits"]]):
-        return []
+    """Say how to save memory. No smaller batch saves any of `fixed_gib`."""
     limit = tpu_compiler.GIB_A_CHIP
-    fixed = (
-        model_state.size([*model.variables, *model.optimizer.variables, *model.trainable_variables])
-        / 2**30
-    )
-    if fixed > 0.9 * limit:
+    if fixed_gib > 0.9 * limit and not all(row["fits"] for row in rows):
         return [
-            f"Weights, gradients and optimizer alone take {fixed:.1f} GiB. Choose a smaller MODEL."
+            f"Weights, gradients and optimizer alone take {fixed_gib:.1f} GiB. Choose a smaller "
+            "MODEL."
         ]
+    if not (failed := [row for row in rows if row["fits"] is False]):
+        return []
     worst = max(row["memory_gib"] for row in failed)
-    factor = 2 ** max(math.ceil(math.log2(max(worst - fixed, 1) / (limit - fixed))), 1)
+    factor = 2 ** max(math.ceil(math.log2(max(worst - fixed_gib, 1) / (limit - fixed_gib))), 1)
     advice = []
     if all(row["step"] == _TRAIN for row in failed):
         if not model.rematerialise:

@@ -36,7 +36,7 @@ class Runtime:
 
     Attributes:
         num_devices: In all the processes together.
-        preflight: The TPU that is compiled for, in place of a run. The devices are its chips.
+        preflight: The TPU that is planned for, in place of a run. The devices are its chips.
     """
 
     backend: str
@@ -52,7 +52,7 @@ class Runtime:
 
     def __str__(self) -> str:
         simulated = " (simulated)" if self.accelerator == "cpu" and self.num_devices > 1 else ""
-        note = " (compiled for, and not run on)" if self.preflight else simulated
+        note = " (planned for, and not run on)" if self.preflight else simulated
         note += f" in {self.num_processes} processes" if self.num_processes > 1 else ""
         versions = ", ".join(f"{name} {version}" for name, version in self.versions.items())
         return (

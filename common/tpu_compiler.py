@@ -54,14 +54,18 @@ class Exported(NamedTuple):
 
 
 def check(target: str, backend: str) -> str:
-    """Return the name of a TPU to compile for, once the compiler has been seen to work."""
+    """Return the name of a TPU to plan for, once any compiler has been seen to work."""
     target = parameters.one_of("PREFLIGHT", target, list(CHIPS))
     if backend != "jax":
         raise InputError("PREFLIGHT compiles for JAX, as the hosted TPUs need. Set BACKEND='jax'.")
-    if not (os.environ.get(_LIBRARY) or importlib.util.find_spec("libtpu")):
-        raise InputError(f"PREFLIGHT needs the TPU compiler, which is in libtpu. {_advice()}")
-    list(measure([], CHIPS[target]))
+    if is_installed():
+        list(measure([], CHIPS[target]))
     return target
+
+
+def is_installed() -> bool:
+    """Return whether there is a libtpu, without loading it."""
+    return bool(os.environ.get(_LIBRARY) or importlib.util.find_spec("libtpu"))
 
 
 def enlarge_stack() -> None:
@@ -109,7 +113,7 @@ def measure(programs: Sequence[Exported], chips: int) -> Iterator[dict[str, Any]
         if child.returncode:
             log.seek(0)
             last = [line[:300] for line in log.read().splitlines() if "Error" in line][-1:]
-            cause = _CRASH if programs else _advice()  # With none, this is `check`.
+            cause = _CRASH if programs else how_to_install()  # With none, this is `check`.
             cause = "This machine ran out of memory." if child.returncode == -9 else cause
             raise InputError(
                 f"PREFLIGHT: the TPU compiler stopped with code {child.returncode}"
@@ -117,15 +121,16 @@ def measure(programs: Sequence[Exported], chips: int) -> Iterator[dict[str, Any]
             )
 
 
-def _advice() -> str:
+def how_to_install() -> str:
+    """Say which libtpu this JAX needs, and how to add it."""
     stated = (
         re.match(r"libtpu\S*?(?=;|\s|$)", line) for line in importlib.metadata.requires("jax") or []
     )
     wanted = next((match[0] for match in stated if match), "libtpu")
     return (
-        f"JAX {importlib.metadata.version('jax')} needs {wanted}, on x86-64 Linux. To add it and "
-        f"replace nothing, run `pip install --no-deps --target compiler '{wanted}'` and set the "
-        f"environment variable {_LIBRARY} to compiler/libtpu/libtpu.so."
+        f"To compile for a TPU, JAX {importlib.metadata.version('jax')} needs {wanted}, on x86-64 "
+        f"Linux. To add it and replace nothing, run `pip install --no-deps --target compiler "
+        f"'{wanted}'` and set the environment variable {_LIBRARY} to compiler/libtpu/libtpu.so."
     )
 
 

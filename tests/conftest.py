@@ -11,8 +11,7 @@ def real_data():
     default = Path(__file__).absolute().parents[2] / "shared" / "data"
     folder = Path(os.environ.get("TPU_NOTEBOOKS_REAL_DATA", default)).absolute()
     if not folder.is_dir():
-        stop = pytest.fail if os.environ.get("TPU_NOTEBOOKS_REQUIRE_REAL_DATA") else pytest.skip
-        stop(f"No real data at {folder}. Set TPU_NOTEBOOKS_REAL_DATA.")
+        pytest.skip(f"No real data at {folder}. Set TPU_NOTEBOOKS_REAL_DATA.")
     return folder
 
 

@@ -153,6 +153,7 @@ def test_only_what_is_missing_is_installed_and_the_image_is_pinned(tmp_path, mon
     assert not calls
 
     del present["jiwer"], present["tensorflow-cpu"]
+    present["libtpu"] = "0.0.17"
     monkeypatch.setattr(install, "_installed", lambda: present)
     monkeypatch.setattr(install, "_MODULES", install._MODULES | {"tensorflow-cpu": "absent"})
     wheels.write_own(tmp_path)
@@ -164,9 +165,8 @@ def test_only_what_is_missing_is_installed_and_the_image_is_pinned(tmp_path, mon
         "jiwer>=4",
         "tensorflow-cpu>=2.20",
     ]
-    assert all(
-        pins[name] == importlib.metadata.version(name) for name in ("jax", "libtpu", "numpy")
-    )
+    assert all(pins[name] == importlib.metadata.version(name) for name in ("jax", "numpy"))
+    assert pins["libtpu"] == "0.0.17"
 
     present["numpy"] = "1.26.4"
     with pytest.raises(InputError, match=r"has numpy 1\.26\.4.*could break the TPU"):

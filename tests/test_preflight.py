@@ -1,6 +1,8 @@
 import json
 import os
 
+import jax
+import numpy as np
 import pytest
 
 from common import compiled, preflight, runtime, tpu_compiler
@@ -9,6 +11,7 @@ from common.text import generation
 from tests import models, support
 
 pytestmark = pytest.mark.usefixtures("optimised")
+DECODINGS = ["greedy", "beam", "sample"]
 
 
 def planned(monkeypatch, target="v5e-8"):
@@ -18,16 +21,94 @@ def planned(monkeypatch, target="v5e-8"):
     return machine
 
 
+@pytest.fixture
+def no_compiler(monkeypatch):
+    monkeypatch.setattr(tpu_compiler, "is_installed", lambda: False)
+
+
+def as_on_a_tpu(name, **options):
+    """Return a model, a training batch, and its programs that evaluate and generate."""
+    with support.bfloat16():
+        model, batch = models.compiled_model(name, **options)
+    others = [compiled.function(model, model).program("evaluate", batch[0])]
+    for method in DECODINGS if name == "text_to_text" else []:
+        generate = generation.Generator(model, 4, generation.Decoding(method, beams=2))
+        others.append(generate.program(batch[0]["tokens"], batch[0]["num_tokens"]))
+    return model, batch, others
+
+
+@pytest.mark.parametrize("saving", [False, True], ids=["plain", "saving memory"])
+@pytest.mark.parametrize("name", models.ALL)
+def test_every_step_lowers_for_a_tpu(monkeypatch, name, saving):
+    planned(monkeypatch)
+    passes = 2 if saving and name != "motion" else 1
+    model, batch, others = as_on_a_tpu(name, rematerialise=saving, accumulation_steps=passes)
+    products = []
+    for program in [preflight.training_step(model, batch), *([] if saving else others)]:
+        exported = jax.export.deserialize(bytearray(preflight.lower(program).program))
+        text = exported.mlir_module()
+        assert exported.platforms == ("tpu",) and "xbf16>" in text
+        # On a CPU, wav2vec2's grouped convolution becomes a matrix product.
+        assert ("feature_group_count = 2" in text) == (name == "speech")
+        assert "stablehlo.while" in text or program.name != "generate"
+        products.append(text.count("stablehlo.dot_general") + text.count("stablehlo.convolution"))
+    assert saving or products[0] > 2 * products[1] > 0  # A gradient doubles each product.
+
+
+def test_a_step_that_a_tpu_cannot_run_is_caught(tmp_path, monkeypatch, no_compiler):
+    model, batch = models.compiled_model("classifier")
+    eigenvalues = compiled.function(model, jax.numpy.linalg.eigvals)
+    square = np.eye(2, dtype="float32")
+    assert eigenvalues(square).tolist() == [1, 1]
+    others = [eigenvalues.program("evaluate", square)]
+    with pytest.raises(NotImplementedError, match="tpu"):
+        preflight.report(planned(monkeypatch), model, [batch], others, tmp_path, shrink="LENGTH")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("spare_bytes", "fits"), [(0, None), (-1, False)])
+def test_without_the_compiler_only_the_state_is_judged(
+    tmp_path, monkeypatch, capsys, no_compiler, spare_bytes, fits
+):
+    # Embeddings and their norm, attention, two norms, the feed-forward network, and the head.
+    count = (8 + 12 + 2 + 2) * 8 + 4 * 72 + 2 * 16 + (144 + 136) + (72 + 18)
+    state = 4 * count + 4 * (2 * count + 2)  # Adam has two moments, a step and a rate.
+    monkeypatch.setattr(tpu_compiler, "GIB_A_CHIP", (state + spare_bytes) / 2**30)
+    machine = planned(monkeypatch)
+    model, batch, others = as_on_a_tpu("classifier")
+    found = preflight.report(machine, model, [batch], others, tmp_path, shrink="LENGTH")
+
+    assert found == json.loads((tmp_path / "preflight.json").read_text())
+    assert (found["weights_bytes"], found["state_bytes_per_device"]) == (4 * count, state)
+    assert found["fits"] is fits and found["peak_gib"] is None
+    rows = [(row["step"], row["memory_gib"], row["fits"]) for row in found["shapes"]]
+    assert rows == [("train", None, None), ("evaluate", None, None)]
+    printed = capsys.readouterr().out
+    assert all(part in printed for part in (f"{state:,} bytes", "unchecked", "needs libtpu==0.0."))
+    assert ("does NOT fit" in printed) == (fits is False) and "It fits" not in printed
+
+
+@pytest.mark.parametrize(("gib", "fits"), [(15, True), (40, False)])
+def test_the_verdict_and_advice_follow_a_mock_compilers_figures(tmp_path, monkeypatch, gib, fits):
+    results = [{"bytes": size * 2**30, "flops": 1e9, "compile_seconds": 1} for size in (gib, 2)]
+    monkeypatch.setattr(tpu_compiler, "is_installed", lambda: True)
+    monkeypatch.setattr(tpu_compiler, "measure", lambda programs, chips: iter(results))
+    machine = planned(monkeypatch)
+    model, batch, others = as_on_a_tpu("classifier")
+    found = preflight.report(machine, model, [batch], others, tmp_path, shrink="LENGTH")
+    assert (found["fits"], found["peak_gib"]) == (fits, gib)
+    assert [row["fits"] for row in found["shapes"]] == [fits, True]
+    # A half of 40 GiB is too much for a chip, and a quarter is not.
+    wanted = ["REMATERIALISE=True", "ACCUMULATION_STEPS=4", "BATCH_SIZE by 4, or lower LENGTH"]
+    for part, line in zip([] if fits else wanted, found["advice"], strict=True):
+        assert part in line
+
+
+@pytest.mark.tpu_compiler
 @pytest.mark.parametrize("name", models.ALL)
 def test_every_step_compiles_for_a_v5e_8(tmp_path, monkeypatch, name):
     machine = planned(monkeypatch)
-    with support.bfloat16():
-        model, batch = models.compiled_model(name)
-    others = [compiled.function(model, model).program("evaluate", batch[0])]
-    for method in ["greedy", "beam", "sample"] if name == "text_to_text" else []:
-        generate = generation.Generator(model, 4, generation.Decoding(method, beams=2))
-        others.append(generate.program(batch[0]["tokens"], batch[0]["num_tokens"]))
-
+    model, batch, others = as_on_a_tpu(name)
     found = preflight.report(machine, model, [batch], others, tmp_path, shrink="LENGTH")
     assert found == json.loads((tmp_path / "preflight.json").read_text())
     assert found["fits"] and 0 <= found["peak_gib"] < 0.1 and not found["advice"]
@@ -37,9 +118,8 @@ def test_every_step_compiles_for_a_v5e_8(tmp_path, monkeypatch, name):
     assert all(row["compile_seconds"] > 0 for row in found["shapes"])
 
 
+@pytest.mark.tpu_compiler
 def test_memory_and_flops_are_those_of_a_hand_calculation(tmp_path, monkeypatch, capsys):
-    import jax
-
     def product(rows):
         state, batch = (
             [jax.ShapeDtypeStruct((4096, 4096), "bfloat16")],
@@ -50,7 +130,7 @@ def test_memory_and_flops_are_those_of_a_hand_calculation(tmp_path, monkeypatch,
         )
 
     model, _ = models.compiled_model("classifier")
-    monkeypatch.setattr(preflight, "_training_step", lambda model, rows: product(rows))
+    monkeypatch.setattr(preflight, "training_step", lambda model, rows: product(rows))
     found = preflight.report(
         planned(monkeypatch), model, [2**20, 2**24], [], tmp_path, shrink="LENGTH"
     )
@@ -69,6 +149,7 @@ def test_a_libtpu_that_crashes_is_an_error_with_advice(tmp_path, monkeypatch):
     (tmp_path / "libtpu").mkdir()
     (tmp_path / "libtpu/__init__.py").write_text("import os\nos.kill(os.getpid(), 11)\n")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delenv("TPU_LIBRARY_PATH", raising=False)
     with pytest.raises(InputError, match=r"stopped with code -11.*needs libtpu==0\.0\..*--target"):
         tpu_compiler.check("v5e-8", "jax")

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 import transformers
 
-from common import paths
+from common import paths, tpu_compiler
 from tests import support
 from tests.support import NotebookRun
 from tests.text import helpers
@@ -104,4 +104,5 @@ def test_preflight_ends_the_notebook_well_and_trains_nothing(tmp_path, optimised
     saving = {"ACCUMULATION_STEPS": 2, "REMATERIALISE": True}
     run = NotebookRun("05", tmp_path, PREFLIGHT="v5e-1", ACCELERATOR="tpu", **SMALL | saving)
     assert [path.name for path in run.output.glob("[!.]*")] == ["preflight.json"]
-    assert run.json("preflight.json")["fits"] and "It fits" in run.printed
+    fits, said = (True, "It fits") if tpu_compiler.is_installed() else (None, "is unchecked")
+    assert run.json("preflight.json")["fits"] is fits and said in run.printed
