@@ -10,6 +10,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from papermill.iorw import load_notebook_node
+from papermill.parameterize import parameterize_notebook
+
 from common import catalogue
 
 _PRELOADED = [
@@ -22,19 +25,23 @@ class Run:
     """A notebook that has been started, with `folder` as its `OUTPUT_DIR`.
 
     Args:
+        notebook: The name or number of one of ours, or a file.
         before: Is called in the new process, ahead of the first cell.
     """
 
     def __init__(
         self,
-        notebook: str,
+        notebook: str | Path,
         folder: Path,
         values: Mapping[str, Any],
         *,
         environment: Mapping[str, str] | None = None,
         before: Callable[[], None] | None = None,
     ) -> None:
-        content = catalogue.Notebook(notebook).with_values({**values, "OUTPUT_DIR": str(folder)})
+        path = notebook if isinstance(notebook, Path) else catalogue.Notebook(notebook).path
+        content = parameterize_notebook(
+            load_notebook_node(str(path)), {**values, "OUTPUT_DIR": str(folder)}
+        )
         code = [cell.source for cell in content.cells if cell.cell_type == "code"]
         self.folder, self._log = folder, folder.with_name(f"{folder.name}.log")
         os.environ.setdefault("KERAS_BACKEND", "jax")  # TensorFlow imports Keras.
@@ -67,6 +74,6 @@ def _execute(
     matplotlib.use("Agg")
     if before:
         before()
-    namespace: dict[str, Any] = {}
+    namespace: dict[str, Any] = {"In": code}  # As in IPython, for `parameters.check`.
     for number, source in enumerate(code):
         exec(compile(source, f"cell {number}", "exec"), namespace)

@@ -12,6 +12,8 @@ import numpy as np
 import pandas as pd
 import papermill
 
+from common import catalogue
+
 ROOT = Path(__file__).absolute().parent.parent
 
 
@@ -89,10 +91,10 @@ def python(code, **environment):
 
 
 class NotebookRun:
-    """Executes a notebook under papermill, from a folder outside the project."""
+    """Executes a notebook under papermill, given its number or path, from another folder."""
 
-    def __init__(self, number, folder, **parameters):
-        (path,) = (ROOT / "notebooks").glob(f"{number}_*.ipynb")
+    def __init__(self, notebook, folder, **parameters):
+        path = notebook if isinstance(notebook, Path) else catalogue.Notebook(notebook).path
         folder.mkdir(parents=True, exist_ok=True)
         self.output = folder / "outputs" / path.stem
         self.notebook = papermill.execute_notebook(
