@@ -4,8 +4,9 @@ TORCH := torch==2.13.0
 PAPERMILL := MALLOC_ARENA_MAX=1 $(BIN)/papermill --log-output --no-progress-bar
 # Most of the time goes into compiling, which uses one core. Each process needs up to 8 GB.
 PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist worksteal
+OLDEST_KERAS := TPU_NOTEBOOKS_OLDEST_KERAS=1 PYTHONPATH=$(CURDIR)/.venv/oldest-keras
 
-.PHONY: demo test lint test-slow test-hosted test-kills tpu-report notebooks quality bench benchmarks
+.PHONY: demo test lint test-oldest-keras test-slow test-hosted test-kills tpu-report notebooks quality bench benchmarks
 
 demo: .venv/.installed  ## Make speech records from the samples, and fine-tune on them.
 	mkdir -p outputs
@@ -13,9 +14,13 @@ demo: .venv/.installed  ## Make speech records from the samples, and fine-tune o
 	$(PAPERMILL) notebooks/02_wav2vec2_ctc.ipynb outputs/02_wav2vec2_ctc.ipynb \
 		-p TRAIN_DATA outputs/01_speech_records
 
-test: lint  ## Every check. The model tests run a second time, on TensorFlow.
+test: lint test-oldest-keras  ## Every check. The model tests run a second time, on TensorFlow.
 	$(PYTEST) -m "not slow"
 	$(PYTEST) --backend tensorflow -m "both_backends and not slow"
+
+test-oldest-keras: .venv/oldest-keras  ## Test our use of its private members, on both backends.
+	$(OLDEST_KERAS) $(PYTEST) tests/models/test_keras_internals.py tests/runtime -k "internals or norm"
+	$(OLDEST_KERAS) $(PYTEST) --backend tensorflow tests/models/test_keras_internals.py
 
 test-slow: .venv/.test-tools  ## The larger forms of a few tests, which would take CI past its time.
 	$(PYTEST) -m "slow and not both_backends"
@@ -25,6 +30,7 @@ lint: .venv/.test-tools
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 
 notebooks: .venv/.installed  ## Refresh the committed outputs from the default runs.
 	$(BIN)/python scripts/refresh_notebooks.py $(ONLY)
@@ -60,4 +66,9 @@ benchmarks: .venv/.installed  ## Measure our own pipelines' speed and memory. Ne
 .venv/.test-tools: .venv/.installed
 	$(BIN)/pip install --quiet "$(TORCH)+cpu" 2>/dev/null || $(BIN)/pip install --quiet "$(TORCH)"
 	$(BIN)/pip install --quiet -e ".[cpu,datasets,test]"
+	touch $@
+
+.venv/oldest-keras: .venv/.test-tools
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $@ \
+		"keras==$$(sed -n 's/.*"keras>=\([0-9.]*\).*/\1/p' pyproject.toml)"
 	touch $@

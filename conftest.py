@@ -10,7 +10,8 @@ import hypothesis
 import matplotlib
 import pytest
 
-from common import runtime, tpu_compiler
+from common import runtime
+from common.runtime import tpu_compiler
 
 NO_COMPILER = "The TPU compiler (libtpu) is not installed."
 

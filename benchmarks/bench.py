@@ -17,7 +17,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks import environments, rounds, support, tpu_flops
-from common import hardware, outputs, tpu_compiler
+from common import outputs
+from common.runtime import hardware, tpu_compiler
 
 REPORT, ROUNDS = support.OUTPUTS / "bench.json", int(os.environ.get("ROUNDS", 3))
 PEERS = {

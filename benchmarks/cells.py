@@ -13,7 +13,7 @@ from typing import Any
 from papermill.iorw import load_notebook_node
 from papermill.parameterize import parameterize_notebook
 
-from common import catalogue
+from common.cli import catalogue
 
 _PRELOADED = [
     *("common", "jax", "tensorflow", "matplotlib.figure", "sklearn.metrics", "IPython.display"),

@@ -16,7 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import environments, support
-from common import catalogue, kaggle_bundle, paths, wheels
+from common import paths
+from common.cli import catalogue, kaggle_bundle, wheels
 
 _BOTH = ["jax==0.7.2", "jaxlib==0.7.2", "papermill", "ipykernel", "matplotlib", "scikit-learn"]
 _BOTH += ["pyarrow", "opencv-python-headless"]

@@ -14,7 +14,8 @@ from pathlib import Path
 import cv2
 
 from benchmarks import support
-from common.motion import examples, map_format, raster, semantic_map
+from common.motion import examples, raster, semantic_map
+from common.motion.lyft import map_format
 
 LYFT = support.DATA / "lyft"
 COPIES, REPEATS = 40, 3

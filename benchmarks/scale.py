@@ -21,7 +21,8 @@ from typing import Any
 import numpy as np
 
 from benchmarks import support
-from common import paths, runtime, tables
+from common import paths, runtime
+from common.files import tables
 
 NGRAMS, WORDS = 10_000_000, 200_000
 SHARED_WORK = [("speech", 50), ("speech", 200), ("motion", 10)]
@@ -60,7 +61,8 @@ def read_speech(folder: Path) -> Callable[[], int]:
         lengths = batches.buckets(clips, 0, config)
         dataset = batches.for_training(clips, lengths, 16, normalise=True, seed=0, augment=augment)
         return sum(
-            int(np.count_nonzero(shares)) for *_, shares in dataset.take(-(-len(clips) // 16))
+            int(np.count_nonzero(sample_weight))
+            for *_, sample_weight in dataset.take(-(-len(clips) // 16))
         )
 
     return work

@@ -8,7 +8,8 @@ from typing import Any
 
 import papermill
 
-from common import catalogue, hardware
+from common.cli import catalogue
+from common.runtime import hardware
 
 ROOT = Path(__file__).absolute().parent.parent
 DATA = Path(os.environ.get("TPU_NOTEBOOKS_REAL_DATA", ROOT.parent / "shared" / "data")).absolute()

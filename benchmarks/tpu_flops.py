@@ -23,7 +23,8 @@ def measure(scratch: Path) -> dict[str, Any]:
     """Return the FLOPs on a chip for each second of real audio, and those of each step."""
     machine = runtime.setup(preflight="v5e-8")
     from common import preflight, training
-    from common.speech import batches, wav2vec2
+    from common.speech import batches
+    from common.speech.model import wav2vec2
 
     table = corpus.read(support.DATA / "bn_openslr53/train.csv", valid_fraction=0)
     files = map(audio.find, table["path"], table["folders"])
@@ -38,8 +39,8 @@ def measure(scratch: Path) -> dict[str, Any]:
         model.compile(training.AdamW(1e-4, global_clipnorm=1.0))
         buckets = batches.buckets(clips, 0, config)
         screened = batches.screen(clips, tokens, config, audio.MAX_SECONDS)
-        blanks = batches.blanks(screened, [*buckets, FIXED_SAMPLES], BATCH_SIZE)
-        found = preflight.report(machine, model, blanks, [], scratch, shrink="MAX_SECONDS")
+        dummies = batches.dummy_batches(screened, [*buckets, FIXED_SAMPLES], BATCH_SIZE)
+        found = preflight.report(machine, model, dummies, [], scratch, shrink="MAX_SECONDS")
         flops.append(np.array([shape["flops"] for shape in found["shapes"]]))
     *steps, fixed = flops[0] + (depth - 1) * (flops[1] - flops[0])
     seconds = BATCH_SIZE / machine.num_devices * np.mean(lengths) / audio.SAMPLE_RATE

@@ -19,7 +19,9 @@ import soundfile
 import transformers
 
 from benchmarks import support
-from common import catalogue, paths, tpu_compiler
+from common import paths
+from common.cli import catalogue
+from common.runtime import tpu_compiler
 from common.speech import audio, corpus, writer
 
 ROWS = 128

@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 
 from common import runtime
 from common.errors import InputError
+from common.runtime import tensorflow_devices
 
 __all__ = ["choose_buckets", "padding_share"]
 
@@ -45,7 +46,7 @@ def choose_buckets(lengths: ArrayLike, count: int, multiple: int = 1) -> list[in
     """Return at most `count` multiples of `multiple` that pad `lengths` the least.
 
     Args:
-        count: 0 leaves it to `wants_another`.
+        count: 0 leaves it to `is_worth_another_bucket`.
 
     Example:
         >>> choose_buckets([3, 4, 4, 15, 16], count=2)
@@ -65,7 +66,7 @@ def choose_buckets(lengths: ArrayLike, count: int, multiple: int = 1) -> list[in
     real = np.sum(lengths)
     for _ in range(min(count or MAX_BUCKETS, len(sizes)) - 1):
         totals = cost[:, None] + added
-        if not count and not wants_another(real, cost[-1], totals[:, -1].min()):
+        if not count and not is_worth_another_bucket(real, cost[-1], totals[:, -1].min()):
             break
         choices.append(totals.argmin(axis=0))
         cost = totals.min(axis=0)
@@ -75,7 +76,7 @@ def choose_buckets(lengths: ArrayLike, count: int, multiple: int = 1) -> list[in
     return [int(sizes[index]) for index in reversed(chosen)]
 
 
-def wants_another(real: float, padded: float, with_another: float) -> bool:
+def is_worth_another_bucket(real: float, padded: float, with_another: float) -> bool:
     """Return whether to add a shape that takes the `padded` total down to `with_another`."""
     return 1 - real / padded >= TARGET_PADDING and 1 - with_another / padded >= _LEAST_SAVING
 
@@ -188,16 +189,7 @@ def dataset(plan: Callable[[], Iterable[Batch]], load: Callable[[Batch], Any], s
 def arrays(batches: Any) -> Iterator[Any]:
     """Yield the batches of a `tf.data.Dataset` as NumPy arrays."""
     with plain_errors():
-        yield from untuned(batches).as_numpy_iterator()
-
-
-def untuned(batches: Any) -> Any:
-    """Turn off `tf.data`'s tuning thread, which can take a minute to notice that it must stop."""
-    import tensorflow as tf
-
-    options = tf.data.Options()
-    options.autotune.enabled = False
-    return batches.with_options(options)
+        yield from tensorflow_devices.without_autotune(batches).as_numpy_iterator()
 
 
 @contextlib.contextmanager

@@ -15,17 +15,11 @@ import keras
 import pandas as pd
 import safetensors
 
-from common import (
-    averaging,
-    checkpoints,
-    feeding,
-    model_state,
-    outputs,
-    parameters,
-    processes,
-    stopping,
-)
+from common import checkpoints, outputs, parameters
 from common.errors import InputError
+from common.models import keras_internals
+from common.runtime import processes
+from common.training import averaging, feeding, model_state, stopping
 
 __all__ = ["EarlyStopping", "Evaluation", "ReduceOnPlateau", "Tracker"]
 
@@ -99,7 +93,7 @@ class Tracker(keras.callbacks.Callback):
         # The weights are stored as they are, as the best, and twice over in the optimizer.
         self._deadline = stopping.Deadline(max_hours, 4 * model_state.size(model.weights))
         self._interruption = stopping.Interruption()
-        self._meter = feeding.Meter(None)
+        self._meter = feeding.ThroughputMeter(None)
         self._started = self._step_began = self._saved = time.monotonic()
         self._best_weights: model_state.Arrays = {}
         self._rows: list[dict[str, float]] = []
@@ -130,7 +124,7 @@ class Tracker(keras.callbacks.Callback):
 
     def begin(self) -> Evaluation:
         """Go on from the latest checkpoint, or else score the baseline. Return the baseline."""
-        self._sync()
+        keras_internals.sync_state(self.model)
         self._cut_short = ""
         if self._store and (checkpoint := self._store.load()):
             self._resume(checkpoint)
@@ -145,14 +139,14 @@ class Tracker(keras.callbacks.Callback):
     @contextlib.contextmanager
     def feeding(self, batches: Iterable[Any]) -> Iterator[Any]:
         """Give `batches` for `fit`, and print its pace. An interrupt then stops it cleanly."""
-        self._meter = feeding.Meter(getattr(self.model, "padded", None))
+        self._meter = feeding.ThroughputMeter(getattr(self.model, "padded", None))
         with self._interruption.caught(), self._meter.measuring(batches) as stream:
             yield stream
         print(self._meter)
 
     def validate(self) -> Evaluation:
         """Score the model now, and keep it if it is the best so far."""
-        self._sync()
+        keras_internals.sync_state(self.model)
         scored = self._average.applied() if self._average else contextlib.nullcontext()
         with self._deadline.timing("validation"), scored:
             return self._validate()
@@ -205,13 +199,13 @@ class Tracker(keras.callbacks.Callback):
 
     def set_rate(self, rate: float) -> None:
         """Change a learning rate that has no schedule, in the middle of `fit`."""
-        self._sync()
+        keras_internals.sync_state(self.model)
         self.model.optimizer.learning_rate = rate
         self._rate = lambda step: rate
 
     def on_train_begin(self, logs: Any = None) -> None:
         """Read the learning rate now: on JAX, the optimizer is out of reach during `fit`."""
-        schedule = self.model.optimizer._learning_rate
+        schedule = keras_internals.rate_or_schedule(self.model.optimizer)
         if isinstance(schedule, keras.optimizers.schedules.LearningRateSchedule):
             self._rate = lambda step: float(schedule(step))
         else:
@@ -285,7 +279,7 @@ class Tracker(keras.callbacks.Callback):
     def _save(self) -> None:
         if self._store is None:
             return
-        self._sync()
+        keras_internals.sync_state(self.model)
         with self._deadline.timing("save"):
             arrays = model_state.read(model_state.variables(self.model), self.step)
             arrays |= {} if self._is_best_in_place() else self._best_weights
@@ -319,11 +313,6 @@ class Tracker(keras.callbacks.Callback):
         self._started = time.monotonic() - self._rows[-1]["seconds"]
         self._deadline.note("validation", progress["validation_seconds"])
         outputs.write_csv(self._folder / "history.csv", self.history)
-
-    def _sync(self) -> None:
-        """Give the model its variables back: on JAX, `fit` holds them between steps."""
-        if keras.backend.backend() == "jax":
-            self.model.jax_state_sync()
 
 
 class EarlyStopping(keras.callbacks.Callback):

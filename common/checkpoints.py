@@ -15,9 +15,11 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from common import compilation_cache, hub, json_files, outputs, paths, processes, runtime
+from common import hub, outputs, paths, runtime
 from common.errors import InputError
-from common.fingerprints import Fingerprint
+from common.files import json_files
+from common.files.fingerprints import Fingerprint
+from common.runtime import compilation_cache, processes
 
 __all__ = ["Store", "check_places"]
 
@@ -97,7 +99,7 @@ class Store:
         machine = runtime.active
         if machine and (machine.backend, machine.accelerator) == ("jax", "tpu"):
             source = earlier[0].parent.with_name(outputs.COMPILED) if earlier else None
-            compilation_cache.travel(self.folder.with_name(outputs.COMPILED), source)
+            compilation_cache.use_output_folder(self.folder.with_name(outputs.COMPILED), source)
         own = sorted(self.folder.glob(_PATTERN))
         self._good, latest = self._latest(own)
         later = [path for path in earlier if self._good is None or path.name > self._good.name]

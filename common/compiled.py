@@ -1,13 +1,15 @@
-"""The few things that JAX and TensorFlow do differently: compiling, and placing a batch."""
+"""Compile a function of a model, and place its batch, on either backend."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
-from common import processes, runtime
+from common import runtime
+from common.models import keras_internals
+from common.models.backends import replicas
+from common.runtime import processes
 
 __all__ = ["distribute", "function", "replicas"]
 
@@ -80,31 +82,11 @@ def distribute(batch: Any) -> Any:
     return keras.tree.map_structure(place, batch)
 
 
-def replicas() -> int:
-    """Return how many copies of a step TensorFlow runs. JAX runs one, over all its devices."""
-    if keras.backend.backend() != "tensorflow":
-        return 1
-
-    import tensorflow as tf
-
-    return tf.distribute.get_strategy().num_replicas_in_sync
-
-
-def exact_products() -> contextlib.AbstractContextManager[Any]:
-    """Stop a TPU from rounding float32 operands to bfloat16 in the enclosed products."""
-    if keras.backend.backend() == "tensorflow":
-        return contextlib.nullcontext()
-
-    import jax
-
-    return jax.default_matmul_precision("highest")
-
-
 def _layout(shape: tuple[int, ...]) -> Any:
     """Return JAX's sharding by rows, or for a shape of no axes, a copy on every device."""
     import jax
 
-    mesh = keras.distribution.distribution().device_mesh.backend_mesh
+    mesh = keras_internals.jax_mesh()
     return jax.NamedSharding(mesh, jax.sharding.PartitionSpec(*mesh.axis_names[: len(shape)]))
 
 
@@ -115,19 +97,19 @@ def _for_tensorflow(step: Callable[[Any], Any]) -> Callable[[Any], Any]:
         return tf.function(step, jit_compile=True, autograph=False)
     strategy = tf.distribute.get_strategy()
 
-    def inner(share: Any) -> Any:
+    def inner(shard: Any) -> Any:
         if runtime.on_cpu():  # XLA compiles once for each device, which only real ones repay.
-            return step(share)
-        return tf.function(step, jit_compile=True, autograph=False)(share)
+            return step(shard)
+        return tf.function(step, jit_compile=True, autograph=False)(shard)
 
     @tf.function(autograph=False)
     def run(batch: Any) -> Any:
-        def share(context: Any) -> Any:
+        def own_rows(context: Any) -> Any:
             number = context.replica_id_in_sync_group
             return tf.nest.map_structure(lambda part: tf.split(part, count)[number], batch)
 
-        shares = strategy.experimental_distribute_values_from_function(share)
-        results = strategy.experimental_local_results(strategy.run(inner, (shares,)))
+        shards = strategy.experimental_distribute_values_from_function(own_rows)
+        results = strategy.experimental_local_results(strategy.run(inner, (shards,)))
         return tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *results)
 
     return run

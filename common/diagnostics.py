@@ -4,7 +4,8 @@ import importlib.metadata
 import os
 import platform
 
-from common import hardware, runtime
+from common import runtime
+from common.runtime import hardware
 
 __all__ = ["report"]
 

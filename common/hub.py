@@ -10,8 +10,9 @@ import ml_dtypes  # noqa: F401  (teaches NumPy the bfloat16 that some checkpoint
 import numpy as np
 import safetensors
 
-from common import fingerprints, json_files, paths
+from common import paths
 from common.errors import InputError
+from common.files import fingerprints, json_files
 
 __all__ = ["fingerprint"]
 

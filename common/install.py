@@ -10,15 +10,15 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import VERSION_PATTERN
 
-from common import kaggle_mounts
 from common.errors import InputError
+from common.files import kaggle_mounts
 
 __all__ = ["missing"]
 
@@ -32,18 +32,18 @@ _MODULES = {
 }
 
 
-def requirements(
-    lines: Iterable[str] | None = None, environment: Mapping[str, str] | None = None
-) -> list[Requirement]:
-    """Return those of `lines` that apply here or in `environment`. By default, our own."""
-    lines = importlib.metadata.requires(DISTRIBUTION) or [] if lines is None else lines
-    parsed = map(Requirement, lines)
-    where = {"extra": "", **(environment or {})}
-    return [each for each in parsed if each.marker is None or each.marker.evaluate(where)]
+def requirements(extra: str = "") -> list[Requirement]:
+    """Return what the notebooks need. uv is left out, since only the command uses it."""
+    stated = map(Requirement, importlib.metadata.requires(DISTRIBUTION) or [])
+    return [
+        each
+        for each in stated
+        if each.name != "uv" and (each.marker is None or each.marker.evaluate({"extra": extra}))
+    ]
 
 
 def missing(source: str = "") -> None:
-    """Install the requirements that are absent or too old. If there are none, do nothing.
+    """Install the requirements that are absent or of an unsuitable version, if there are any.
 
     Args:
         source: If this is a folder of wheels, they are used. So are attached ones.
@@ -51,7 +51,7 @@ def missing(source: str = "") -> None:
     present = _installed()
     if DISTRIBUTION not in present:  # A clone on the path, whose owner looks after it.
         return
-    wanted = [each for each in requirements(None, {"extra": "cpu"}) if _lacks(each, present)]
+    wanted = [each for each in requirements("cpu") if _lacks(each, present)]
     if not wanted:
         return
     if old := [each for each in wanted if each.name in _PROTECTED and each.name in present]:

@@ -10,21 +10,24 @@ import tensorflow as tf
 
 from common import callbacks
 
-__all__ = ["watchers"]
+__all__ = ["tensorboard_callbacks", "watchers"]
 
 FOLDER = "tensorboard"
 _PROFILE_FROM_STEP, _PROFILED_STEPS = 10, 3
 
 
-def watchers(
+def tensorboard_callbacks(
     tracker: callbacks.Tracker, folder: Path, *, tensorboard: bool, profile: bool
 ) -> list[keras.callbacks.Callback]:
     """Return the callbacks asked for, which write under `folder`. List them after `tracker`."""
-    wanted = {_Curves: tensorboard, _Profiler: profile}
+    wanted = {_ScalarWriter: tensorboard, _Profiler: profile}
     return [kind(tracker, folder / FOLDER) for kind, asked in wanted.items() if asked]
 
 
-class _Curves(keras.callbacks.Callback):
+watchers = tensorboard_callbacks  # The released name.
+
+
+class _ScalarWriter(keras.callbacks.Callback):
     """Writes the history as events. `tf.summary` would need TensorBoard to be installed."""
 
     def __init__(self, tracker: callbacks.Tracker, folder: Path) -> None:

@@ -13,8 +13,10 @@ from typing import Any
 
 import pandas as pd
 
-from common import hardware, json_files, kaggle_mounts, paths, processes
+from common import paths
 from common.errors import InputError
+from common.files import json_files, kaggle_mounts
+from common.runtime import hardware, processes
 
 __all__ = ["TRAINING_OUTPUTS", "place", "prepare", "write_json"]
 

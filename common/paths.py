@@ -5,8 +5,9 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from common import cloud_storage, kaggle_mounts, parameters
+from common import parameters
 from common.errors import InputError
+from common.files import cloud_storage, kaggle_mounts
 
 __all__ = ["local", "samples"]
 

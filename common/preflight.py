@@ -12,7 +12,9 @@ from typing import Any, NoReturn
 
 import keras
 
-from common import compiled, model_state, outputs, paths, runtime, tpu_compiler
+from common import compiled, outputs, paths, runtime
+from common.runtime import tpu_compiler
+from common.training import model_state
 
 __all__ = ["finish"]
 

@@ -15,10 +15,11 @@ import numpy as np
 import pandas as pd
 import safetensors.numpy
 
-from common import hub, layers
+from common import hub
 from common.errors import InputError
+from common.models import layers
 
-__all__ = ["table"]
+__all__ = ["Link", "load", "save", "table"]
 
 _MAX_LISTED = 12
 _HEADER_START = 8  # A safetensors file begins with the size of its header.
@@ -88,12 +89,6 @@ def initialise(links: Sequence[Link], seed: int) -> None:
             link.variable.assign(value * np.float32(link.std))
 
 
-def start_at_random(links: Sequence[Link], seed: int) -> None:
-    """Initialise a whole model, and say so."""
-    initialise(links, seed)
-    print("All weights are random.")
-
-
 def without(tensors: Mapping[str, np.ndarray], prefix: str, reason: str) -> dict[str, np.ndarray]:
     """Return `tensors` less those under `prefix`, which are named: usually an old head."""
     print(f"Left out ({reason}): {', '.join(sorted(n for n in tensors if n.startswith(prefix)))}")
@@ -112,9 +107,24 @@ def load(
     """Assign `tensors` to the linked variables, or list everything that prevents it.
 
     Args:
+        links: A model's `weight_links()`, or your own.
+        tensors: By PyTorch's names, as `safetensors.numpy.load_file` returns them.
         source: The checkpoint's name, for messages.
+        seed: Seeds the weights that are absent.
         may_be_new: Patterns of the names that may be absent, each with the reason.
         left_out: Patterns of the names that have no variable on purpose, with reasons.
+
+    Example:
+        PyTorch stores a dense layer's matrix as `(outputs, inputs)`, and Keras its transpose.
+
+        >>> kernel = keras.Variable(np.zeros((3, 1), "float32"))
+        >>> tensors = {"head.weight": np.float32([[1, 2, 3]]), "pooler.weight": np.zeros(1)}
+        >>> links = [Link("head.weight", kernel, axes=(1, 0))]
+        >>> load(links, tensors, source="my file", left_out={"pooler.*": "never used"})
+        Loaded 1 tensors from my file.
+        Left out (never used): pooler.weight
+        >>> kernel.numpy().tolist()
+        [[1.0], [2.0], [3.0]]
     """
     linked = {link.name for link in links}
     new, missing = _excuse([name for name in linked if name not in tensors], may_be_new)

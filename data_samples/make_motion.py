@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from common import outputs
-from common.motion import chopping, map_format, masks, scenes, semantic_map, submission
-from common.motion.selection import Selection
+from common.motion import chopping, semantic_map, submission
+from common.motion.lyft import map_format, masks, scenes
+from common.motion.lyft.selection import Selection
 
 FOLDER = Path(__file__).parent / "motion"
 PLACE = (23.8, 90.4)  # The latitude and longitude of the world's origin.

@@ -14,11 +14,11 @@ from typing import Any
 import nbformat
 import papermill
 
-from common import hardware
+from common.runtime import hardware
 
 NOTEBOOKS = Path(__file__).absolute().parent.parent / "notebooks"
 # The README's pictures, each by the call that draws it.
-PICTURES = {"speech_plots.alignment(": "ctc_alignment.png", "predict(shown)": "three_modes.png"}
+PICTURES = {"speech_plots.alignment(": "ctc_alignment.png", "evaluator(shown)": "three_modes.png"}
 
 
 def tidy(notebook: Any) -> None:

@@ -6,23 +6,24 @@ import keras
 import numpy as np
 import pandas as pd
 
-from common import callbacks, checkpoints, outputs, randomness, steps, training
+from common import callbacks, checkpoints, outputs, training
+from common.models import randomness, steps
 
 SCORES = [9, 5, 4, 4, 4, 3, 6, 6, 6, 6, 6]  # By step, halved.
 
 
 class Line(steps.Model):
     def __init__(self):
-        super().__init__(name="line")
+        super().__init__("line")
         self.kernel = self.add_weight((4,), "ones", name="kernel")
-        self.keys, self.batch_loss = randomness.KeySource(0), training.BatchLoss()
+        self.keys = randomness.KeySource(0)
         self.built = True
 
     def call(self, x, training=False):
         return randomness.dropout(x * self.kernel, 0.3, self.keys.draw(training))
 
-    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
-        return self.batch_loss.record(keras.ops.sum((y_pred - y) ** 2 * sample_weight))
+    def unweighted_losses(self, inputs, targets, outputs):
+        return (outputs - targets) ** 2
 
 
 def run(folder, steps=12, *, at=None, patience=0, max_hours=0, identity=None, poison=0, **storing):
@@ -51,7 +52,7 @@ def run(folder, steps=12, *, at=None, patience=0, max_hours=0, identity=None, po
         store=checkpoints.Store(folder, identity or {"BATCH_SIZE": 8}, **storing),
         max_hours=max_hours,
     )
-    watchers = [
+    fit_callbacks = [
         tracker,
         callbacks.EarlyStopping(tracker, patience),
         callbacks.ReduceOnPlateau(tracker, 0.1, warmup_steps=2),
@@ -65,7 +66,7 @@ def run(folder, steps=12, *, at=None, patience=0, max_hours=0, identity=None, po
             model.fit(
                 stream,
                 steps_per_epoch=tracker.remaining,
-                callbacks=watchers,
+                callbacks=fit_callbacks,
                 shuffle=False,
                 verbose=0,
             )

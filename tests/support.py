@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import papermill
 
-from common import catalogue
+from common.cli import catalogue
 
 ROOT = Path(__file__).absolute().parent.parent
 

@@ -22,7 +22,10 @@ def take(stream, start, stop):
 
 def assert_goes_on(make, starts):
     expected = take(make(0), 0, max(starts) + 3)
+    assert len(expected) == max(starts) + 3
     for start in starts:
+        # Otherwise a pipeline that ignores `start` would pass.
+        assert not all(map(np.array_equal, expected[start], expected[0]))
         np.testing.assert_equal(take(make(start), 0, 3), expected[start : start + 3])
 
 
@@ -41,8 +44,10 @@ def test_speech(speech_records, monkeypatch):
     assert_goes_on(make, [3, 5, 9])
     decoded, waveform = [], reader.waveform
     monkeypatch.setattr(reader, "waveform", lambda clip: decoded.append(1) or waveform(clip))
-    next(make(10_000))
-    assert len(decoded) < 200
+    monkeypatch.setattr(batching, "THREADS", 1)
+    inputs, _, _ = next(make(500))
+    # Its own clips, and at most those of the few batches that are loaded ahead.
+    assert 0 < np.count_nonzero(inputs["num_samples"]) <= len(decoded) <= 5 * 5
 
 
 def test_text(tmp_path, monkeypatch):
@@ -59,8 +64,9 @@ def test_text(tmp_path, monkeypatch):
         return batching.arrays(batches.for_training(train, encode, shapes, 7, **options))
 
     assert_goes_on(make, [5, 64, 130, 214, 215, 300])
-    next(make(100_000, lambda pool: encoded.extend(pool) or encode(pool)))
-    assert len(encoded) < 1500
+    next(make(1000, lambda pool: encoded.extend(pool) or encode(pool)))
+    # Its own pool, and at most those that are tokenised ahead. Step 1000 is in the fifth pass.
+    assert 1 <= len(encoded) / (7 * batches.POOL_BATCHES) <= 4
 
 
 @pytest.mark.parametrize("kind", ["records", "zarr", "public"])
@@ -79,5 +85,6 @@ def test_motion(tmp_path, motion_records, monkeypatch, kind):
     if kind == "zarr":
         drawn, pack = [], examples.pack
         monkeypatch.setattr(examples, "pack", lambda example: drawn.append(1) or pack(example))
-        next(data.batches(source, 8, 1, 100_000))
-        assert len(drawn) < 2000
+        next(data.batches(source, 8, 1, 1000))
+        count = len(drawn)  # Its own rows, and at most one pass to shuffle them with.
+        assert 8 <= count <= sum(len(batch["image"]) for batch in data.batches(source, 8))

@@ -8,9 +8,10 @@ import matplotlib.pyplot as plt
 import pandas as pd
 import pytest
 
-from common import delimited, hub, json_files, outputs, paths, plots, tables
+from common import hub, outputs, paths, plots
 from common.errors import InputError
-from common.motion import storage
+from common.files import delimited, json_files, tables
+from common.motion.lyft import storage
 from common.speech import audio
 from common.text import corpus, tasks
 from common.text import plots as text_plots

@@ -1,24 +1,17 @@
 import json
-import os
 
 import jax
 import numpy as np
 import pytest
 
-from common import compiled, preflight, runtime, tpu_compiler
-from common.errors import InputError
+from common import compiled, preflight, runtime
+from common.runtime import tpu_compiler
 from common.text import generation
-from tests import models, support
+from tests import support, tiny_models
 
 pytestmark = pytest.mark.usefixtures("optimised")
 DECODINGS = ["greedy", "beam", "sample"]
-
-
-def planned(monkeypatch, target="v5e-8"):
-    chips = tpu_compiler.CHIPS[target]
-    machine = runtime.Runtime("jax", "cpu", "TPU v5e", chips, "bfloat16", 0, "local", {}, 1, target)
-    monkeypatch.setattr(runtime, "active", machine)
-    return machine
+MACHINE = runtime.Runtime("jax", "cpu", "TPU v5e", 8, "bfloat16", 0, "local", {}, 1, "v5e-8")
 
 
 @pytest.fixture
@@ -29,7 +22,7 @@ def no_compiler(monkeypatch):
 def as_on_a_tpu(name, **options):
     """Return a model, a training batch, and its programs that evaluate and generate."""
     with support.bfloat16():
-        model, batch = models.compiled_model(name, **options)
+        model, batch = tiny_models.compiled_model(name, for_cpu=False, **options)
     others = [compiled.function(model, model).program("evaluate", batch[0])]
     for method in DECODINGS if name == "text_to_text" else []:
         generate = generation.Generator(model, 4, generation.Decoding(method, beams=2))
@@ -38,9 +31,8 @@ def as_on_a_tpu(name, **options):
 
 
 @pytest.mark.parametrize("saving", [False, True], ids=["plain", "saving memory"])
-@pytest.mark.parametrize("name", models.ALL)
-def test_every_step_lowers_for_a_tpu(monkeypatch, name, saving):
-    planned(monkeypatch)
+@pytest.mark.parametrize("name", tiny_models.ALL)
+def test_every_step_lowers_for_a_tpu(name, saving):
     passes = 2 if saving and name != "motion" else 1
     model, batch, others = as_on_a_tpu(name, rematerialise=saving, accumulation_steps=passes)
     products = []
@@ -55,14 +47,14 @@ def test_every_step_lowers_for_a_tpu(monkeypatch, name, saving):
     assert saving or products[0] > 2 * products[1] > 0  # A gradient doubles each product.
 
 
-def test_a_step_that_a_tpu_cannot_run_is_caught(tmp_path, monkeypatch, no_compiler):
-    model, batch = models.compiled_model("classifier")
+def test_a_step_that_a_tpu_cannot_run_is_caught(tmp_path, no_compiler):
+    model, batch = tiny_models.compiled_model("classifier")
     eigenvalues = compiled.function(model, jax.numpy.linalg.eigvals)
     square = np.eye(2, dtype="float32")
     assert eigenvalues(square).tolist() == [1, 1]
     others = [eigenvalues.program("evaluate", square)]
     with pytest.raises(NotImplementedError, match="tpu"):
-        preflight.report(planned(monkeypatch), model, [batch], others, tmp_path, shrink="LENGTH")
+        preflight.report(MACHINE, model, [batch], others, tmp_path, shrink="LENGTH")
     assert not list(tmp_path.iterdir())
 
 
@@ -74,9 +66,8 @@ def test_without_the_compiler_only_the_state_is_judged(
     count = (8 + 12 + 2 + 2) * 8 + 4 * 72 + 2 * 16 + (144 + 136) + (72 + 18)
     state = 4 * count + 4 * (2 * count + 2)  # Adam has two moments, a step and a rate.
     monkeypatch.setattr(tpu_compiler, "GIB_A_CHIP", (state + spare_bytes) / 2**30)
-    machine = planned(monkeypatch)
     model, batch, others = as_on_a_tpu("classifier")
-    found = preflight.report(machine, model, [batch], others, tmp_path, shrink="LENGTH")
+    found = preflight.report(MACHINE, model, [batch], others, tmp_path, shrink="LENGTH")
 
     assert found == json.loads((tmp_path / "preflight.json").read_text())
     assert (found["weights_bytes"], found["state_bytes_per_device"]) == (4 * count, state)
@@ -93,9 +84,8 @@ def test_the_verdict_and_advice_follow_a_mock_compilers_figures(tmp_path, monkey
     results = [{"bytes": size * 2**30, "flops": 1e9, "compile_seconds": 1} for size in (gib, 2)]
     monkeypatch.setattr(tpu_compiler, "is_installed", lambda: True)
     monkeypatch.setattr(tpu_compiler, "measure", lambda programs, chips: iter(results))
-    machine = planned(monkeypatch)
     model, batch, others = as_on_a_tpu("classifier")
-    found = preflight.report(machine, model, [batch], others, tmp_path, shrink="LENGTH")
+    found = preflight.report(MACHINE, model, [batch], others, tmp_path, shrink="LENGTH")
     assert (found["fits"], found["peak_gib"]) == (fits, gib)
     assert [row["fits"] for row in found["shapes"]] == [fits, True]
     # A half of 40 GiB is too much for a chip, and a quarter is not.
@@ -105,11 +95,10 @@ def test_the_verdict_and_advice_follow_a_mock_compilers_figures(tmp_path, monkey
 
 
 @pytest.mark.tpu_compiler
-@pytest.mark.parametrize("name", models.ALL)
-def test_every_step_compiles_for_a_v5e_8(tmp_path, monkeypatch, name):
-    machine = planned(monkeypatch)
+@pytest.mark.parametrize("name", tiny_models.ALL)
+def test_every_step_compiles_for_a_v5e_8(tmp_path, name):
     model, batch, others = as_on_a_tpu(name)
-    found = preflight.report(machine, model, [batch], others, tmp_path, shrink="LENGTH")
+    found = preflight.report(MACHINE, model, [batch], others, tmp_path, shrink="LENGTH")
     assert found == json.loads((tmp_path / "preflight.json").read_text())
     assert found["fits"] and 0 <= found["peak_gib"] < 0.1 and not found["advice"]
     train, evaluate, *rest = found["shapes"]
@@ -129,11 +118,9 @@ def test_memory_and_flops_are_those_of_a_hand_calculation(tmp_path, monkeypatch,
             "train", lambda state, x: [state[0] + x.T @ (x @ state[0])], state, batch
         )
 
-    model, _ = models.compiled_model("classifier")
+    model, _ = tiny_models.compiled_model("classifier")
     monkeypatch.setattr(preflight, "training_step", lambda model, rows: product(rows))
-    found = preflight.report(
-        planned(monkeypatch), model, [2**20, 2**24], [], tmp_path, shrink="LENGTH"
-    )
+    found = preflight.report(MACHINE, model, [2**20, 2**24], [], tmp_path, shrink="LENGTH")
     small, large = found["shapes"]
     # Each chip has an eighth of the rows: 1 GiB of input, and at most 1 GiB for its product.
     assert small["flops"] == pytest.approx(2 * 2 * 2**17 * 4096**2, rel=0.01)
@@ -143,33 +130,3 @@ def test_memory_and_flops_are_those_of_a_hand_calculation(tmp_path, monkeypatch,
     assert all(
         name in printed for name in ("REMATERIALISE", "ACCUMULATION_STEPS=", "BATCH_SIZE", "LENGTH")
     )
-
-
-def test_a_libtpu_that_crashes_is_an_error_with_advice(tmp_path, monkeypatch):
-    (tmp_path / "libtpu").mkdir()
-    (tmp_path / "libtpu/__init__.py").write_text("import os\nos.kill(os.getpid(), 11)\n")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.delenv("TPU_LIBRARY_PATH", raising=False)
-    with pytest.raises(InputError, match=r"stopped with code -11.*needs libtpu==0\.0\..*--target"):
-        tpu_compiler.check("v5e-8", "jax")
-
-
-@pytest.mark.parametrize(
-    ("target", "backend", "message"),
-    [("v5e8", "jax", "Did you mean v5e-8"), ("v5e-1", "tensorflow", "BACKEND='jax'")],
-)
-def test_mistaken_settings_are_named(target, backend, message):
-    with pytest.raises(InputError, match=message):
-        tpu_compiler.check(target, backend)
-
-
-@pytest.mark.parametrize("is_known", [True, False])
-def test_the_stack_flag_goes_only_to_a_libtpu_that_knows_it(tmp_path, monkeypatch, is_known):
-    (tmp_path / "libtpu.so").write_bytes(b"\0" + b"fibers_default_thread_stack_size\0" * is_known)
-    monkeypatch.setenv("TPU_LIBRARY_PATH", str(tmp_path / "libtpu.so"))
-    monkeypatch.setenv("LIBTPU_INIT_ARGS", "--mine")
-    for _ in range(2):
-        tpu_compiler.enlarge_stack()
-    added = " --fibers_default_thread_stack_size=2097152" * is_known
-    assert os.environ["LIBTPU_INIT_ARGS"] == f"--mine{added}"

@@ -53,7 +53,10 @@ prepare_roberta = functools.partial(prepare, file="banking77/train.csv", batch_s
 
 def t5_train(data: Path, scratch: Path) -> Round:
     """Train our T5."""
-    batches = [({**inputs, "targets": y}, y, shares) for inputs, y, shares in _our_batches(scratch)]
+    batches = [
+        ({**inputs, "targets": y}, y, sample_weight)
+        for inputs, y, sample_weight in _our_batches(scratch)
+    ]
     return shared.our_training(_our_t5(), batches, _rows(scratch))
 
 
@@ -133,8 +136,8 @@ def _our_batches(scratch: Path) -> list[Any]:
             "num_tokens": sizes,
         }
         padded = batching.pad(targets, (len(tokens), width), "int32", -1)
-        shares = ((padded >= 0) / (padded >= 0).sum()).astype("float32")
-        made.append((inputs, np.maximum(padded, 0), shares))
+        sample_weight = ((padded >= 0) / (padded >= 0).sum()).astype("float32")
+        made.append((inputs, np.maximum(padded, 0), sample_weight))
     return made
 
 

@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from common import outputs
-from common.motion import masks, scenes, submission, tracks
-from common.motion.selection import Selection
+from common.motion import submission
+from common.motion.lyft import masks, scenes, tracks
+from common.motion.lyft.selection import Selection
 
 __all__ = ["OUTPUTS", "write"]
 

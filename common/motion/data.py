@@ -9,12 +9,24 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from common import batching, paths, processes, record_sets, records
+from common import batching, paths
+from common.data import record_sets, records
 from common.errors import InputError
-from common.motion import examples, public_records, reader, scenes, semantic_map, tracks, writer
+from common.motion import examples, semantic_map, writer
+from common.motion.lyft import scenes, tracks
+from common.motion.pipeline import public_records, reader
 from common.motion.raster import Geometry
+from common.runtime import processes
 
-__all__ = ["as_training_batch", "blank", "for_training", "open_splits", "rows", "spread"]
+__all__ = [
+    "as_training_batch",
+    "blank",
+    "dummy_batch",
+    "for_training",
+    "open_splits",
+    "rows",
+    "spread",
+]
 
 Source = reader.Records | reader.Scenes | public_records.PublicRecords
 _LOOKED_AT = 64
@@ -127,7 +139,7 @@ def as_training_batch(
     return batch["image"], targets, np.full(count, 1 / count / shared_by, "float32")
 
 
-def blank(geometry: Geometry, batch_size: int) -> Any:
+def dummy_batch(geometry: Geometry, batch_size: int) -> Any:
     """Return an empty training batch."""
     future = (batch_size, tracks.FUTURE_STEPS)
     return as_training_batch(
@@ -137,6 +149,9 @@ def blank(geometry: Geometry, batch_size: int) -> Any:
             "target_availabilities": np.zeros(future, np.float32),
         }
     )
+
+
+blank = dummy_batch  # The released name.
 
 
 def spread(source: Source, count: int) -> examples.Arrays:

@@ -9,16 +9,18 @@ import pandas as pd
 from keras import ops
 
 from common import batching, callbacks, compiled
-from common.motion import data, metrics, resnet, submission, tracks
+from common.motion import data, submission
 from common.motion.examples import Arrays
+from common.motion.lyft import metrics, tracks
+from common.motion.model import resnet
 from common.motion.raster import Geometry
 
-__all__ = ["Predictor", "comparison"]
+__all__ = ["Evaluator", "Predictor", "comparison"]
 
 _REPORTED = ("nll", "ade", "fde")
 
 
-class Predictor:
+class Evaluator:
     """Runs the model as it stands, in batches of one shape."""
 
     def __init__(self, model: resnet.MotionModel, batch_size: int) -> None:
@@ -40,7 +42,7 @@ class Predictor:
 
     def programs(self, geometry: Geometry) -> list[compiled.Program]:
         """Return what predicting compiles."""
-        return [self._forward.program("evaluate", data.blank(geometry, self._batch_size)[0])]
+        return [self._forward.program("evaluate", data.dummy_batch(geometry, self._batch_size)[0])]
 
     def over(self, source: data.Source) -> Iterator[Arrays]:
         """Yield the source's batches in order, with their predictions."""
@@ -89,6 +91,9 @@ class Predictor:
         if self._modes > submission.MODES:
             print(f"Of each row's {self._modes} modes, the file has room for the likeliest three.")
         print(f"Wrote and checked {path.name}: {count:,} rows, {len(submission.COLUMNS)} columns.")
+
+
+Predictor = Evaluator  # The released name.
 
 
 def comparison(scores: dict[str, float]) -> pd.DataFrame:

@@ -13,10 +13,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from common import fingerprints, parallel
+from common.data import parallel
 from common.errors import InputError
-from common.motion import raster, scenes, semantic_map, submission, tracks
-from common.motion.selection import Selection
+from common.files import fingerprints
+from common.motion import raster, semantic_map, submission
+from common.motion.lyft import scenes, tracks
+from common.motion.lyft.selection import Selection
 
 __all__ = ["Estimate", "Recipe", "open_scenes"]
 

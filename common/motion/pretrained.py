@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import transformers
 
-from common import hub, json_files, parameters, weights
+from common import hub, parameters, runtime, weights
 from common.errors import InputError
-from common.motion import mapping, resnet
+from common.files import json_files
+from common.motion.model import mapping, resnet
 from common.motion.raster import Geometry
-from common.motion.tracks import FUTURE_STEPS
 
 __all__ = ["build_model", "export", "open_checkpoint"]
 
@@ -24,11 +24,10 @@ _TIMM = {
     "resnet50": {},  # The defaults of transformers.
 }
 _TINY = {"layer_type": "basic", "embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1]}
-_FAN_METRES_A_STEP, _FAN_RADIANS = 0.5, 1.2
 
 
 @dataclasses.dataclass(frozen=True)
-class Checkpoint:
+class PretrainedResNet:
     """What a model's folder says about it, short of its weights.
 
     Attributes:
@@ -44,14 +43,14 @@ class Checkpoint:
     modes: int = 0
 
 
-def open_checkpoint(model: str, *, pretrained: bool = True) -> Checkpoint:
+def open_checkpoint(model: str, *, pretrained: bool = True) -> PretrainedResNet:
     """Return the checkpoint of a hub name, a folder, or `tiny`.
 
     Args:
         pretrained: False reads the config alone.
     """
     if model == "tiny":
-        return Checkpoint(model, None, transformers.ResNetConfig(**_TINY))
+        return PretrainedResNet(model, None, transformers.ResNetConfig(**_TINY))
     folder = hub.locate(model, with_weights=pretrained)
     settings = json_files.read_object(folder / "config.json")
     if "model_type" in settings:
@@ -66,13 +65,13 @@ def open_checkpoint(model: str, *, pretrained: bool = True) -> Checkpoint:
     if config.hidden_act != "relu":
         raise InputError(f"{model} uses {config.hidden_act}, not ReLU. Choose another MODEL.")
     if not pretrained or "motion" not in settings:
-        return Checkpoint(model, folder if pretrained else None, config)
+        return PretrainedResNet(model, folder if pretrained else None, config)
     own = settings["motion"]
-    return Checkpoint(model, folder, config, Geometry(**own["geometry"]), own["modes"])
+    return PretrainedResNet(model, folder, config, Geometry(**own["geometry"]), own["modes"])
 
 
 def build_model(
-    checkpoint: Checkpoint,
+    checkpoint: PretrainedResNet,
     geometry: Geometry,
     *,
     modes: int = 0,
@@ -90,10 +89,12 @@ def build_model(
     config.num_channels = channels = geometry.shape[0]
     config.motion = {"modes": modes, "geometry": dataclasses.asdict(geometry)}
     config.num_labels = 2  # The default, which keeps ImageNet's thousand names out of the export.
-    model = resnet.MotionModel(config, modes, average_decay)
-    model.head.bias.assign(np.concatenate([np.zeros(modes), _fan(modes).ravel()]))
+    is_random = checkpoint.folder is None
+    model = resnet.MotionModel(
+        config, modes, average_decay, seed=seed, initialise=is_random, for_cpu=runtime.on_cpu()
+    )
     if checkpoint.folder is None:
-        weights.start_at_random(mapping.links(model), seed)
+        print("All weights are random.")
         return model
 
     tensors = mapping.standard_names(hub.read_tensors(checkpoint.folder))
@@ -104,7 +105,7 @@ def build_model(
     if checkpoint.modes not in (0, modes):
         tensors = weights.without(tensors, "head.", f"made for {checkpoint.modes} modes")
     weights.load(
-        mapping.links(model),
+        model.weight_links(),
         tensors,
         source=checkpoint.name,
         seed=seed,
@@ -127,11 +128,4 @@ def widen(kernel: np.ndarray, channels: int) -> np.ndarray:
 def export(model: resnet.MotionModel, folder: Path) -> None:
     """Write a folder that `MODEL` accepts, and whose ResNet `transformers.ResNetModel` loads."""
     hub.write_config(model.config, "ResNetModel", folder)
-    weights.save(mapping.links(model), folder)
-
-
-def _fan(modes: int) -> np.ndarray:
-    """Return moves `(modes, 50, 2)` that curve apart. Modes that start alike never all learn."""
-    turns = np.linspace(-_FAN_RADIANS, _FAN_RADIANS, modes) if modes > 1 else np.zeros(1)
-    headings = turns[:, None] * np.arange(FUTURE_STEPS) / FUTURE_STEPS
-    return _FAN_METRES_A_STEP * np.stack([np.cos(headings), np.sin(headings)], axis=-1)
+    weights.save(model.weight_links(), folder)

@@ -12,7 +12,8 @@ import numpy as np
 
 from common import parameters
 from common.errors import InputError
-from common.motion import scenes, semantic_map, tracks
+from common.motion import semantic_map
+from common.motion.lyft import scenes, tracks
 
 __all__ = ["Geometry"]
 

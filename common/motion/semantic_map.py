@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from common import json_files, paths
+from common import paths
 from common.errors import InputError
-from common.motion import map_format
+from common.files import json_files
+from common.motion.lyft import map_format
 
 __all__ = ["folder_for"]
 

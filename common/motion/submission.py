@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from common import outputs, tables
+from common import outputs
 from common.errors import InputError
-from common.motion.tracks import FUTURE_STEPS
+from common.files import tables
+from common.motion.lyft.tracks import FUTURE_STEPS
 
 __all__ = ["NAME"]
 

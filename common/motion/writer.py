@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from common import fingerprints, outputs, parallel, parameters, record_writing, records
+from common import outputs, parameters, record_writing
+from common.data import parallel, records, set_writer
 from common.errors import InputError
+from common.files import fingerprints
 from common.motion import examples
 
 __all__ = ["OUTPUTS", "describe", "write"]
@@ -61,14 +63,14 @@ def write(
             yield from maker.jobs(number, rows[done:])
             done = max(done - len(rows), 0)
 
-    def make(done: int) -> Iterator[record_writing.Record]:
+    def make(done: int) -> Iterator[set_writer.Record]:
         made, left = examples.stream(jobs(done), workers), expected and max(expected - done, 0)
         for features in parallel.progress(made, left, "rasters", after_seconds=20):
             summary = {name: features[name] for name in ("scene", "track_id")}
-            yield record_writing.Record({**features, **shared_features}, summary)
+            yield set_writer.Record({**features, **shared_features}, summary)
 
     identity = fingerprints.of_values(KIND, [*maker.identity(), part])
-    writing = record_writing.Writing(folder, KIND, OUTPUTS, identity, shard_megabytes)
+    writing = set_writer.SetWriter(folder, KIND, OUTPUTS, identity, shard_megabytes)
     if not (written := writing.write(SPLIT, make)).examples:
         raise InputError(f"{recipe.path} has none of {maker.selection}. Check SCENES and STRIDE.")
     manifest = {

@@ -8,13 +8,16 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 
-from common import batching, processes, records
+from common import batching
+from common.data import records
 from common.errors import InputError
-from common.speech import audio, ctc, reader, wav2vec2
+from common.runtime import processes
+from common.speech import audio, reader
 from common.speech.augmentation import Augmentation
+from common.speech.model import ctc, wav2vec2
 from common.speech.vocabulary import Vocabulary
 
-__all__ = ["blanks", "buckets", "for_training", "screen", "usable"]
+__all__ = ["blanks", "buckets", "dummy_batches", "for_training", "screen", "usable"]
 
 USABLE = "usable"
 _BUCKET_MULTIPLE = audio.SAMPLE_RATE // 10
@@ -107,7 +110,7 @@ def for_training(
     )
 
 
-def blanks(clips: pd.DataFrame, lengths: Sequence[int], batch_size: int) -> list[Any]:
+def dummy_batches(clips: pd.DataFrame, lengths: Sequence[int], batch_size: int) -> list[Any]:
     """Return an empty batch of each shape that `for_training` gives."""
     return [
         (
@@ -117,6 +120,9 @@ def blanks(clips: pd.DataFrame, lengths: Sequence[int], batch_size: int) -> list
         )
         for length, label_length in _label_lengths(clips, lengths).items()
     ]
+
+
+blanks = dummy_batches  # The released name.
 
 
 def fetcher(clips: pd.DataFrame) -> Callable[[int], np.ndarray]:

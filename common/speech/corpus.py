@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from common import delimited, outputs, parameters, paths, tables
+from common import outputs, parameters, paths
 from common.errors import InputError
+from common.files import delimited, tables
 from common.speech import audio
 
 __all__ = ["read"]

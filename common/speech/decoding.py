@@ -17,7 +17,7 @@ import joblib
 import numpy as np
 
 from common.errors import InputError
-from common.speech import beam_search, ngrams
+from common.speech.ngram import beam_search, ngrams
 from common.speech.vocabulary import Vocabulary
 
 __all__ = ["BeamSearch", "greedy", "words"]

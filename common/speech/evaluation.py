@@ -5,9 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from common import batching, callbacks, compiled, processes
+from common import batching, callbacks, compiled
 from common.errors import InputError
-from common.speech import audio, batches, ctc, metrics, wav2vec2
+from common.runtime import processes
+from common.speech import audio, batches, metrics
+from common.speech.model import ctc, wav2vec2
 from common.speech.vocabulary import Vocabulary
 from common.speech.windows import MAX_SECONDS
 

@@ -10,9 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from common import batching, compiled, parallel
+from common import batching, compiled
+from common.data import parallel
 from common.errors import InputError
-from common.speech import audio, batches, wav2vec2, windows
+from common.speech import audio, batches, windows
+from common.speech.model import wav2vec2
 from common.speech.windows import Cutter, Window
 
 __all__ = ["run"]

@@ -7,9 +7,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from common import delimited, parameters, paths, tables
+from common import parameters, paths
 from common.errors import InputError
-from common.speech import corpus, decoding, kneser_ney, metrics, ngrams, transcripts
+from common.files import delimited, tables
+from common.speech import corpus, decoding, metrics, transcripts
+from common.speech.ngram import kneser_ney, ngrams
 from common.speech.vocabulary import Vocabulary
 
 __all__ = ["build", "check_choice", "find", "read_text", "tune", "tuning_rows"]

@@ -9,11 +9,13 @@ from typing import Any
 
 import transformers
 
-from common import hub, json_files, parameters, weights
+from common import hub, parameters, runtime, weights
 from common.errors import InputError
-from common.speech import audio, head, mapping, vocabulary
+from common.files import json_files
+from common.speech import audio, mapping, vocabulary
+from common.speech.model import head
+from common.speech.model.wav2vec2 import Wav2Vec2ForCTC
 from common.speech.vocabulary import Vocabulary
-from common.speech.wav2vec2 import Wav2Vec2ForCTC
 
 __all__ = ["build_model", "choose_vocabulary", "export", "open_checkpoint", "own_vocabulary"]
 
@@ -34,7 +36,7 @@ _TINY = {
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class PretrainedWav2Vec2:
     """What a model's folder says about it, short of its weights.
 
     Attributes:
@@ -49,30 +51,30 @@ class Checkpoint:
     normalises: bool = True
 
 
-def open_checkpoint(model: str, *, pretrained: bool = True) -> Checkpoint:
+def open_checkpoint(model: str, *, pretrained: bool = True) -> PretrainedWav2Vec2:
     """Return the checkpoint of a hub name, a folder, or `tiny`.
 
     Args:
         pretrained: False reads the config alone.
     """
     if model == "tiny":
-        return Checkpoint(model, None, transformers.Wav2Vec2Config(**_TINY), None)
+        return PretrainedWav2Vec2(model, None, transformers.Wav2Vec2Config(**_TINY), None)
     folder = hub.locate(model, with_weights=pretrained)
     config = hub.read_config(folder, ["wav2vec2"])
     if config.add_adapter or config.adapter_attn_dim:
         raise InputError(f"{model} has adapter layers, which are not built. Choose another MODEL.")
     if not pretrained:
-        return Checkpoint(model, None, config, None)
+        return PretrainedWav2Vec2(model, None, config, None)
     settings = _audio_settings(folder)
     if (rate := settings.get("sampling_rate", audio.SAMPLE_RATE)) != audio.SAMPLE_RATE:
         raise InputError(
             f"{model} expects {rate} Hz, and records are 16 kHz. Choose another MODEL."
         )
     own = vocabulary.load(folder, config)
-    return Checkpoint(model, folder, config, own, settings.get("do_normalize", True))
+    return PretrainedWav2Vec2(model, folder, config, own, settings.get("do_normalize", True))
 
 
-def own_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
+def own_vocabulary(checkpoint: PretrainedWav2Vec2) -> Vocabulary:
     """Return the vocabulary of a model that is to transcribe as it is."""
     if checkpoint.name == "tiny":
         return vocabulary.build([string.ascii_lowercase])
@@ -85,7 +87,7 @@ def own_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
 
 
 def choose_vocabulary(
-    checkpoint: Checkpoint, texts: Sequence[str], choice: str = "auto"
+    checkpoint: PretrainedWav2Vec2, texts: Sequence[str], choice: str = "auto"
 ) -> Vocabulary:
     """Return the checkpoint's vocabulary if it suits `texts`, or else a new one, and say which.
 
@@ -114,7 +116,7 @@ def choose_vocabulary(
 
 
 def build_model(
-    checkpoint: Checkpoint,
+    checkpoint: PretrainedWav2Vec2,
     tokens: Vocabulary,
     texts: Sequence[str] = (),
     *,
@@ -140,9 +142,10 @@ def build_model(
         parameters.fraction(DROPOUT=dropout)
         config.update({f"{name}_dropout": dropout for name in _DROPOUTS})
 
-    model = Wav2Vec2ForCTC(config, seed)
+    is_random = checkpoint.folder is None
+    model = Wav2Vec2ForCTC(config, seed, initialise=is_random, for_cpu=runtime.on_cpu())
     if checkpoint.folder is None:
-        weights.start_at_random(mapping.links(model), seed)
+        print("All weights are random.")
         return model
     tensors = mapping.standard_names(hub.read_tensors(checkpoint.folder))
     may_be_new = dict(mapping.MAY_BE_NEW)
@@ -166,7 +169,7 @@ def build_model(
             tensors.update(zip(_HEAD, new_head, strict=True))
             print("The new head starts from the old one: each token copies its nearest letter.")
     weights.load(
-        mapping.links(model),
+        model.weight_links(),
         tensors,
         source=name,
         seed=seed,
@@ -179,7 +182,7 @@ def build_model(
 def export(model: Wav2Vec2ForCTC, tokens: Vocabulary, normalises: bool, folder: Path) -> None:
     """Write a folder that `Wav2Vec2ForCTC` and `Wav2Vec2Processor` load offline."""
     hub.write_config(model.config, "Wav2Vec2ForCTC", folder)
-    weights.save(mapping.links(model), folder)
+    weights.save(model.weight_links(), folder)
     extractor = transformers.Wav2Vec2FeatureExtractor(
         do_normalize=normalises,
         # In transformers, the group-norm form does worse with a mask than without one.

@@ -9,8 +9,10 @@ import numpy as np
 import pandas as pd
 import soundfile
 
-from common import fingerprints, hub, json_files, paths, record_sets, records, tables
+from common import hub, paths
+from common.data import record_sets, records
 from common.errors import InputError
+from common.files import fingerprints, json_files, tables
 from common.speech import audio, vocabulary, writer
 
 __all__ = ["fingerprint", "index", "index_splits", "waveform"]

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from common import paths, tables
+from common import paths
 from common.errors import InputError
+from common.files import tables
 from common.speech import audio, corpus
 
 __all__ = ["read"]

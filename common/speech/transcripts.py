@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from common import parallel
+from common.data import parallel
 from common.speech.vocabulary import Vocabulary
 
 __all__ = ["as_scored", "character_counts", "code_points", "language_of", "normalise"]

@@ -10,8 +10,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from common import json_files
 from common.errors import InputError
+from common.files import json_files
+
+__all__ = ["Vocabulary"]
 
 _LOST = "\ufffd"  # Stands for a character that an older record stored as its unknown token.
 _SPECIAL = re.compile(r"<[^<>]+>|\[[^\[\]]+\]")

@@ -8,8 +8,10 @@ from typing import Any
 
 import pandas as pd
 
-from common import fingerprints, outputs, parallel, parameters, record_writing, records
+from common import outputs, parameters
+from common.data import parallel, records, set_writer
 from common.errors import InputError
+from common.files import fingerprints
 from common.speech import audio, corpus, transcripts
 
 __all__ = ["OUTPUTS", "write"]
@@ -44,7 +46,7 @@ def write(
     reasons[(reasons == "") & ~clips["text"].map(transcripts.has_words)] = "empty transcript"
     values = (value for column in _RECIPE for value in clips[column])
     recipe = fingerprints.of_values(KIND, itertools.chain([audio_format], values))
-    writing = record_writing.Writing(folder, KIND, OUTPUTS, recipe, shard_megabytes)
+    writing = set_writer.SetWriter(folder, KIND, OUTPUTS, recipe, shard_megabytes)
 
     splits: dict[str, Any] = {}
     for split in corpus.SPLITS:
@@ -76,7 +78,7 @@ def write(
 
 def _records(
     clips: pd.DataFrame, audio_format: str, workers: int, done: int
-) -> Iterator[record_writing.Record | str]:
+) -> Iterator[set_writer.Record | str]:
     clips = clips.iloc[done:]
     if clips.empty:
         return
@@ -98,7 +100,7 @@ def _records(
             "num_samples": result[1],
         }
         features = {**summary, "audio": result[0], "format_version": records.FORMAT_VERSION}
-        yield record_writing.Record(features, summary)
+        yield set_writer.Record(features, summary)
 
 
 def _convert(clip: tuple[str, Sequence[Path]], audio_format: str) -> tuple[bytes, int] | str:

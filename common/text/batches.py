@@ -8,13 +8,17 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from common import batching, parallel, processes
+from common import batching
+from common.data import parallel
 from common.errors import InputError
-from common.text import corpus, padding
-from common.text.encoding import Encoded, Encoder
+from common.runtime import processes
+from common.text import corpus
+from common.text.encoding import Encoder
+from common.text.pipeline import padding
+from common.text.pipeline.padding import Encoded
 from common.text.tasks import Example
 
-__all__ = ["blanks", "for_training", "teacher_forced"]
+__all__ = ["blanks", "dummy_batches", "for_training", "teacher_forced"]
 
 # Rows are sorted into buckets within a pool, so only a pool's last batch can be short.
 POOL_BATCHES = 32
@@ -99,16 +103,21 @@ def for_training(
     )
 
 
-def blanks(shapes: padding.Shapes, batch_size: int, *, teacher_forced: bool = False) -> list[Any]:
+def dummy_batches(
+    shapes: padding.Shapes, batch_size: int, *, teacher_forced: bool = False
+) -> list[Any]:
     """Return an empty training batch of each shape."""
     names = ["tokens", "num_tokens", *(["targets"] if teacher_forced else [])]
     return [
         ({name: arrays[name] for name in names}, arrays["targets"], arrays["weights"])
-        for arrays in blank_arrays(shapes, batch_size)
+        for arrays in dummy_arrays(shapes, batch_size)
     ]
 
 
-def blank_arrays(shapes: padding.Shapes, batch_size: int) -> list[Arrays]:
+blanks = dummy_batches  # The released name.
+
+
+def dummy_arrays(shapes: padding.Shapes, batch_size: int) -> list[Arrays]:
     """Return, for each shape, what `in_order` would give its step for no rows."""
     return [_assemble([], np.zeros(0, int), batch_size, shape) for shape in shapes]
 

@@ -10,9 +10,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from common import tables
 from common.errors import InputError
-from common.text import sources, tasks
+from common.files import tables
+from common.text import tasks
+from common.text.pipeline import sources
 from common.text.tasks import Example, Skipped
 
 __all__ = ["read", "splits"]

@@ -1,30 +1,17 @@
 """Turn examples into the ids that each model reads, noting what truncation took."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from common import parameters
 from common.errors import InputError
+from common.text.pipeline.padding import Encoded
+from common.text.pipeline.tokenizer import Tokenizer
 from common.text.tasks import Example
-from common.text.tokenizer import Tokenizer
 
 __all__ = ["for_roberta", "for_t5"]
 
 MIN_INPUT_TOKENS = 8
-
-
-class Encoded(NamedTuple):
-    """An example's ids, and those of its first target: tokens for T5, one class for RoBERTa.
-
-    Attributes:
-        answer_lost: Truncation took what the target depends on.
-    """
-
-    tokens: list[int]
-    targets: list[int]
-    input_cut: bool = False
-    target_cut: bool = False
-    answer_lost: bool = False
 
 
 Encoder = Callable[[Sequence[Example]], list[Encoded]]

@@ -10,19 +10,28 @@ import numpy as np
 import pandas as pd
 from keras import ops
 
-from common import callbacks, compiled, outputs, training
-from common.text import batches, generation, metrics, padding, roberta, t5
+from common import callbacks, compiled, outputs
+from common.models.losses import cross_entropy
+from common.text import batches, generation, metrics
 from common.text.encoding import Encoder
+from common.text.model import roberta, t5
+from common.text.pipeline import padding
+from common.text.pipeline.tokenizer import Tokenizer
 from common.text.tasks import Example
-from common.text.tokenizer import Tokenizer
 
-__all__ = ["TEST_PREDICTIONS", "Labeller", "Writer"]
+__all__ = [
+    "TEST_PREDICTIONS",
+    "ClassificationEvaluator",
+    "GenerationEvaluator",
+    "Labeller",
+    "Writer",
+]
 
 Scorer = Callable[[metrics.References, Sequence[str]], dict[str, float]]
 TEST_PREDICTIONS = "test_predictions.csv"
 
 
-class Writer:
+class GenerationEvaluator:
     """Generates text with T5 as it stands.
 
     Args:
@@ -47,7 +56,7 @@ class Writer:
 
         def teacher_forced(batch: dict[str, Any]) -> Any:
             logits = model(batch)
-            losses = training.cross_entropy(logits, batch["targets"])
+            losses = cross_entropy(logits, batch["targets"])
             right = ops.cast(ops.argmax(logits, axis=-1) == batch["targets"], "float32")
             real = ops.cast(batch["weights"] > 0, "float32")
             return ops.stack([ops.sum(part * real, axis=1) for part in (losses, right, real)], 1)
@@ -85,16 +94,16 @@ class Writer:
 
     def programs(self) -> list[compiled.Program]:
         """Return what scoring compiles."""
-        blanks = batches.blank_arrays(self._shapes, self._batch_size)
-        forced = [self._teacher_forced.program("evaluate", arrays) for arrays in blanks]
-        return forced + [self._generate.program(a["tokens"], a["num_tokens"]) for a in blanks]
+        dummies = batches.dummy_arrays(self._shapes, self._batch_size)
+        forced = [self._teacher_forced.program("evaluate", arrays) for arrays in dummies]
+        return forced + [self._generate.program(a["tokens"], a["num_tokens"]) for a in dummies]
 
     def _write(self, arrays: batches.Arrays) -> list[str]:
         rows = self._generate(arrays["tokens"], arrays["num_tokens"], arrays["positions"])
         return self._tokenizer.decode(rows)
 
 
-class Labeller:
+class ClassificationEvaluator:
     """Predicts labels with RoBERTa as it stands."""
 
     def __init__(self, model: roberta.RobertaClassifier, encode: Encoder, batch_size: int) -> None:
@@ -127,8 +136,8 @@ class Labeller:
 
     def programs(self, *shapes: padding.Shapes) -> list[compiled.Program]:
         """Return what predicting rows of these shapes compiles."""
-        blanks = batches.blanks(sorted(set().union(*shapes)), self._batch_size)
-        return [self._forward.program("evaluate", inputs) for inputs, _, _ in blanks]
+        dummies = batches.dummy_batches(sorted(set().union(*shapes)), self._batch_size)
+        return [self._forward.program("evaluate", inputs) for inputs, _, _ in dummies]
 
     def _verdict(self, logs: np.ndarray) -> tuple[str, float]:
         return self._labels[int(logs.argmax())], round(math.exp(logs.max()), 6)
@@ -140,3 +149,6 @@ class Labeller:
             return self._forward({name: arrays[name] for name in ("tokens", "num_tokens")})
 
         return batches.in_order(examples, self._encode, shapes, self._batch_size, step)
+
+
+Writer, Labeller = GenerationEvaluator, ClassificationEvaluator  # The released names.

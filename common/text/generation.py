@@ -13,7 +13,7 @@ from keras import ops
 
 from common import compiled, parameters
 from common.errors import InputError
-from common.text import t5
+from common.text.model import t5
 
 __all__ = ["Decoding"]
 
@@ -194,10 +194,12 @@ def sample(logits: Tensor, draws: Tensor, decoding: Decoding) -> Tensor:
     """Choose a token for each row of `(batch, tokens)`, given its uniform draw from [0, 1)."""
     count = min(decoding.top_k or logits.shape[-1], logits.shape[-1])
     logits, tokens = ops.top_k(logits / decoding.temperature, count)
-    shares = ops.softmax(logits)
+    probabilities = ops.softmax(logits)
     if decoding.top_p < 1:
-        shares = ops.where(ops.cumsum(shares, axis=-1) - shares < decoding.top_p, shares, 0.0)
-    running = ops.cumsum(shares, axis=-1)
+        probabilities = ops.where(
+            ops.cumsum(probabilities, axis=-1) - probabilities < decoding.top_p, probabilities, 0.0
+        )
+    running = ops.cumsum(probabilities, axis=-1)
     place = ops.sum(ops.cast(running < draws[:, None] * running[:, -1:], "int32"), axis=-1)
     return _pick(tokens, place[:, None])[:, 0]
 

@@ -13,9 +13,10 @@ import tokenizers
 import transformers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
-from common import parallel, parameters
+from common import parameters
+from common.data import parallel
 from common.errors import InputError
-from common.text.tokenizer import Tokenizer
+from common.text.pipeline.tokenizer import Tokenizer
 
 __all__ = ["choose"]
 

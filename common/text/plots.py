@@ -6,7 +6,8 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 
-from common.text import metrics, padding, survey
+from common.text import metrics, survey
+from common.text.pipeline import padding
 
 __all__ = ["confusion", "lengths", "teacher_forcing"]
 

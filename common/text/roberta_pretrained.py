@@ -8,11 +8,11 @@ from typing import Any
 
 import transformers
 
-from common import hub, weights
-from common.text import lossless, tokenizer
-from common.text.roberta import RobertaClassifier
-from common.text.tokenizer import Tokenizer
-from common.weights import Link
+from common import hub, runtime, weights
+from common.text import lossless
+from common.text.model.roberta import RobertaClassifier
+from common.text.pipeline import tokenizer
+from common.text.pipeline.tokenizer import Tokenizer
 
 __all__ = ["build_model", "export", "open_checkpoint"]
 
@@ -21,14 +21,6 @@ _ARCHITECTURES = {
     "xlm-roberta": "XLMRobertaForSequenceClassification",
 }
 _BODY = ("embeddings.", "encoder.", "pooler.")
-_BLOCK_PARTS = (
-    *(f"attention.self.{name}" for name in ("query", "key", "value")),
-    "attention.output.dense",
-    "attention.output.LayerNorm",
-    "intermediate.dense",
-    "output.dense",
-    "output.LayerNorm",
-)
 _LEFT_OUT = {
     "lm_head.*": "used only in pretraining",
     "roberta.pooler.*": "the classifier has its own",
@@ -46,7 +38,7 @@ _TINY = {
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class PretrainedRoberta:
     """What a model's folder says about it, short of its weights.
 
     Attributes:
@@ -61,7 +53,7 @@ class Checkpoint:
     labels: tuple[str, ...] = ()
 
 
-def open_checkpoint(model: str, *, pretrained: bool = True) -> Checkpoint:
+def open_checkpoint(model: str, *, pretrained: bool = True) -> PretrainedRoberta:
     """Return the checkpoint of a hub name, a folder, or `tiny`.
 
     Args:
@@ -69,22 +61,26 @@ def open_checkpoint(model: str, *, pretrained: bool = True) -> Checkpoint:
     """
     if model == "tiny":
         config = transformers.RobertaConfig(**_TINY)
-        return Checkpoint(model, None, config, lossless.for_tiny_roberta())
+        return PretrainedRoberta(model, None, config, lossless.for_tiny_roberta())
     folder = hub.locate(model, with_weights=pretrained)
     config = hub.read_config(folder, list(_ARCHITECTURES))
     own = tokenizer.load(folder, config, None if pretrained else lossless.for_tiny_roberta)
     if not pretrained:
-        return Checkpoint(model, None, config, own)
+        return PretrainedRoberta(model, None, config, own)
     labels: tuple[str, ...] = ()
     if _ARCHITECTURES[config.model_type] in (config.architectures or []):
         # LABEL_3 is what transformers calls class 3 when it has no name.
         names = [str(config.id2label[index]) for index in range(config.num_labels)]
         labels = tuple(str(n) if name == f"LABEL_{n}" else name for n, name in enumerate(names))
-    return Checkpoint(model, folder, config, own, labels)
+    return PretrainedRoberta(model, folder, config, own, labels)
 
 
 def build_model(
-    checkpoint: Checkpoint, labels: Sequence[str], *, dropout: float | None = None, seed: int = 0
+    checkpoint: PretrainedRoberta,
+    labels: Sequence[str],
+    *,
+    dropout: float | None = None,
+    seed: int = 0,
 ) -> RobertaClassifier:
     """Return the checkpoint's model, with a head for `labels`.
 
@@ -99,9 +95,10 @@ def build_model(
     if dropout is not None:
         config.hidden_dropout_prob = config.attention_probs_dropout_prob = dropout
         config.classifier_dropout = None
-    model = RobertaClassifier(config, seed)
+    is_random = checkpoint.folder is None
+    model = RobertaClassifier(config, seed, initialise=is_random, for_cpu=runtime.on_cpu())
     if checkpoint.folder is None:
-        weights.start_at_random(links(model), seed)
+        print("All weights are random.")
         return model
 
     tensors = {
@@ -113,7 +110,7 @@ def build_model(
         tensors = weights.without(tensors, "classifier.out_proj.", "made for other labels")
         may_be_new = {"classifier.out_proj.*": "new labels"}
     weights.load(
-        links(model),
+        model.weight_links(),
         tensors,
         source=checkpoint.name,
         seed=seed,
@@ -126,20 +123,5 @@ def build_model(
 def export(model: RobertaClassifier, own: Tokenizer, folder: Path) -> None:
     """Write a folder that a transformers `text-classification` pipeline loads offline."""
     hub.write_config(model.config, _ARCHITECTURES[model.config.model_type], folder)
-    weights.save(links(model), folder)
+    weights.save(model.weight_links(), folder)
     own.save(folder)
-
-
-def links(model: RobertaClassifier) -> list[Link]:
-    """Return a link for every weight of `model`."""
-    std, name = model.config.initializer_range, "roberta.embeddings"
-    found = [
-        Link(f"{name}.word_embeddings.weight", model.words.table, std=std),
-        Link(f"{name}.position_embeddings.weight", model.positions.table, std=std),
-        Link(f"{name}.token_type_embeddings.weight", model.segments.table, std=std),
-        *weights.norm(f"{name}.LayerNorm", model.embedding_norm),
-    ]
-    for index, block in enumerate(model.blocks):
-        found += weights.block(f"roberta.encoder.layer.{index}", block, _BLOCK_PARTS, std)
-    found += weights.dense("classifier.dense", model.pooler, std)
-    return found + weights.dense("classifier.out_proj", model.head, std)

@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 
 import pandas as pd
 
-from common import batching, parallel
+from common import batching
+from common.data import parallel
 from common.errors import InputError
-from common.fingerprints import Fingerprint
-from common.text import corpus, encoding, padding
+from common.files.fingerprints import Fingerprint
+from common.text import corpus, encoding
+from common.text.pipeline import padding
 from common.text.tasks import Example, Skipped
 
 __all__ = ["of", "table"]

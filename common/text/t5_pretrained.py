@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 import transformers
 
-from common import hub, json_files, outputs, weights
-from common.text import lossless, t5, tokenizer
-from common.text.tokenizer import Tokenizer
-from common.weights import Link
+from common import hub, outputs, runtime, weights
+from common.files import json_files
+from common.text import lossless
+from common.text.model import t5
+from common.text.pipeline import tokenizer
+from common.text.pipeline.tokenizer import Tokenizer
 
 __all__ = ["build_model", "export", "open_checkpoint"]
 
-_EMBEDDINGS, _HEAD = "shared.weight", "lm_head.weight"
 _COPIES = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
 _LEFT_OUT = {"decoder.*.EncDecAttention.relative_attention_bias.weight": "T5 never uses it"}
 _ROW_MULTIPLE = 128  # A TPU's tile.
@@ -23,7 +24,7 @@ _TINY = {"vocab_size": 384, "d_model": 32, "d_kv": 16, "d_ff": 64, "num_layers":
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class PretrainedT5:
     """What a model's folder says about it, short of its weights.
 
     Attributes:
@@ -40,7 +41,7 @@ class Checkpoint:
     scaled: bool = True
 
 
-def open_checkpoint(model: str, *, pretrained: bool = True) -> Checkpoint:
+def open_checkpoint(model: str, *, pretrained: bool = True) -> PretrainedT5:
     """Return the checkpoint of a hub name, a folder, or `tiny`.
 
     Args:
@@ -48,7 +49,7 @@ def open_checkpoint(model: str, *, pretrained: bool = True) -> Checkpoint:
     """
     if model == "tiny":
         config = transformers.T5Config(**_TINY, decoder_start_token_id=0)
-        return Checkpoint(model, None, config, lossless.for_tiny_t5())
+        return PretrainedT5(model, None, config, lossless.for_tiny_t5())
     folder = hub.locate(model, with_weights=pretrained)
     config = hub.read_config(folder, ["t5"])
     if getattr(config, "decoder_start_token_id", None) is None:
@@ -58,11 +59,11 @@ def open_checkpoint(model: str, *, pretrained: bool = True) -> Checkpoint:
     tied = settings.get("tie_word_embeddings", True)
     scaled = settings.get("scale_decoder_outputs", tied)
     own = tokenizer.load(folder, config, None if pretrained else lossless.for_tiny_t5)
-    return Checkpoint(model, folder if pretrained else None, config, own, tied, scaled)
+    return PretrainedT5(model, folder if pretrained else None, config, own, tied, scaled)
 
 
 def build_model(
-    checkpoint: Checkpoint, chosen: Tokenizer, *, dropout: float | None = None, seed: int = 0
+    checkpoint: PretrainedT5, chosen: Tokenizer, *, dropout: float | None = None, seed: int = 0
 ) -> t5.T5:
     """Return the checkpoint's model, with an embedding for every token of `chosen`.
 
@@ -74,28 +75,34 @@ def build_model(
         config.vocab_size = len(chosen) + -len(chosen) % _ROW_MULTIPLE
     if dropout is not None:
         config.dropout_rate = dropout
+    options: dict[str, Any] = {
+        "scaled": checkpoint.scaled,
+        "seed": seed,
+        "for_cpu": runtime.on_cpu(),
+    }
     if checkpoint.folder is None:
         own_head = not (checkpoint.tied and checkpoint.scaled)
-        model = t5.T5(config, own_head=own_head, scaled=checkpoint.scaled, seed=seed)
-        weights.start_at_random(links(model), seed)
-        return model
+        print("All weights are random.")
+        return t5.T5(config, own_head=own_head, **options)
 
     tensors = hub.read_tensors(checkpoint.folder)
     # A tied tensor may be stored under any of its names, or under all of them.
-    for name in (*_COPIES, *([_HEAD] if checkpoint.tied else [])):
+    for name in (*_COPIES, *([t5.HEAD] if checkpoint.tied else [])):
         if name in tensors and np.array_equal(
-            tensors.setdefault(_EMBEDDINGS, tensors[name]), tensors[name]
+            tensors.setdefault(t5.EMBEDDINGS, tensors[name]), tensors[name]
         ):
             del tensors[name]
     if (added := len(chosen) - len(checkpoint.tokenizer)) > 0:
-        for name in sorted(tensors.keys() & {_EMBEDDINGS, _HEAD}):
+        for name in sorted(tensors.keys() & {t5.EMBEDDINGS, t5.HEAD}):
             if len(tensors[name]) == checkpoint.config.vocab_size:
                 known = tensors[name][: len(checkpoint.tokenizer)]
                 tensors[name] = _grow(known, config.vocab_size, seed)
                 print(f"Newly initialised ({added} new tokens): the last rows of {name}")
-    own_head = _HEAD in tensors or not checkpoint.tied
-    model = t5.T5(config, own_head=own_head, scaled=checkpoint.scaled, seed=seed)
-    weights.load(links(model), tensors, source=checkpoint.name, seed=seed, left_out=_LEFT_OUT)
+    own_head = t5.HEAD in tensors or not checkpoint.tied
+    model = t5.T5(config, own_head=own_head, initialise=False, **options)
+    weights.load(
+        model.weight_links(), tensors, source=checkpoint.name, seed=seed, left_out=_LEFT_OUT
+    )
     return model
 
 
@@ -107,49 +114,8 @@ def export(model: t5.T5, chosen: Tokenizer, folder: Path) -> None:
     settings["scale_decoder_outputs"] = model.scaled
     settings.pop("tokenizer_class", None)  # It would overrule an extended tokenizer.
     outputs.write_json(folder / "config.json", settings)
-    weights.save(links(model), folder)
+    weights.save(model.weight_links(), folder)
     chosen.save(folder)
-
-
-def links(model: t5.T5) -> list[Link]:
-    """Return a link for every weight of `model`, with the spreads of T5's own initialisation."""
-    config = model.config
-    std = config.d_model**-0.5
-    found = [Link(_EMBEDDINGS, model.embedding.table, std=1.0)]
-    if model.head is not model.embedding:
-        found.append(Link(_HEAD, model.head.table, std=1.0 if model.scaled else std))
-    for stack in (model.encoder, model.decoder):
-        name = f"{stack.name}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
-        found.append(Link(name, stack.position_biases, std=std))
-        for index, block in enumerate(stack.blocks):
-            layer = f"{stack.name}.block.{index}.layer"
-            found += _attention(f"{layer}.0", "SelfAttention", block.self_attention, config)
-            if stack.causal:
-                found += _attention(f"{layer}.1", "EncDecAttention", block.cross_attention, config)
-            found += _feed_forward(f"{layer}.{1 + stack.causal}", block.feed_forward, config)
-        found.append(Link(f"{stack.name}.final_layer_norm.weight", stack.norm.gamma))
-    return found
-
-
-def _attention(name: str, kind: str, layer: t5.Attention, config: Any) -> list[Link]:
-    std = config.d_model**-0.5
-    return [
-        Link(f"{name}.layer_norm.weight", layer.norm.gamma),
-        *weights.dense(f"{name}.{kind}.q", layer.to_query, std * config.d_kv**-0.5),
-        *weights.dense(f"{name}.{kind}.k", layer.to_keys, std),
-        *weights.dense(f"{name}.{kind}.v", layer.to_values, std),
-        *weights.dense(
-            f"{name}.{kind}.o", layer.to_output, (config.num_heads * config.d_kv) ** -0.5
-        ),
-    ]
-
-
-def _feed_forward(name: str, layer: t5.FeedForward, config: Any) -> list[Link]:
-    gated = {"wi_0": layer.expand, "wi_1": layer.gate}
-    found = [Link(f"{name}.layer_norm.weight", layer.norm.gamma)]
-    for part, dense in ({"wi": layer.expand} if layer.gate is None else gated).items():
-        found += weights.dense(f"{name}.DenseReluDense.{part}", dense, config.d_model**-0.5)
-    return found + weights.dense(f"{name}.DenseReluDense.wo", layer.contract, config.d_ff**-0.5)
 
 
 def _grow(table: np.ndarray, rows: int, seed: int) -> np.ndarray:

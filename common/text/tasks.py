@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from common import json_files, parameters, tables
-from common.text import sources
+from common import parameters
+from common.files import json_files, tables
+from common.text.pipeline import sources
 
 __all__ = ["apps", "apps_input", "classification", "pairs", "squad", "squad_input"]
 

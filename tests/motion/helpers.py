@@ -2,7 +2,7 @@ import numpy as np
 import tensorflow as tf
 
 from common import paths
-from common.motion import examples, raster, semantic_map, writer
+from common.motion import data, examples, raster, semantic_map, writer
 
 SCENES = paths.samples("motion", "scenes")
 SMALL = raster.Geometry(32, 2.0, 2)
@@ -42,3 +42,11 @@ def write_public(path, batch, *, validation):
                 stored = tf.io.serialize_tensor(tensor).numpy()
                 example.features.feature[name].bytes_list.value.append(stored)
             file.write(example.SerializeToString())
+
+
+def keys(batch):
+    return list(zip(batch["timestamp"].tolist(), batch["track_id"].tolist(), strict=True))
+
+
+def everything(source):
+    return joined(data.batches(source, 7))

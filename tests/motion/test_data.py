@@ -1,5 +1,4 @@
 import itertools
-import shutil
 from collections import Counter
 
 import numpy as np
@@ -8,24 +7,10 @@ import pytest
 from common.errors import InputError
 from common.motion import data, examples, raster, writer
 from tests.motion import helpers
+from tests.motion.helpers import everything, keys
 
 ZARR = helpers.SCENES / "validate.zarr"
 FROM_ZARR = {"fallback": helpers.SMALL, "stride": 60, "workers": 1}
-
-
-def keys(batch):
-    return list(zip(batch["timestamp"].tolist(), batch["track_id"].tolist(), strict=True))
-
-
-def everything(source):
-    return helpers.joined(data.batches(source, 7))
-
-
-@pytest.fixture(scope="module")
-def expected():
-    maker = helpers.maker(stride=60)
-    made = [maker.example(number, row) for number in range(8) for row in maker.rows(number)]
-    return {name: np.stack([example[name] for example in made]) for name in made[0]}
 
 
 def test_any_number_of_workers_writes_the_same_bytes(tmp_path, motion_records, expected):
@@ -61,41 +46,6 @@ def test_training_batches_are_full_and_pass_over_every_row(motion_records, expec
 
     first, again = (keys(next(data.batches(zarr, 10 * len(wanted), seed))) for _ in range(2))
     assert first == again and set(first) == set(wanted)
-
-
-@pytest.mark.parametrize("validation", [False, True])
-def test_public_records_come_back_in_the_agents_frame(tmp_path, expected, validation):
-    helpers.write_public(tmp_path / "part/shard0.tfrecord", expected, validation=validation)
-    train, valid, _ = data.open_splits(tmp_path, tmp_path / "part/shard*.tfrecord")
-    found = everything(valid)
-    assert (valid.has_keys, valid.geometry.shape) == (validation, helpers.SMALL.shape)
-    for name in ("image", "target_positions", "target_availabilities"):
-        np.testing.assert_allclose(found[name], expected[name], atol=1e-5, strict=True)
-    assert not validation or keys(found) == keys(expected)
-    with data.for_training(train, 200, 0) as batches:
-        assert next(batches)[0].shape == (200, *helpers.SMALL.shape)
-
-
-def test_a_cut_or_empty_public_shard_is_named(tmp_path, expected):
-    for number in range(2):
-        helpers.write_public(
-            path := tmp_path / f"shard{number}.tfrecord", expected, validation=False
-        )
-    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-    with pytest.raises(InputError, match=r"shard1.tfrecord is damaged at record"):
-        everything(data.open_splits([], tmp_path)[1])
-    path.write_bytes(b"")
-    with pytest.raises(InputError, match=r"shard1.tfrecord is empty"):
-        data.open_splits([], tmp_path)
-
-
-def test_a_changed_byte_in_our_records_is_named(tmp_path, motion_records):
-    shard = shutil.copytree(motion_records, tmp_path / "a") / "records/shard-00001.tfrecord"
-    content = bytearray(shard.read_bytes())
-    content[-50] ^= 1
-    shard.write_bytes(content)
-    with pytest.raises(InputError, match=r"shard-00001.tfrecord is damaged at byte"):
-        everything(data.open_splits([], tmp_path / "a")[1])
 
 
 def test_rasters_of_another_size_are_refused(tmp_path, motion_records):

@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from common.motion import chopping, examples, loss, metrics, raster, scenes, submission, tracks
+from common.motion import chopping, examples, loss, raster, submission
+from common.motion.lyft import metrics, scenes, tracks
 from tests.motion import helpers
 
 both = pytest.mark.parametrize("name", ["single_scene", "two_scenes"])

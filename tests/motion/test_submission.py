@@ -3,7 +3,8 @@ import pandas as pd
 import pytest
 
 from common.errors import InputError
-from common.motion import submission, tracks
+from common.motion import submission
+from common.motion.lyft import tracks
 
 TIMESTAMP = 1571846891402547047  # Odd, and past what a float64 can hold.
 

@@ -5,7 +5,8 @@ import re
 import numpy as np
 import pytest
 
-from common.motion import metrics, submission
+from common.motion import submission
+from common.motion.lyft import metrics
 from tests import support
 from tests.support import NotebookRun
 

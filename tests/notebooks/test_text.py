@@ -7,7 +7,8 @@ import pytest
 import tensorflow as tf
 import transformers
 
-from common import paths, tpu_compiler
+from common import paths
+from common.runtime import tpu_compiler
 from tests import support
 from tests.support import NotebookRun
 from tests.text import helpers

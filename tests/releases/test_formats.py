@@ -6,10 +6,11 @@ import keras
 import numpy as np
 import pytest
 
-from common import checkpoints, compiled, model_state
+from common import checkpoints, compiled
 from common.motion import data
 from common.speech import reader
-from tests import models, resumable, support
+from common.training import model_state
+from tests import resumable, support, tiny_models
 from tests.motion import helpers as motion_helpers
 from tests.speech import helpers
 
@@ -40,9 +41,9 @@ def test_a_run_goes_on(tmp_path):
     assert not (tmp_path / "run/previous").exists()
 
 
-@pytest.mark.parametrize("name", models.ALL)
+@pytest.mark.parametrize("name", tiny_models.ALL)
 def test_each_models_checkpoint(tmp_path, name):
-    model, batch = models.compiled_model(name)
+    model, batch = tiny_models.compiled_model(name)
     checkpoint = checkpoints.Store(tmp_path, {}, resume_from=V1 / f"{name}_model").load()
     model_state.restore(model_state.variables(model), checkpoint.arrays)
     assert model.optimizer.iterations.numpy() == 2

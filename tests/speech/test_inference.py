@@ -5,8 +5,9 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common.speech import audio, inference, recordings, submission, vocabulary, wav2vec2, windows
+from common.speech import audio, inference, recordings, submission, vocabulary, windows
 from common.speech.augmentation import Augmentation
+from common.speech.model import wav2vec2
 from tests import support
 from tests.speech import helpers
 

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from common.errors import InputError
-from common.speech import ctc, head, vocabulary
+from common.speech import vocabulary
+from common.speech.model import ctc, head
 from common.speech.vocabulary import Vocabulary
 from tests.speech.helpers import save_tokenizer
 

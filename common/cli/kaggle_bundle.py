@@ -1,0 +1,188 @@
+"""Write the folders that `kaggle datasets create` and `kaggle kernels push` take.
+
+The rules for names and metadata are those that the Kaggle CLI checks, as of version 2.2.5.
+"""
+
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import nbformat
+
+from common import hub, outputs, paths
+from common.cli import catalogue, wheels
+from common.errors import InputError
+from common.files import json_files, kaggle_mounts
+
+# Each kind of input, with its key in the metadata and the form of its name.
+SOURCES = {
+    "dataset": ("dataset_sources", "OWNER/SLUG"),
+    "competition": ("competition_sources", "SLUG"),
+    "model": ("model_sources", "OWNER/MODEL/FRAMEWORK/VARIATION/NUMBER"),
+    "notebook": ("kernel_sources", "OWNER/SLUG"),
+}
+_MACHINES = {"tpu": "TpuV5E8", "gpu": "NvidiaTeslaT4", "cpu": ""}
+_WHEELS = "tpu-notebooks-wheels"
+_DATA = (
+    *("TRAIN_TABLE", "VALID_TABLE", "AUDIO_DIR", "TABLE", "LM", "LM_TEXT"),
+    *("TRAIN_DATA", "VALID_DATA", "TEST_DATA", "SCENES", "MAP_DIR", "MASK", "RESUME_FROM"),
+)
+_SOMETIMES_DATA = ("EXCLUDE", "RECORD_VOCABULARY")
+_NAME = r"[\w.-]+"
+
+
+def write(
+    notebook: catalogue.Notebook,
+    values: Mapping[str, Any],
+    folder: Path,
+    *,
+    user: str | None = None,
+    slug: str | None = None,
+    sources: Mapping[str, Sequence[str]] | None = None,
+    accelerator: str | None = None,
+    internet: bool = False,
+    python: str = "3.12",
+) -> None:
+    """Write `kernel/`, `dataset/` with the wheels and, if it must travel too, `model/`."""
+    if folder.exists():
+        raise InputError(f"{folder} exists. Delete it, or set --output to a new folder.")
+    user, values = _user(user), dict(values)
+    slug = _slug(slug or f"tpu-notebooks-{notebook.name}")
+    attached: dict[str, list[str]] = {kind: [] for kind in SOURCES}
+    for kind, names in (sources or {}).items():
+        for name in names:
+            _attach(attached, kind, name)
+    for name, value in values.items():
+        for source in paths.as_list(value) if name in _DATA + _SOMETIMES_DATA else ():
+            _check_data(name, source, attached, internet)
+    has_use = "ACCELERATOR" in notebook.defaults and not values.get("PREFLIGHT")
+    asked = values.get("ACCELERATOR", "").lower()
+    accelerator = accelerator or (asked if asked in _MACHINES else "tpu" if has_use else "cpu")
+    if has_use:
+        values.setdefault("ACCELERATOR", accelerator)  # So that it cannot fall back to the CPU.
+
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with outputs.replacing(folder) as partial:
+        settings = notebook.defaults | values
+        if _must_travel(model := settings.get("MODEL", "tiny"), attached, internet):
+            model_slug = _slug(f"model-{'-'.join(Path(model).absolute().parts[-2:])}"[:50])
+            _copy_model(model, settings.get("PRETRAINED", True), partial / "model")
+            values["MODEL"] = _describe_dataset(partial / "model", user, model_slug, attached)
+        (dataset := partial / "dataset").mkdir(parents=True)
+        wheels.write_own(dataset)
+        wheels.download_lacking(dataset, python)
+        _describe_dataset(dataset, user, _WHEELS, attached)
+
+        (kernel := partial / "kernel").mkdir()
+        nbformat.write(notebook.with_values(values), kernel / notebook.path.name)
+        metadata = {
+            "id": f"{user}/{slug}",
+            "title": slug.replace("-", " "),  # Kaggle derives the slug from the title.
+            "code_file": notebook.path.name,
+            "language": "python",
+            "kernel_type": "notebook",
+            "is_private": True,
+            "enable_gpu": accelerator == "gpu",
+            "enable_tpu": accelerator == "tpu",
+            "enable_internet": internet,
+            "machine_shape": _MACHINES[accelerator],
+            **{key: attached[kind] for kind, (key, _) in SOURCES.items()},
+        }
+        outputs.write_json(kernel / "kernel-metadata.json", metadata)
+
+    inputs = ", ".join(f"{kind} {name}" for kind, names in attached.items() for name in names)
+    print(
+        f"Wrote {folder}, for a {accelerator.upper()} with these attached: {inputs}.\nTo upload it:"
+    )
+    for name in ("dataset", "model"):
+        if (folder / name).is_dir():
+            print(f"  kaggle datasets create -p {shlex.quote(str(folder / name))}")
+    print(f"  kaggle kernels push -p {shlex.quote(str(folder / 'kernel'))}")
+    print("Push once the datasets are ready. To replace one, use `kaggle datasets version`.")
+
+
+def _user(given: str | None) -> str:
+    stored = Path(os.environ.get("KAGGLE_CONFIG_DIR", "~/.kaggle")).expanduser() / "kaggle.json"
+    user = given or os.environ.get("KAGGLE_USERNAME")
+    if not user and stored.is_file():
+        user = json_files.read_object(stored, "--user").get("username")
+    if not re.fullmatch(_NAME, user or ""):
+        raise InputError("The metadata needs your Kaggle user name. Give it as --user.")
+    return str(user)
+
+
+def _slug(name: str) -> str:
+    slug = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")
+    if not 6 <= len(slug) <= 50:
+        raise InputError(f"Kaggle wants 6 to 50 characters, not {slug!r}. Set --slug.")
+    return slug
+
+
+def _attach(attached: dict[str, list[str]], kind: str, name: str) -> None:
+    form = SOURCES[kind][1]
+    pattern = "/".join(r"\d+" if part == "NUMBER" else _NAME for part in form.split("/"))
+    if not re.fullmatch(pattern + (r"(/\d+)?" if form == "OWNER/SLUG" else ""), name):
+        raise InputError(f"--{kind} {name} must have the form {form}.")
+    if name not in attached[kind]:
+        attached[kind].append(name)
+
+
+def _is_attached(source: str, attached: dict[str, list[str]]) -> bool:
+    """Return whether `source` lies in an input, attaching the input if its path says what it is."""
+    parts = kaggle_mounts.name_parts(source)
+    for names in attached.values():
+        if any(
+            parts[:1] == name.split("/")[:2][-1:] or parts[:2] == name.split("/")[:2]
+            for name in names
+        ):
+            return True
+    if kind := re.match(rf"(?:{kaggle_mounts.INPUT}/|kaggle://)({'|'.join(SOURCES)})s/", source):
+        _attach(attached, kind[1], "/".join(parts[: SOURCES[kind[1]][1].count("/") + 1]))
+    return bool(kind)
+
+
+def _check_data(name: str, source: str, attached: dict[str, list[str]], internet: bool) -> None:
+    if source.startswith("gs://"):
+        if not internet:
+            raise InputError(f"{name}={source!r} needs the internet. Add --internet.")
+    elif not _is_attached(source, attached):
+        is_local = Path(source).expanduser().exists()
+        if is_local or not (name in _SOMETIMES_DATA or internet):
+            raise InputError(
+                f"{name}={source!r} {'is on this machine and ' * is_local}is in nothing that is "
+                "attached. Set it to SLUG/PATH, and name its input with --dataset, --competition "
+                "or --notebook."
+            )
+
+
+def _must_travel(model: str, attached: dict[str, list[str]], internet: bool) -> bool:
+    if model == "tiny":
+        return False
+    if Path(model).expanduser().is_dir():
+        return True
+    if model.startswith("gs://"):
+        _check_data("MODEL", model, attached, internet)
+    elif re.fullmatch(rf"({_NAME}/){{4}}\d+", model):
+        _attach(attached, "model", model)
+    return not (_is_attached(model, attached) or internet)
+
+
+def _copy_model(model: str, pretrained: bool, folder: Path) -> None:
+    source = hub.locate(model, with_weights=pretrained)
+    folder.mkdir(parents=True)
+    for path in source.iterdir():  # The Kaggle CLI skips folders, and a model needs none.
+        is_weights = path.suffix in (".safetensors", ".bin")
+        if path.is_file() and not path.name.startswith(".") and (pretrained or not is_weights):
+            shutil.copyfile(path, folder / path.name)
+
+
+def _describe_dataset(folder: Path, user: str, slug: str, attached: dict[str, list[str]]) -> str:
+    # Each file has a licence of its own. Kaggle makes a new dataset private.
+    metadata = {"id": f"{user}/{slug}", "title": slug, "licenses": [{"name": "other"}]}
+    outputs.write_json(folder / "dataset-metadata.json", metadata)
+    _attach(attached, "dataset", f"{user}/{slug}")
+    return f"{user}/{slug}"

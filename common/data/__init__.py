@@ -1,0 +1,1 @@
+"""Storing examples: record shards, sets of them, and the parallel maps that make them."""

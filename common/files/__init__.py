@@ -1,0 +1,1 @@
+"""Reading files and finding them: tables, JSON, buckets, Kaggle's mounts and fingerprints."""

@@ -1,0 +1,245 @@
+"""A training step that gives one result however its batch is divided: among devices, or in time.
+
+Every loss is a sum with weights that add up to 1 over the global batch, and dropout depends
+on a row's place in that batch. So the gradients of any parts only need adding up.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from keras import ops
+
+from common import parameters
+from common.errors import InputError
+from common.models import backends, keras_internals, losses, randomness
+
+Tensor = Any
+
+
+class Model(keras_internals.BuiltModel):
+    """A Keras model with a `batch_loss`, whose step can trade time for memory.
+
+    Args:
+        for_cpu: Use the forms of its layers and step that are fast on a CPU, and not those
+            for an accelerator. Both compute the same function from the same variables.
+
+    Attributes:
+        padded: The names of its padded input and of that input's true lengths, if it has one.
+    """
+
+    padded: tuple[str, str] | None = None
+    accumulation_steps, rematerialise = 1, False
+
+    def __init__(self, name: str, *, for_cpu: bool = False) -> None:
+        super().__init__(name=name)
+        self.for_cpu, self.batch_loss = for_cpu, losses.BatchLoss()
+
+    def unweighted_losses(self, inputs: Any, targets: Any, outputs: Any) -> Tensor:
+        """Return the loss of each row or token, in the shape of the batch's `sample_weight`."""
+        raise NotImplementedError
+
+    def compute_loss(
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Any = None,
+        sample_weight: Tensor = None,
+        training: bool = True,
+    ) -> Tensor:
+        """Return the losses' sum under `sample_weight`, which must add up to 1 over the batch."""
+        if sample_weight is None:
+            raise InputError(
+                "These models train on (inputs, targets, sample_weight), and this batch has no "
+                "sample_weight. Give one that adds up to 1, with 0 for any padding."
+            )
+        loss = ops.sum(self.unweighted_losses(x, y, y_pred) * sample_weight)
+        self.batch_loss.update_state(loss)
+        return loss
+
+    @property
+    def can_accumulate(self) -> bool:
+        """Whether no row affects another, as it does through batch norm."""
+        norm = keras.layers.BatchNormalization
+        return not any(isinstance(layer, norm) for layer in keras_internals.all_layers(self))
+
+    def compile(
+        self,
+        *arguments: Any,
+        accumulation_steps: int = 1,
+        rematerialise: bool = False,
+        **options: Any,
+    ) -> None:
+        """Set the optimizer, as Keras does. Neither new option changes the result.
+
+        Args:
+            accumulation_steps: Take each batch in this many passes. A step is still one
+                update from a whole batch, so schedules and checkpoints count as before.
+            rematerialise: Keep only each block's input, and work out the rest again when
+                the gradient needs it.
+        """
+        parameters.at_least(1, ACCUMULATION_STEPS=accumulation_steps)
+        if accumulation_steps > 1 and not self.can_accumulate:
+            raise InputError(
+                "Batch norm would see only a part of each batch, and learn something else. Set "
+                "ACCUMULATION_STEPS=1, and REMATERIALISE=True to save memory."
+            )
+        if rematerialise and not self.can_accumulate and keras.backend.backend() != "jax":
+            raise InputError(
+                "On TensorFlow, running a block again would update batch norm's statistics "
+                "twice. Set REMATERIALISE=False, or BACKEND='jax'."
+            )
+        self.accumulation_steps, self.rematerialise = accumulation_steps, rematerialise
+        for layer in keras_internals.all_layers(self):
+            if isinstance(layer, RematBlock):
+                layer.rematerialise = rematerialise
+        if backends.replicas() > 1:
+            options["jit_compile"] = False  # XLA cannot span replicas: see `_tensorflow_step`.
+        super().compile(*arguments, **options)
+        optimizer = self.optimizer
+        clips = optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue
+        is_safe = isinstance(optimizer, keras_internals.ReduceThenClipAdamW)
+        if backends.replicas() > 1 and clips and not is_safe:
+            raise InputError(
+                f"{type(optimizer).__name__} would clip each replica's gradient before they are "
+                "added. Use training.AdamW, or set CLIP_NORM=0."
+            )
+
+    def train_step(self, *arguments: Any) -> Any:
+        """Make one update from one global batch."""
+        if keras.backend.backend() == "tensorflow":
+            return self._tensorflow_step(*arguments)
+        if self.accumulation_steps == 1:
+            return super().train_step(*arguments)
+        return self._accumulating_jax_step(*arguments)
+
+    def _accumulating_jax_step(self, state: Any, batch: Any) -> Any:
+        import jax
+
+        trainable, others, optimizer, metrics = state
+
+        def add(totals: Any, part: Any) -> Any:
+            # Every pass starts from the same `state`, and so draws the same dropout key.
+            loss, gradients, updated = keras_internals.jax_gradients(self, state, part)
+            return (jax.tree.map(ops.add, totals[0], (loss, gradients)), updated), None
+
+        start = (ops.zeros(()), list(map(ops.zeros_like, trainable))), others
+        ((loss, gradients), others), _ = jax.lax.scan(add, start, self._passes(batch, 0))
+        trainable, optimizer = self.optimizer.stateless_apply(optimizer, gradients, trainable)
+        pairs = list(zip(self.metrics_variables, metrics, strict=True))
+        metrics = [loss if variable is self.batch_loss.latest else old for variable, old in pairs]
+        logs, metrics = keras_internals.jax_logs(self, metrics, loss, batch)
+        return logs, (trainable, others, optimizer, metrics)
+
+    def _tensorflow_step(self, batch: Any) -> dict[str, Tensor]:
+        import tensorflow as tf
+
+        replica, differentiate = tf.distribute.get_replica_context(), self._tensorflow_gradients
+        # Inside a replica XLA is allowed, unless batch norm has to reach the other replicas.
+        if backends.replicas() > 1 and self.can_accumulate and not self.for_cpu:
+            differentiate = tf.function(differentiate, jit_compile=True, autograph=False)
+        loss, gradients = differentiate(batch, tf.cast(replica.replica_id_in_sync_group, "int32"))
+        self.optimizer.apply(gradients, self.trainable_weights)
+        running_loss = keras_internals.running_loss(self)
+        running_loss.update_state(total := replica.all_reduce("SUM", loss))
+        self.batch_loss.update_state(loss)
+        return {"batch_loss": total, "loss": running_loss.result()}
+
+    def _tensorflow_gradients(self, batch: Any, replica: Tensor) -> tuple[Tensor, list[Tensor]]:
+        import tensorflow as tf
+
+        weights = [weight.value for weight in self.trainable_weights]
+
+        def differentiate(inputs: Any, targets: Any, sample_weight: Tensor) -> list[Tensor]:
+            with tf.GradientTape() as tape:
+                loss = self.compute_loss(
+                    inputs, targets, self(inputs, training=True), sample_weight
+                )
+            return [loss, *tape.gradient(loss, weights, unconnected_gradients="zero")]
+
+        if self.accumulation_steps == 1:
+            loss, *gradients = differentiate(*_numbered(batch, replica))
+            return loss, gradients
+
+        passes, counter = self._passes(batch, replica), self.keys.generator.state
+        start = tf.identity(counter.value)
+
+        def add(number: Tensor, totals: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+            counter.assign(start)  # So that every pass draws the same dropout key.
+            found = differentiate(*tf.nest.map_structure(lambda part: part[number], passes))
+            added = zip(totals, found, strict=True)
+            return number + 1, [tf.ensure_shape(old + new, old.shape) for old, new in added]
+
+        zeros = [tf.zeros(shape) for shape in [(), *(weight.shape for weight in weights)]]
+        _, (loss, *gradients) = tf.while_loop(
+            lambda number, _: number < self.accumulation_steps,
+            add,
+            (0, zeros),
+            parallel_iterations=1,
+        )
+        return loss, gradients
+
+    def _passes(self, batch: Any, replica: Tensor | int) -> Any:
+        """Add a first axis of passes. Rows are dealt in turn, so none has to change device."""
+
+        def deal(part: Tensor) -> Tensor:
+            rows, *rest = ops.shape(part)
+            shape = (rows // self.accumulation_steps, self.accumulation_steps, *rest)
+            return ops.moveaxis(ops.reshape(part, shape), 1, 0)
+
+        return keras.tree.map_structure(deal, _numbered(batch, replica))
+
+
+class RematBlock(keras.layers.Layer):
+    """A layer that `Model.compile` can rematerialise. Use `run` in place of calling it.
+
+    Args:
+        saves_only_dense: On JAX, even without `rematerialise`, keep only the results of dense
+            layers for the gradient. Attention's scores would take most of an accelerator's
+            memory, and cost it little to work out again.
+    """
+
+    def __init__(self, name: str, *, saves_only_dense: bool = False, **options: Any) -> None:
+        super().__init__(name=name, **options)
+        self.saves_only_dense, self.rematerialise = saves_only_dense, False
+
+    def run(self, *inputs: Any, **options: Any) -> Tensor:
+        """Call the layer. Only `inputs` get gradients."""
+        is_jax = keras.backend.backend() == "jax"
+        if not (self.rematerialise or (self.saves_only_dense and is_jax)):
+            return self(*inputs, **options)
+
+        def call(*flat: Tensor) -> Tensor:
+            return self(*keras.tree.pack_sequence_as(inputs, flat), **options)
+
+        if is_jax:
+            return self._checkpoint_on_jax(call, keras.tree.flatten(inputs))
+
+        import tensorflow as tf
+
+        return tf.recompute_grad(call)(*keras.tree.flatten(inputs))
+
+    def _checkpoint_on_jax(self, call: Callable[..., Tensor], inputs: list[Tensor]) -> Tensor:
+        import jax
+
+        # Batch norm's new statistics must leave as results: an assignment would leak a tracer.
+        statistics = self.non_trainable_variables
+
+        def with_statistics(*flat: Tensor) -> tuple[Tensor, list[Tensor]]:
+            return call(*flat), [variable.value for variable in statistics]
+
+        dense = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+        policy = None if self.rematerialise else dense
+        output, values = jax.checkpoint(with_statistics, policy=policy)(*inputs)
+        for variable, value in zip(statistics, values, strict=True):
+            variable.assign(value)
+        return output
+
+
+def _numbered(batch: Any, replica: Tensor | int) -> Any:
+    """Tell dropout each row's place in the global batch."""
+    inputs, targets, sample_weight = batch
+    if isinstance(inputs, dict):
+        rows = ops.shape(sample_weight)[0]
+        inputs = {**inputs, randomness.ROWS: ops.arange(rows, dtype="int32") + replica * rows}
+    return inputs, targets, sample_weight

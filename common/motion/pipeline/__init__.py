@@ -1,0 +1,1 @@
+"""From records and zarrs to batches."""

@@ -1,0 +1,265 @@
+"""Stream examples from our own records or straight from a zarr, parsing a batch at a time."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import tensorflow as tf
+
+from common import batching
+from common.data import parallel, records
+from common.errors import InputError
+from common.files import fingerprints
+from common.motion import examples
+from common.motion.lyft.tracks import FUTURE_STEPS
+from common.motion.raster import Geometry
+from common.runtime import processes
+
+MAX_HELD_OUT_SCENES = 20
+_BLOCK_JOBS = 128  # About 4,096 examples are shuffled together: 200 MB, compressed.
+_PREFETCHED = 1024
+Keep = Callable[[Any, Any], Any]  # Given scenes and tracks, as numbers or arrays.
+
+
+def parse(serialised: Any, geometry: Geometry) -> dict[str, Any]:
+    """Turn a batch of our records into tensors. Images stay uint8."""
+    past = geometry.history_frames + 1
+    layouts = {
+        "image": (tf.uint8, geometry.shape),
+        "target_positions": (tf.float32, (FUTURE_STEPS, 2)),
+        "target_availabilities": (tf.float32, (FUTURE_STEPS,)),
+        "history_positions": (tf.float32, (past, 2)),
+        "world_from_agent": (tf.float64, (3, 3)),
+    }
+    features = dict.fromkeys(layouts, tf.io.FixedLenFeature((), tf.string))
+    features |= dict.fromkeys(("timestamp", "track_id"), tf.io.FixedLenFeature((), tf.int64))
+    batch = tf.io.parse_example(serialised, features)
+    batch["image"] = tf.io.decode_compressed(batch["image"], "ZLIB")
+    for name, (dtype, shape) in layouts.items():
+        batch[name] = tf.reshape(tf.io.decode_raw(batch[name], dtype), (-1, *shape))
+    return batch
+
+
+def parsed(batches: tf.data.Dataset, parser: Callable[[Any], Any]) -> tf.data.Dataset:
+    """Apply `parser` to several batches at once, in order, and ahead of the training step."""
+    plain = tf.autograph.experimental.do_not_convert(parser)
+    return batches.map(plain, num_parallel_calls=batching.THREADS, deterministic=True).prefetch(2)
+
+
+@dataclass(frozen=True, eq=False)
+class Records:
+    """Shards written by notebook 06. Each pass takes them in a new order, through their index."""
+
+    name: str
+    geometry: Geometry
+    has_targets: bool
+    index: pd.DataFrame
+    has_keys: bool = True
+
+    def __str__(self) -> str:
+        return f"{len(self.index):,} records"
+
+    def fingerprint(self) -> fingerprints.Fingerprint:
+        """Return what identifies these examples."""
+        return fingerprints.of_values(str(self), self.index["crc32"])
+
+    def dataset(self, batch_size: int, seed: int | None, start: int = 0) -> tf.data.Dataset:
+        """See `data.batches`."""
+        places = self.index[records.PLACE].to_numpy()
+
+        def plan() -> Iterator[batching.Batch]:
+            rows: Any = range(len(places))
+            own = slice(None) if seed is None else processes.own_rows(batch_size)
+            if seed is not None:
+                first, seen = divmod(start * batch_size, len(places))
+                passes = (np.random.default_rng([seed, epoch]) for epoch in itertools.count(first))
+                rows = itertools.chain.from_iterable(p.permutation(len(places)) for p in passes)
+                rows = itertools.islice(rows, seen, None)
+            return (batching.Batch(1, np.array(p[own])) for p in parallel.chunked(rows, batch_size))
+
+        def load(batch: batching.Batch) -> np.ndarray:
+            return np.array([records.fetch_bytes(*places[row]) for row in batch.rows], object)
+
+        loaded = batching.dataset(plan, load, tf.TensorSpec((None,), tf.string))
+        return parsed(loaded, lambda batch: parse(batch, self.geometry))
+
+    def hold_out(self) -> tuple[Self, Self]:
+        """Return the part to train on, and the part to validate on."""
+        is_held = _held_out(self.name, self.index["scene"].unique(), self.index["track_id"])
+        held = is_held(self.index["scene"], self.index["track_id"])
+        return replace(self, index=self.index[~held]), replace(self, index=self.index[held])
+
+
+@dataclass(frozen=True, eq=False)
+class Scenes:
+    """Zarrs that are rasterised as they are read.
+
+    Attributes:
+        places: Each scene to use, as its zarr's number and its own.
+        keep: Chooses among the agents of those scenes.
+    """
+
+    name: str
+    geometry: Geometry
+    has_targets: bool
+    makers: Sequence[examples.Maker]
+    places: Sequence[tuple[int, int]]
+    rows_a_scene: float
+    workers: int
+    keep: Keep | None = None
+    has_keys: bool = True
+
+    def __str__(self) -> str:
+        rows = "some tracks" if self.keep else f"about {self._rows:,} examples"
+        return f"{rows} in {len(self.places):,} scenes: {self.makers[0].selection}"
+
+    @property
+    def _rows(self) -> int:
+        return round(self.rows_a_scene * len(self.places))
+
+    def fingerprint(self) -> fingerprints.Fingerprint:
+        """Return what identifies these examples."""
+        values = [value for maker in self.makers for value in maker.identity()]
+        return fingerprints.of_values(str(self), [*values, *self.places, bool(self.keep)])
+
+    def dataset(self, batch_size: int, seed: int | None, start: int = 0) -> tf.data.Dataset:
+        """See `data.batches`."""
+
+        def serialised() -> Iterator[bytes]:
+            drawn = self._in_order() if seed is None else self._shuffled(batch_size, seed, start)
+            with contextlib.closing(drawn):
+                yield from map(records.serialise, drawn)
+
+        made = tf.data.Dataset.from_generator(
+            serialised, output_signature=tf.TensorSpec((), tf.string)
+        )
+        size = batch_size if seed is None else batch_size // processes.count
+        made = made if seed is None else made.prefetch(_PREFETCHED)
+        return parsed(made.batch(size), lambda batch: parse(batch, self.geometry))
+
+    def hold_out(self) -> tuple[Self, Self]:
+        """Return the part to train on, and the part to validate on."""
+        zarr, first = self.places[0]
+        tracks = self.makers[zarr].zarr[first].track_ids[self.makers[zarr].rows(first)]
+        is_held = _held_out(self.name, range(len(self.places)), tracks)
+        if len(self.places) == 1:
+            return replace(self, keep=lambda *row: ~is_held(*row)), replace(self, keep=is_held)
+        held = is_held(np.arange(len(self.places)), None)
+        train, valid = (list(itertools.compress(self.places, flags)) for flags in (~held, held))
+        return replace(self, places=train), replace(self, places=valid)
+
+    def _rows_of(self, zarr: int, number: int) -> np.ndarray:
+        maker = self.makers[zarr]
+        rows = maker.rows(number)
+        return rows[self.keep(number, maker.zarr[number].track_ids[rows])] if self.keep else rows
+
+    def _in_order(self) -> Generator[examples.Features, None, None]:
+        groups = (
+            self.makers[z].jobs(number, self._rows_of(z, number)) for z, number in self.places
+        )
+        return examples.stream(itertools.chain.from_iterable(groups), self.workers)
+
+    def _shuffled(
+        self, batch_size: int, seed: int, start: int
+    ) -> Generator[examples.Features, None, None]:
+        blocks, ahead = itertools.tee(self._blocks(batch_size, seed, start))
+        jobs = (job for block_jobs, _ in ahead for job in block_jobs)
+        with contextlib.closing(examples.stream(jobs, self.workers)) as made:
+            for _, positions in blocks:
+                block = list(itertools.islice(made, len(positions)))
+                yield from (block[at] for at in np.argsort(positions))
+
+    def _blocks(
+        self, batch_size: int, seed: int, start: int
+    ) -> Iterator[tuple[list[examples.Job], np.ndarray]]:
+        """Yield jobs, and the place in the run of each example that they make.
+
+        Each scene is visited many times a pass, since its examples are nearly all alike.
+        The order follows from the scenes' sizes, so only the examples wanted are drawn.
+        """
+        kept = self._rows_of(*self.places[0]) if self.keep else None  # Only for a lone scene.
+        scenes = [(self.makers[zarr].recipe, number) for zarr, number in self.places]
+        counts = (
+            examples.count_rows(scenes, self.workers) if kept is None else np.array([len(kept)])
+        )
+        if not (total := int(counts.sum())):
+            raise InputError(f"{self.name} has no agent to train on. Check TRAIN_DATA and STRIDE.")
+        parts = max(round(counts.mean() / examples.JOB_ROWS), 1)
+        own, first = processes.own_rows(batch_size), start * batch_size
+        for epoch in itertools.count(first // total):
+            orders = [
+                np.random.default_rng([seed, epoch, p]).permutation(len(scenes))
+                for p in range(parts)
+            ]
+            visits = np.stack([np.concatenate(orders), np.repeat(range(parts), len(scenes))], 1)
+            sizes = -((visits[:, 1] - counts[visits[:, 0]]) // parts)
+            ends = epoch * total + sizes.cumsum()
+            for at in range(0, len(visits), _BLOCK_JOBS):
+                block, begin = slice(at, at + _BLOCK_JOBS), int(ends[at] - sizes[at])
+                if ends[block][-1] <= first:
+                    continue
+                shuffler = np.random.default_rng([seed, begin])
+                positions = begin + shuffler.permutation(sizes[block].sum())
+                place = positions % batch_size
+                wanted = (positions >= first) & (own.start <= place) & (place < own.stop)
+                flags = np.split(wanted, ends[block][:-1] - begin)
+                jobs = [
+                    examples.Job(
+                        scenes[scene][0],
+                        scenes[scene][1],
+                        kept,
+                        part + parts * np.flatnonzero(own_flags),
+                        (seed, epoch, scene),
+                    )
+                    for (scene, part), own_flags in zip(visits[block].tolist(), flags, strict=True)
+                    if own_flags.any()
+                ]
+                yield jobs, positions[wanted]
+
+
+def open_records(shard_indexes: Sequence[pd.DataFrame], parameter: str) -> Records:
+    """Return our own shards as one source. They must share one geometry."""
+    indexes, has_targets = [], True
+    geometries: dict[Geometry, Path] = {}
+    for index in shard_indexes:
+        shard = Path(index["shard"].iloc[0])
+        first = records.fetch(*index[records.PLACE].iloc[0])
+        sizes = int(first["raster_size"]), float(first["pixel_size"]), int(first["history_frames"])
+        geometries.setdefault(Geometry(*sizes), shard)
+        has_targets &= bool(first["has_targets"])
+        indexes.append(index.assign(folder=str(shard.parent)))
+    if len(geometries) > 1:
+        listed = " and ".join(f"{shard} has {shape}" for shape, shard in geometries.items())
+        raise InputError(f"The rasters differ: {listed}. Keep one kind in {parameter}.")
+    index = pd.concat(indexes, ignore_index=True)
+    index["scene"] = index.groupby(["folder", "scene"], sort=False).ngroup()
+    return Records(index["shard"].iloc[0], next(iter(geometries)), has_targets, index)
+
+
+def open_scenes(recipes: Sequence[examples.Recipe], workers: int) -> Scenes:
+    """Return zarrs as one source."""
+    makers = [examples.open_scenes(recipe) for recipe in recipes]
+    places = [(at, number) for at, maker in enumerate(makers) for number in range(len(maker.zarr))]
+    rows = sum(maker.estimate().examples for maker in makers) / len(places)
+    has_targets = all(maker.has_targets for maker in makers)
+    first = recipes[0]
+    return Scenes(str(first.path), first.geometry, has_targets, makers, places, rows, workers)
+
+
+def _held_out(name: str, scenes: Sequence[int], tracks: Any) -> Keep:
+    """Hold out whole scenes, or whole tracks of a lone one: neighbouring frames are near copies."""
+    if len(scenes) > 1:
+        count = min(-(-len(scenes) // 10), MAX_HELD_OUT_SCENES)
+        print(
+            f"There is no VALID_DATA, so the last {count} of {len(scenes):,} scenes are held out."
+        )
+        return lambda scene, track: np.isin(scene, scenes[-count:])
+    if len(known := np.unique(tracks)) < 2:
+        raise InputError(f"{name} has one track, so none can be held out. Set VALID_DATA.")
+    print("There is no VALID_DATA and only one scene, so a fifth of its tracks are held out.")
+    return lambda scene, track: np.isin(track, known[::5])

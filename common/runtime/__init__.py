@@ -1,0 +1,199 @@
+"""Find the devices, and set the backend, data parallelism, precision and seeds."""
+
+import ctypes
+import math
+import os
+import platform
+import sys
+import time
+from dataclasses import dataclass
+
+from common import parameters
+from common.errors import InputError
+from common.runtime import (
+    compilation_cache,
+    hardware,
+    jax_devices,
+    processes,
+    tensorflow_devices,
+    tpu_compiler,
+)
+
+__all__ = ["Runtime", "setup"]
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_HOW_TO_GET_A_TPU = (
+    "On Kaggle, choose Settings > Accelerator > TPU (it needs a verified account). "
+    "On Colab, choose Runtime > Change runtime type > TPU. "
+    "To go on without one, set ACCELERATOR='auto'."
+)
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """What `setup` found and chose.
+
+    Attributes:
+        num_devices: In all the processes together.
+        preflight: The TPU that is planned for, in place of a run. The devices are its chips.
+    """
+
+    backend: str
+    accelerator: str
+    device_kind: str
+    num_devices: int
+    precision: str
+    seed: int
+    host: str
+    versions: dict[str, str]
+    num_processes: int = 1
+    preflight: str = ""
+
+    def __str__(self) -> str:
+        simulated = " (simulated)" if self.accelerator == "cpu" and self.num_devices > 1 else ""
+        note = " (planned for, and not run on)" if self.preflight else simulated
+        note += f" in {self.num_processes} processes" if self.num_processes > 1 else ""
+        versions = ", ".join(f"{name} {version}" for name, version in self.versions.items())
+        return (
+            f"Devices:   {self.num_devices} x {self.device_kind}{note}\n"
+            f"Backend:   {self.backend}\n"
+            f"Precision: {self.precision}\n"
+            f"Seed:      {self.seed}\n"
+            f"Host:      {self.host} ({versions})"
+        )
+
+    def rows_per_device(self, batch_size: int, accumulation_steps: int = 1) -> int:
+        """Return each device's share of a global batch, or say why there is none."""
+        parts = self.num_devices * accumulation_steps
+        if batch_size < 1 or batch_size % parts:
+            passes = f" and {accumulation_steps} ACCUMULATION_STEPS" * (accumulation_steps > 1)
+            raise InputError(
+                f"BATCH_SIZE={batch_size} cannot be shared equally among {self.num_devices} "
+                f"devices{passes}. Set it to a multiple of {parts}, such as "
+                f"{max(1, math.ceil(batch_size / parts)) * parts}."
+            )
+        return batch_size // self.num_devices
+
+
+# The result of the latest `setup`, and when it began. MAX_HOURS counts from then.
+active: Runtime | None = None
+started = time.monotonic()
+
+
+def setup(
+    *,
+    backend: str = "jax",
+    accelerator: str = "auto",
+    cpu_devices: int = 1,
+    precision: str = "auto",
+    seed: int = 0,
+    preflight: str = "",
+) -> Runtime:
+    """Prepare this process for training, and print what was found.
+
+    Call it before importing Keras.
+
+    Args:
+        backend: `jax` or `tensorflow`.
+        accelerator: `auto` takes the best there is; `tpu`, `gpu` and `cpu` insist.
+        cpu_devices: How many devices to simulate when running on the CPU.
+        precision: `auto` is `bfloat16` on a TPU and `float32` elsewhere. Weights
+            and losses are float32 in both.
+        seed: Seeds Python, NumPy and the backend.
+        preflight: `v5e-8` or `v5e-1` builds the model on the CPU as that TPU would have
+            it, for `common.preflight`.
+    """
+    global active, started
+    started = time.monotonic()
+    backend = parameters.one_of("BACKEND", backend, ["jax", "tensorflow"])
+    accelerator = parameters.one_of("ACCELERATOR", accelerator, ["auto", "tpu", "gpu", "cpu"])
+    if precision in ("float16", "mixed_float16"):
+        raise InputError(
+            f"PRECISION={precision!r} overflows in these models, and a TPU has no use for it. "
+            "Set PRECISION='bfloat16': the same size, with the range of float32."
+        )
+    precision = parameters.one_of(
+        "PRECISION", precision.removeprefix("mixed_"), ["auto", "float32", "bfloat16"]
+    )
+    parameters.at_least(0, CPU_DEVICES=cpu_devices, SEED=seed)
+    if preflight:
+        preflight = tpu_compiler.check(preflight, backend)
+        accelerator, cpu_devices = "cpu", 1
+    if accelerator == "tpu" and not (hardware.tpu_devices() or hardware.tpu_variables()):
+        raise InputError(f"ACCELERATOR='tpu', but this machine has no TPU. {_HOW_TO_GET_A_TPU}")
+
+    _choose_backend(backend)
+    start = jax_devices.start if backend == "jax" else tensorflow_devices.start
+    found, device_kind, num_devices = start(accelerator, max(cpu_devices, 1))
+    _refuse_fallback(accelerator, found, backend)
+
+    if found == "cpu" and not preflight:
+        _keep_freed_memory()
+
+    import keras
+
+    if precision == "auto":
+        precision = "bfloat16" if found == "tpu" or preflight else "float32"
+    keras.config.set_dtype_policy("mixed_bfloat16" if precision == "bfloat16" else "float32")
+    keras.utils.set_random_seed(seed)
+    if backend == "jax":
+        # Each process loads its own rows, so Keras must not divide them again.
+        layout = keras.distribution.DataParallel(auto_shard_dataset=False)
+        keras.distribution.set_distribution(layout if num_devices > 1 else None)
+        compilation_cache.use_local()
+    if preflight:
+        device_kind, num_devices = "TPU v5e", tpu_compiler.CHIPS[preflight]
+
+    versions = {"python": platform.python_version(), "keras": keras.__version__}
+    versions[backend] = sys.modules[backend].__version__
+    devices = found, device_kind, num_devices
+    active = Runtime(
+        backend, *devices, precision, seed, hardware.host(), versions, processes.count, preflight
+    )
+    print(active)
+    if accelerator == "auto" and found == "cpu":
+        print("No TPU or GPU is in use, so this runs on the CPU.")
+        if hardware.has_nvidia_gpu():
+            print(f"There is an NVIDIA GPU, but this build of {backend} has no CUDA support.")
+    return active
+
+
+def on_cpu() -> bool:
+    """Return whether programs are compiled for a CPU. A model is told so when it is built."""
+    return active is None or (active.accelerator == "cpu" and not active.preflight)
+
+
+def _choose_backend(backend: str) -> None:
+    if "keras" in sys.modules and (current := sys.modules["keras"].backend.backend()) != backend:
+        raise InputError(
+            f"BACKEND={backend!r}, but Keras is already running on {current}. Restart the "
+            "kernel, and call runtime.setup before importing Keras."
+        )
+    os.environ["KERAS_BACKEND"] = backend
+    if not hardware.tpu_devices():
+        # Without chips, an installed libtpu would ask a cloud metadata server about them.
+        os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+        os.environ["ENABLE_RUNTIME_UPTIME_TELEMETRY"] = "0"
+
+
+def _keep_freed_memory() -> None:
+    """Have glibc reuse a step's scratch memory, and not fault it in afresh for every step."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def _refuse_fallback(asked: str, found: str, backend: str) -> None:
+    if found != "tpu" and (asked == "tpu" or (asked == "auto" and hardware.tpu_devices())):
+        evidence = (hardware.tpu_devices() or hardware.tpu_variables())[0]
+        raise InputError(
+            f"{evidence} points to a TPU, but JAX found only a {found.upper()}. Check that "
+            "libtpu matches JAX and that JAX_PLATFORMS is unset, or set ACCELERATOR='cpu'. "
+            + _HOW_TO_GET_A_TPU
+        )
+    if asked not in ("auto", found):
+        raise InputError(
+            f"ACCELERATOR={asked!r}, but {backend} is running on a {found.upper()}. Attach that "
+            "device and restart the kernel, or set ACCELERATOR='auto'."
+        )

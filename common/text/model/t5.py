@@ -1,0 +1,420 @@
+"""T5 in both its forms: the original (ReLU, tied head) and v1.1 or Flan (gated, own head)."""
+
+import math
+from functools import partial
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+from keras import ops
+
+from common import weights
+from common.models import backends, layers, losses, randomness, steps
+from common.weights import Link
+
+Tensor = Any
+KeysAndValues = tuple[Tensor, Tensor]  # Each `(batch, heads, positions, head_size)`.
+EMBEDDINGS, HEAD = "shared.weight", "lm_head.weight"
+
+
+class Unprojected(NamedTuple):
+    """The encoder's result and one block's kernels, laid out as every decoding step reads them."""
+
+    hidden: Tensor  # `(batch, 1, positions, width)`
+    to_keys: Tensor  # `(heads, head_size, width)`
+    to_values: Tensor  # `(heads, width, head_size)`
+
+
+Source = KeysAndValues | Unprojected
+
+
+class Memory(NamedTuple):
+    """The encoder's result, as each of the decoder's blocks uses it."""
+
+    sources: list[Source]
+    bias: Tensor
+
+
+def position_buckets(num_buckets: int, max_distance: int, *, causal: bool) -> np.ndarray:
+    """Return the bucket of each key-minus-query offset, from -`max_distance` to +`max_distance`.
+
+    Near offsets have a bucket each, and far ones share buckets that grow logarithmically.
+    """
+    offsets = np.arange(-max_distance, max_distance + 1)
+    size = num_buckets if causal else num_buckets // 2
+    distance, exact = np.maximum(-offsets, 0) if causal else np.abs(offsets), size // 2
+    # In float32, as the checkpoints were trained: some distances lie on a bucket's edge.
+    growth = np.log(np.maximum(distance, 1).astype(np.float32) / exact)
+    far = exact + (growth / math.log(max_distance / exact) * (size - exact)).astype(int)
+    buckets = np.where(distance < exact, distance, np.minimum(far, size - 1))
+    return (buckets + (0 if causal else size * (offsets > 0))).astype(np.int32)
+
+
+def projecting_pays(config: Any, length: int | None, queries: int | None) -> bool:
+    """Return whether to turn a row's `length` encoded tokens into keys and values.
+
+    That is a seventh of the encoder's work, and a short answer can do without it. None is a
+    size that TensorFlow does not know yet.
+    """
+    if length is None or queries is None:
+        return True
+    width, inner = config.d_model, config.num_heads * config.d_kv
+    projected = length * inner * (width + queries)
+    unprojected = queries * width * (inner + config.num_heads * length)
+    # The margin pays for a TPU's working out attention again for the gradient.
+    return projected < 1.5 * unprojected
+
+
+class RMSNorm(keras.layers.Layer):
+    """Scales to a root mean square of 1, in float32. There is no centring and no offset."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(name="norm")
+        self.epsilon = config.layer_norm_epsilon
+        self.gamma = self.add_weight((config.d_model,), "ones", name="gamma", autocast=False)
+        self.built = True
+
+    def call(self, hidden: Tensor) -> Tensor:
+        """Normalise the last axis."""
+        values = ops.cast(hidden, "float32")
+        scale = ops.rsqrt(ops.mean(ops.square(values), axis=-1, keepdims=True) + self.epsilon)
+        return ops.cast(values * scale * self.gamma, hidden.dtype)
+
+
+class Attention(keras.layers.Layer):
+    """One attention sub-layer, in two halves so that keys and values can be cached."""
+
+    def __init__(self, config: Any, name: str, for_cpu: bool) -> None:
+        super().__init__(name=name, autocast=False)
+        self.heads, self.dropout = config.num_heads, config.dropout_rate
+        width, inner = config.d_model, config.num_heads * config.d_kv
+        dense = partial(layers.dense, use_bias=False, for_cpu=for_cpu)
+        with keras.name_scope(name):
+            self.norm = RMSNorm(config)
+            self.to_query = dense(width, inner, "query")
+            self.to_keys = dense(width, inner, "keys")
+            self.to_values = dense(width, inner, "values")
+            self.to_output = dense(inner, width, "output")
+        self.built = True
+
+    def project(self, source: Tensor) -> KeysAndValues:
+        """Return the keys and values of `(batch, positions, width)`."""
+        keys, values = self.to_keys(source), self.to_values(source)
+        return layers.split_heads(keys, self.heads), layers.split_heads(values, self.heads)
+
+    def reassociate(self, hidden: Tensor) -> Unprojected:
+        """Return what `mix` needs to do without keys and values."""
+        to_keys, to_values = (
+            ops.reshape(ops.cast(layer.kernel, hidden.dtype), (hidden.shape[-1], self.heads, -1))
+            for layer in (self.to_keys, self.to_values)
+        )
+        kernels = ops.transpose(to_keys, (1, 2, 0)), ops.transpose(to_values, (1, 0, 2))
+        return Unprojected(hidden[:, None], *kernels)
+
+    def mix(self, normed: Tensor, source: Source, bias: Tensor, key: Tensor) -> Tensor:
+        """Return what to add to the hidden state. T5 does not scale its queries."""
+        query = layers.split_heads(self.to_query(normed), self.heads)
+        options = bias, self.dropout, randomness.fold_in(key, 0)
+        if isinstance(source, Unprojected):
+            # Reassociated: the kernels multiply the few queries, and not the long input.
+            wide = _by_head(query, source.to_keys)
+            batch, _, _, width = shape = ops.shape(wide)
+            wide = ops.reshape(wide, (batch, 1, -1, width))
+            mixed = ops.reshape(layers.attend(wide, source.hidden, source.hidden, *options), shape)
+            mixed = _by_head(mixed, source.to_values)
+        else:
+            mixed = layers.attend(query, *source, *options)
+        output = self.to_output(layers.join_heads(mixed))
+        return randomness.dropout(output, self.dropout, randomness.fold_in(key, 1))
+
+
+def _by_head(vectors: Tensor, kernels: Tensor) -> Tensor:
+    """Multiply `(batch, heads, positions, size)` by each head's own matrix."""
+    batch, heads, positions, size = ops.shape(vectors)
+    rows = ops.reshape(ops.swapaxes(vectors, 0, 1), (heads, batch * positions, size))
+    return ops.swapaxes(ops.reshape(ops.matmul(rows, kernels), (heads, batch, positions, -1)), 0, 1)
+
+
+class FeedForward(keras.layers.Layer):
+    """The feed-forward sub-layer, with a gate in v1.1."""
+
+    def __init__(self, config: Any, for_cpu: bool) -> None:
+        super().__init__(name="feed_forward")
+        self.activation, self.dropout = layers.activation(config.dense_act_fn), config.dropout_rate
+        width, inner = config.d_model, config.d_ff
+        dense = partial(layers.dense, use_bias=False, for_cpu=for_cpu)
+        with keras.name_scope(self.name):
+            self.norm = RMSNorm(config)
+            self.expand = dense(width, inner, "expand")
+            self.gate = None
+            if config.is_gated_act:
+                self.gate = dense(width, inner, "gate")
+            self.contract = dense(inner, width, "contract")
+        self.built = True
+
+    def call(self, hidden: Tensor, key: Tensor | None = None) -> Tensor:
+        """Return what to add to the hidden state."""
+        normed = self.norm(hidden)
+        inner = self.activation(self.expand(normed))
+        if self.gate is not None:
+            inner = inner * self.gate(normed)
+        output = self.contract(randomness.dropout(inner, self.dropout, randomness.fold_in(key, 0)))
+        return randomness.dropout(output, self.dropout, randomness.fold_in(key, 1))
+
+
+class TransformerBlock(steps.RematBlock):
+    """Self-attention, then in the decoder attention to the input, then a feed-forward network."""
+
+    def __init__(self, config: Any, name: str, *, decoder: bool, for_cpu: bool) -> None:
+        super().__init__(name, saves_only_dense=not for_cpu, autocast=False)
+        with keras.name_scope(name):
+            self.self_attention = Attention(config, "self_attention", for_cpu)
+            if decoder:
+                self.cross_attention = Attention(config, "cross_attention", for_cpu)
+            self.feed_forward = FeedForward(config, for_cpu)
+        self.built = True
+
+    def call(
+        self,
+        hidden: Tensor,
+        bias: Tensor,
+        memory: Source | None = None,
+        memory_bias: Tensor | None = None,
+        key: Tensor | None = None,
+    ) -> Tensor:
+        """Map `(batch, positions, width)` to the same shape."""
+        attention = self.self_attention
+        normed = attention.norm(hidden)
+        hidden += attention.mix(normed, attention.project(normed), bias, randomness.fold_in(key, 0))
+        if memory is not None:
+            normed = self.cross_attention.norm(hidden)
+            hidden += self.cross_attention.mix(
+                normed, memory, memory_bias, randomness.fold_in(key, 1)
+            )
+        return hidden + self.feed_forward(hidden, key=randomness.fold_in(key, 2))
+
+    def step(
+        self,
+        hidden: Tensor,
+        bias: Tensor,
+        memory: Source,
+        memory_bias: Tensor,
+        cache: KeysAndValues,
+        position: Tensor,
+    ) -> tuple[Tensor, KeysAndValues]:
+        """Decode one position of `(batch, beams, width)`, and add it to the cache."""
+        attention = self.self_attention
+        normed = ops.reshape(attention.norm(hidden), (-1, 1, hidden.shape[-1]))
+        keys, values = (
+            ops.slice_update(old, [0, 0, position, 0], new)
+            for old, new in zip(cache, attention.project(normed), strict=True)
+        )
+        hidden += ops.reshape(attention.mix(normed, (keys, values), bias, None), hidden.shape)
+        # A row's beams act as its positions here, so they share one copy of the memory.
+        normed = self.cross_attention.norm(hidden)
+        hidden += self.cross_attention.mix(normed, memory, memory_bias, None)
+        return hidden + self.feed_forward(hidden), (keys, values)
+
+
+class Stack(keras.layers.Layer):
+    """The encoder or the decoder: blocks that share one table of position biases."""
+
+    def __init__(self, config: Any, *, decoder: bool, for_cpu: bool) -> None:
+        super().__init__(name="decoder" if decoder else "encoder", autocast=False)
+        self.causal, self.dropout = decoder, config.dropout_rate
+        self.reach, size = (
+            config.relative_attention_max_distance,
+            config.relative_attention_num_buckets,
+        )
+        self.buckets = position_buckets(size, self.reach, causal=decoder)
+        self.position_biases = self.add_weight(
+            (size, config.num_heads), "zeros", name="position_bias", autocast=False
+        )
+        depth = config.num_decoder_layers if decoder else config.num_layers
+        with keras.name_scope(self.name):
+            self.blocks = [
+                TransformerBlock(config, f"block_{i}", decoder=decoder, for_cpu=for_cpu)
+                for i in range(depth)
+            ]
+            self.norm = RMSNorm(config)
+        self.built = True
+
+    def bias(self, length: Tensor | int) -> Tensor:
+        """Return float32 `(1, heads, length, length)`. In the decoder, it hides the future."""
+        places = ops.arange(length, dtype="int32")
+        offsets = places[None, :] - places[:, None]
+        buckets = ops.take(self.buckets, ops.clip(offsets, -self.reach, self.reach) + self.reach)
+        # A product and not a lookup, whose gradient would be a slow scatter on a TPU.
+        chosen = ops.one_hot(buckets, self.position_biases.shape[0], dtype="float32")
+        with backends.highest_precision():
+            bias = ops.einsum("qkn,nh->hqk", chosen, self.position_biases)[None]
+        return bias + layers.attention_bias(offsets <= 0) if self.causal else bias
+
+    def run(self, hidden: Tensor, bias: Tensor, memory: Memory | None, key: Tensor) -> Tensor:
+        """Map embeddings `(batch, positions, width)` to the same shape."""
+        hidden = ops.cast(hidden, self.compute_dtype)
+        hidden = randomness.dropout(hidden, self.dropout, randomness.fold_in(key, 0))
+        for index, block in enumerate(self.blocks):
+            context = (memory.sources[index], memory.bias) if memory else ()
+            hidden = block.run(hidden, bias, *context, key=randomness.fold_in(key, 2 + index))
+        return randomness.dropout(self.norm(hidden), self.dropout, randomness.fold_in(key, 1))
+
+
+class T5(steps.Model):
+    """Scores every token of the vocabulary at each place of a target, given those before it.
+
+    Inputs are a dict of int32 `tokens` `(batch, length)`, `num_tokens` `(batch,)` and
+    `targets` `(batch, target length)`. The output is float32 `(batch, target length, tokens)`.
+
+    Args:
+        config: A `transformers.T5Config`.
+        own_head: Whether the head has weights of its own, or reuses the embeddings.
+        scaled: Whether the head's input is divided by the square root of its width.
+        seed: Seeds the first weights and dropout.
+        initialise: False leaves the weights at zero or one, for `weights.load` to fill.
+        for_cpu: Compute the same function in the form that is fast on a CPU.
+
+    Example:
+        The original form, scoring a target of two tokens.
+
+        >>> import numpy as np, transformers
+        >>> config = transformers.T5Config(
+        ...     vocab_size=20, d_model=16, d_ff=32, num_layers=1, decoder_start_token_id=0
+        ... )
+        >>> model = T5(config, own_head=False, scaled=True)
+        >>> inputs = {"tokens": np.int32([[7, 9, 1]]), "num_tokens": np.int32([3])}
+        >>> tuple(model({**inputs, "targets": np.int32([[5, 1]])}).shape)
+        (1, 2, 20)
+    """
+
+    padded = "tokens", "num_tokens"
+
+    def __init__(
+        self,
+        config: Any,
+        *,
+        own_head: bool,
+        scaled: bool,
+        seed: int = 0,
+        initialise: bool = True,
+        for_cpu: bool = False,
+    ) -> None:
+        super().__init__("t5", for_cpu=for_cpu)
+        self.config, self.scaled = config, scaled
+        self.embedding = layers.Embedding(config.vocab_size, config.d_model, "embedding")
+        self.encoder = Stack(config, decoder=False, for_cpu=for_cpu)
+        self.decoder = Stack(config, decoder=True, for_cpu=for_cpu)
+        self.head = self.embedding
+        if own_head:
+            self.head = layers.Embedding(config.vocab_size, config.d_model, "head")
+        self.keys = randomness.KeySource(seed)
+        self.built = True
+        if initialise:
+            weights.initialise(self.weight_links(), seed)
+
+    def call(self, inputs: dict[str, Tensor], training: bool = False) -> Tensor:
+        """Return the logits."""
+        key, targets = self.keys.draw(training, inputs), inputs["targets"]
+        memory = self.encode(inputs, targets.shape[1], randomness.fold_in(key, 0))
+        start = ops.zeros_like(targets[:, :1]) + self.config.decoder_start_token_id
+        hidden = self.embedding(ops.concatenate([start, targets[:, :-1]], axis=1))
+        bias = self.decoder.bias(ops.shape(targets)[1])
+        return self._logits(self.decoder.run(hidden, bias, memory, randomness.fold_in(key, 1)))
+
+    def encode(
+        self, inputs: dict[str, Tensor], queries: int | None, key: Tensor | None = None
+    ) -> Memory:
+        """Read the input, once for as many as `queries` positions of the decoder in each row."""
+        tokens, length = inputs["tokens"], ops.shape(inputs["tokens"])[1]
+        real = layers.length_mask(inputs["num_tokens"], length)
+        padding = layers.attention_bias(real[:, None, None, :])
+        bias = self.encoder.bias(length) + padding
+        hidden = self.encoder.run(self.embedding(tokens), bias, None, key)
+        readers = [block.cross_attention for block in self.decoder.blocks]
+        pays = projecting_pays(self.config, tokens.shape[1], queries)
+        return Memory(
+            [r.project(hidden) if pays else r.reassociate(hidden) for r in readers], padding
+        )
+
+    def empty_cache(self, rows: int, length: int) -> list[KeysAndValues]:
+        """Return room for the keys and values of `length` positions of `rows` sequences."""
+        shape = (rows, self.config.num_heads, length, self.config.d_kv)
+        zeros = ops.zeros(shape, self.decoder.compute_dtype)
+        return [(zeros, zeros) for _ in self.decoder.blocks]
+
+    def decode_step(
+        self,
+        tokens: Tensor,
+        position: Tensor,
+        bias: Tensor,
+        memory: Memory,
+        cache: list[KeysAndValues],
+    ) -> tuple[Tensor, list[KeysAndValues]]:
+        """Return the logits that follow `tokens` `(batch, beams)`, and the new cache.
+
+        Args:
+            bias: From `decoder.bias`, for the cache's length.
+        """
+        hidden = ops.cast(self.embedding(tokens), self.decoder.compute_dtype)
+        bias = ops.take(bias, ops.reshape(position, (1,)), axis=2)
+        updated = []
+        for block, source, old in zip(self.decoder.blocks, memory.sources, cache, strict=True):
+            hidden, new = block.step(hidden, bias, source, memory.bias, old, position)
+            updated.append(new)
+        return self._logits(self.decoder.norm(hidden)), updated
+
+    def unweighted_losses(self, inputs: Any, targets: Tensor, outputs: Tensor) -> Tensor:
+        """Return each target token's cross-entropy."""
+        return losses.cross_entropy(outputs, targets)
+
+    def weight_links(self) -> list[Link]:
+        """Return a link for every weight, with the spreads of T5's own initialisation."""
+        config = self.config
+        std = config.d_model**-0.5
+        found = [Link(EMBEDDINGS, self.embedding.table, std=1.0)]
+        if self.head is not self.embedding:
+            found.append(Link(HEAD, self.head.table, std=1.0 if self.scaled else std))
+        for stack in (self.encoder, self.decoder):
+            name = f"{stack.name}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
+            found.append(Link(name, stack.position_biases, std=std))
+            for index, block in enumerate(stack.blocks):
+                layer = f"{stack.name}.block.{index}.layer"
+                found += _attention_links(
+                    f"{layer}.0", "SelfAttention", block.self_attention, config
+                )
+                if stack.causal:
+                    found += _attention_links(
+                        f"{layer}.1", "EncDecAttention", block.cross_attention, config
+                    )
+                found += _feed_forward_links(
+                    f"{layer}.{1 + stack.causal}", block.feed_forward, config
+                )
+            found.append(Link(f"{stack.name}.final_layer_norm.weight", stack.norm.gamma))
+        return found
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        if self.scaled:
+            hidden = hidden * self.config.d_model**-0.5
+        # In float32: bfloat16 logits are so coarse that the best tokens would often tie.
+        return ops.einsum("btd,vd->btv", ops.cast(hidden, "float32"), self.head.table)
+
+
+def _attention_links(name: str, kind: str, layer: Attention, config: Any) -> list[Link]:
+    std = config.d_model**-0.5
+    return [
+        Link(f"{name}.layer_norm.weight", layer.norm.gamma),
+        *weights.dense(f"{name}.{kind}.q", layer.to_query, std * config.d_kv**-0.5),
+        *weights.dense(f"{name}.{kind}.k", layer.to_keys, std),
+        *weights.dense(f"{name}.{kind}.v", layer.to_values, std),
+        *weights.dense(
+            f"{name}.{kind}.o", layer.to_output, (config.num_heads * config.d_kv) ** -0.5
+        ),
+    ]
+
+
+def _feed_forward_links(name: str, layer: FeedForward, config: Any) -> list[Link]:
+    gated = {"wi_0": layer.expand, "wi_1": layer.gate}
+    found = [Link(f"{name}.layer_norm.weight", layer.norm.gamma)]
+    for part, dense in ({"wi": layer.expand} if layer.gate is None else gated).items():
+        found += weights.dense(f"{name}.DenseReluDense.{part}", dense, config.d_model**-0.5)
+    return found + weights.dense(f"{name}.DenseReluDense.wo", layer.contract, config.d_ff**-0.5)

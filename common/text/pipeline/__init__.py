@@ -1,0 +1,1 @@
+"""From files to padded token ids: row sources, tokenizers and shapes."""

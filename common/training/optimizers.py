@@ -1,0 +1,80 @@
+"""AdamW with a faster head, and the learning-rate schedules."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+from keras import ops
+
+from common.models import keras_internals
+
+Tensor = Any
+
+
+class AdamW(keras_internals.ReduceThenClipAdamW):
+    """Keras's AdamW, with a higher rate for chosen variables.
+
+    Biases and norm scales are not decayed.
+
+    Args:
+        fast_variables: Usually a new head, which has further to go than the rest.
+        fast_factor: What their learning rate is multiplied by.
+    """
+
+    def __init__(
+        self,
+        learning_rate: Any,
+        *,
+        fast_variables: Iterable[keras.Variable] = (),
+        fast_factor: float = 1.0,
+        **options: Any,
+    ) -> None:
+        super().__init__(learning_rate, **options)
+        self._fast_keys = {
+            keras_internals.variable_key(self, variable) for variable in fast_variables
+        }
+        self._fast_factor = fast_factor
+        self.exclude_from_weight_decay(var_names=["bias", "gamma", "beta", "magnitude"])
+
+    def update_step(self, gradient: Tensor, variable: Any, learning_rate: Tensor) -> None:
+        """Update one variable."""
+        if keras_internals.variable_key(self, variable) in self._fast_keys:
+            learning_rate = learning_rate * self._fast_factor
+        super().update_step(gradient, variable, learning_rate)
+
+
+def warmup_cosine(peak: float, steps: int, warmup_steps: int) -> Any:
+    """Return a schedule that climbs to `peak`, then falls to zero along a cosine.
+
+    The climb starts above zero, so that the first step is not wasted.
+    """
+    warmup_steps = min(warmup_steps, max(steps - 1, 0))
+    return keras.optimizers.schedules.CosineDecay(
+        initial_learning_rate=peak / (warmup_steps + 1),
+        decay_steps=max(steps - warmup_steps, 1),
+        warmup_target=peak if warmup_steps else None,
+        warmup_steps=warmup_steps,
+    )
+
+
+class InverseSquareRoot(keras.optimizers.schedules.LearningRateSchedule):
+    """Climbs to `peak` in a line, then falls as one over the square root of the step.
+
+    It does not depend on the length of the run, so a run can be made longer later.
+
+    Example:
+        >>> [round(float(InverseSquareRoot(1.0, 4)(step)), 2) for step in (0, 3, 15)]
+        [0.25, 1.0, 0.5]
+    """
+
+    def __init__(self, peak: float, warmup_steps: int) -> None:
+        self.peak, self.warmup_steps = peak, max(warmup_steps, 1)
+
+    def __call__(self, step: Tensor) -> Tensor:
+        """Return the rate after `step` steps."""
+        progress = (ops.cast(step, "float32") + 1) / self.warmup_steps
+        return self.peak * ops.minimum(progress, ops.rsqrt(progress))
+
+    def get_config(self) -> dict[str, Any]:
+        """Return the arguments, for Keras's serialisation."""
+        return {"peak": self.peak, "warmup_steps": self.warmup_steps}

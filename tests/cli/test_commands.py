@@ -1,0 +1,149 @@
+import json
+import os
+import subprocess
+import sys
+import zipfile
+
+import nbformat
+import pytest
+
+from common import cli
+from common.cli import catalogue, wheels
+from common.errors import InputError
+from tests import support
+
+
+def call(capsys, *arguments):
+    status = cli.main(list(map(str, arguments)))
+    return status, "".join(capsys.readouterr())
+
+
+def test_list_and_copy(tmp_path, capsys):
+    assert all(name in call(capsys, "list")[1] for name in catalogue.notebooks())
+    assert "MAX_SECONDS: float = 15.4  #" in call(capsys, "list", "02")[1]
+    assert call(capsys, "copy", "all", tmp_path)[0] == 0 and len(list(tmp_path.iterdir())) == 8
+    (edited := tmp_path / "00_tpu_setup.ipynb").write_text("mine")
+    assert call(capsys, "copy", "00", tmp_path)[0] == 1 and edited.read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["02_wav2vec"], "Did you mean 02_wav2vec2_ctc"),
+        (["02", "-p", "STEP", "1"], "Did you mean STEPS"),
+        (["02", "-p", "STEPS", "1.5"], "STEPS must be a whole number"),
+        (["02", "-p", "PRETRAINED", "maybe"], "True or False"),
+        (["02", "-p", "BATCH_SIZE", "0"], "BATCH_SIZE=0 is too small"),
+        (["02", "-f", "xls-r"], "Did you mean xls-r-300m"),
+        (["05", "-f", "xls-r-300m"], "no parameter MAX_SECONDS"),
+    ],
+)
+def test_mistakes_are_refused_before_a_kernel_starts(
+    tmp_path, monkeypatch, capsys, arguments, message
+):
+    monkeypatch.chdir(tmp_path)
+    status, printed = call(capsys, "run", *arguments)
+    assert status == 1 and message in printed and not list(tmp_path.iterdir())
+
+
+def test_yaml_takes_each_parameters_own_type(tmp_path):
+    path = tmp_path / "a.yaml"
+    path.write_text("LANGUAGE: no\nEXCLUDE: [007, 1e3]\nMAX_CER: 5e-5\nSEED: 010\n", "utf-16")
+    found = catalogue.Notebook("01").checked(catalogue.read_values(str(path)))
+    assert found == {"LANGUAGE": "no", "EXCLUDE": ["007", "1e3"], "MAX_CER": 5e-5, "SEED": 10}
+    path.write_text("SEED: 1\nSEED: 2\n")
+    with pytest.raises(InputError, match="sets SEED twice"):
+        catalogue.read_values(str(path))
+
+
+def test_each_full_run_suits_the_notebook_that_it_names():
+    for name, path in catalogue.parameter_files().items():
+        notebook = catalogue.Notebook(path.read_text().split()[1])
+        assert notebook.checked(catalogue.read_values(name))["ACCELERATOR"] == "tpu"
+
+
+def test_the_wheel_works_outside_the_checkout(tmp_path):
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    subprocess.run([*pip, "wheel", "--no-deps", "-w", tmp_path, support.ROOT], check=True)
+    (built,) = tmp_path.glob("*.whl")
+    (tmp_path / "own").mkdir()
+    with (
+        zipfile.ZipFile(built) as first,
+        zipfile.ZipFile(wheels.write_own(tmp_path / "own")) as second,
+    ):
+        assert set(first.namelist()) == set(second.namelist())
+    subprocess.run(
+        [*pip, "install", "--no-deps", "--target", tmp_path / "site", second.filename], check=True
+    )
+
+    options = {"env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}, "cwd": tmp_path}
+    found = subprocess.check_output(
+        [sys.executable, "-c", "from common import paths; print(paths.samples())"], **options
+    )
+    assert found.decode().strip() == str(tmp_path / "site/common/data_samples")
+    command = [
+        tmp_path / "site/bin/tpu-notebooks",
+        "run",
+        "06",
+        "-p",
+        "STRIDE",
+        "60",
+        "-p",
+        "WORKERS",
+        "1",
+    ]
+    subprocess.run(command, check=True, **options)
+    written = {path.name for path in (tmp_path / "outputs/06_lyft_records").iterdir()}
+    assert {"executed.ipynb", "manifest.json"} <= written
+
+
+@pytest.fixture
+def bundle(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(wheels, "download_lacking", lambda folder, python: None)
+    return lambda *arguments: call(
+        capsys, "kaggle", *arguments, "--user", "someone", "--output", tmp_path / "out"
+    )
+
+
+def test_a_bundle_for_a_tpu(tmp_path, bundle):
+    (model := tmp_path / "my/model").mkdir(parents=True)
+    (model / "config.json").write_text("{}")
+    values = ["-f", "xls-r-300m", "-p", "MODEL", model, "-p", "TRAIN_DATA", "records/a b"]
+    values += ["-p", "RESUME_FROM", "/kaggle/input/notebooks/someone/first-run"]
+    assert bundle("02", *values, "--dataset", "owner/records")[0] == 0
+    out = tmp_path / "out"
+    assert json.loads((out / "kernel/kernel-metadata.json").read_text()) == {
+        **{"id": "someone/tpu-notebooks-02-wav2vec2-ctc", "title": "tpu notebooks 02 wav2vec2 ctc"},
+        **{"code_file": "02_wav2vec2_ctc.ipynb", "language": "python", "kernel_type": "notebook"},
+        **{"is_private": True, "enable_internet": False, "enable_gpu": False, "enable_tpu": True},
+        "machine_shape": "TpuV5E8",
+        "dataset_sources": [
+            "owner/records",
+            "someone/model-my-model",
+            "someone/tpu-notebooks-wheels",
+        ],
+        **{"competition_sources": [], "model_sources": [], "kernel_sources": ["someone/first-run"]},
+    }
+    assert (
+        json.loads((out / "model/dataset-metadata.json").read_text())["id"]
+        == "someone/model-my-model"
+    )
+    assert (out / "model/config.json").exists() and list(out.glob("dataset/tpu_notebooks-*.whl"))
+    exec(nbformat.read(out / "kernel/02_wav2vec2_ctc.ipynb", 4).cells[1].source, found := {})
+    written = [found[name] for name in ("MODEL", "TRAIN_DATA", "LEARNING_RATE", "SPEC_AUGMENT")]
+    assert written == ["someone/model-my-model", ["records/a b"], 5e-5, True]
+    assert "exists" in bundle("00")[1]
+
+
+@pytest.mark.parametrize(
+    ("data", "message"), [(__file__, "is on this machine"), ("gs://bucket/a", "Add --internet")]
+)
+def test_data_that_kaggle_could_not_reach_is_refused(tmp_path, bundle, data, message):
+    status, printed = bundle("05", "-p", "MODEL", "tiny", "-p", "TRAIN_DATA", data)
+    assert status == 1 and message in printed and not (tmp_path / "out").exists()
+
+
+def test_the_package_runs_as_a_module():
+    assert b"02_wav2vec2_ctc" in subprocess.check_output(
+        [sys.executable, "-m", "common.cli", "list"]
+    )

@@ -1,0 +1,57 @@
+"""The wheels of a bundle are those for Kaggle's Python and system, and not this machine's."""
+
+import sys
+import zipfile
+
+import pytest
+from packaging.requirements import Requirement
+
+from common import install
+from common.cli import wheels
+from common.errors import InputError
+
+
+@pytest.fixture
+def index(tmp_path, monkeypatch):
+    """Make a folder of synthetic wheels the only place where uv and pip look."""
+    (folder := tmp_path / "index").mkdir()
+    (tmp_path / "uv.toml").write_text(f"no-index = true\nfind-links = ['{folder}']\n")
+    monkeypatch.setenv("UV_CONFIG_FILE", str(tmp_path / "uv.toml"))
+    monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("UV_OFFLINE", "1")
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(folder))
+    monkeypatch.setattr(
+        install, "requirements", lambda: [Requirement("first"), Requirement("keras")]
+    )
+
+    def add(name, version, *requires, tag="py3-none-any"):
+        lines = [f"Name: {name}", f"Version: {version}", *(f"Requires-Dist: {r}" for r in requires)]
+        with zipfile.ZipFile(folder / f"{name}-{version}-{tag}.whl", "w") as wheel:
+            info = f"{name}-{version}.dist-info"
+            wheel.writestr(f"{info}/METADATA", "\n".join(["Metadata-Version: 2.1", *lines, ""]))
+            wheel.writestr(f"{info}/WHEEL", f"Wheel-Version: 1.0\nTag: {tag}\n")
+
+    return add
+
+
+def test_markers_conflicts_and_what_the_image_has(tmp_path, index):
+    minor = 13 if sys.version_info.minor == 12 else 12
+    there = f"second; python_version == '3.{minor}'"
+    index("first", 1, "native", "numpy", there, "absent; sys_platform == 'win32'")
+    index("second", 1, "native<2")
+    for version in (1, 2):
+        index("native", version, tag=f"cp3{minor}-cp3{minor}-manylinux_2_28_x86_64")
+        index("native", version, tag=f"cp3{minor}-cp3{minor}-win_amd64")
+    wheels.download_lacking(tmp_path / "out", f"3.{minor}")
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [
+        "first-1-py3-none-any.whl",
+        f"native-1-cp3{minor}-cp3{minor}-manylinux_2_28_x86_64.whl",
+        "second-1-py3-none-any.whl",
+    ]
+
+
+def test_a_wheel_that_does_not_exist_is_named(tmp_path, index):
+    index("first", 1, "absent")
+    with pytest.raises(InputError, match=r"(?s)Python 3\.12.*absent.*--python"):
+        wheels.download_lacking(tmp_path / "out", "3.12")

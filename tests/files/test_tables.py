@@ -1,0 +1,83 @@
+import csv
+import io
+
+import openpyxl
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from common.errors import InputError
+from common.files import tables
+
+COLUMNS = {"id": ["id"], "text": ["sentence"]}
+ROWS = [["007", "NA"], ["2", 'আমি, "তুমি"; সে'], ["3", "null"]]
+
+
+def read(path):
+    return [list(row.cells.values()) for row in tables.rows(path, COLUMNS, parameter="TABLE")]
+
+
+def as_text(rows, header=("id", "sentence"), **options):
+    text = io.StringIO()
+    csv.writer(text, **options).writerows([header, *rows])
+    return text.getvalue()
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("title", ["", "Clips, exported; today\r\n\r\n"])
+def test_every_way_of_saving_reads_the_same(tmp_path, delimiter, encoding, title):
+    path = tmp_path / "আমার table.csv"
+    text = as_text([ROWS[0], ["", ""], *ROWS[1:]], (" ID", "Sentence "), delimiter=delimiter)
+    path.write_bytes((title + text).encode(encoding))
+    assert read(path) == ROWS
+
+
+def test_a_workbook_reads_the_same(tmp_path):
+    workbook = openpyxl.Workbook()
+    workbook.active.append(["Notes"])
+    sheet = workbook.create_sheet("clips")
+    for row in [["A title"], [], ["id", "sentence"], ROWS[0], [2, ROWS[1][1]], ROWS[2]]:
+        sheet.append(row)
+    workbook.save(tmp_path / "table.xlsx")
+    assert read(tmp_path / "table.xlsx") == ROWS
+
+
+@pytest.mark.parametrize(
+    "sentences",
+    [
+        ['"Never closed', "second", "third"],
+        ['"Opens here', "second", 'and closes here."'],
+        ['"Wholly quoted."', "plain"],
+        ['"Memoirs" differs', 'He said ""no""'],
+    ],
+)
+def test_raw_quotes_in_a_tsv_are_text(tmp_path, sentences):
+    path = tmp_path / "table.tsv"
+    path.write_text("id\tsentence\n" + "".join(f"{n}\t{s}\n" for n, s in enumerate(sentences)))
+    assert [text for _, text in read(path)] == sentences
+
+
+@given(st.lists(st.text('aক ,;"\n\t', min_size=1), min_size=1), st.sampled_from(",;\t"))
+def test_what_a_csv_writer_wrote_comes_back(tmp_path_factory, sentences, delimiter):
+    rows = [[str(number), sentence] for number, sentence in enumerate(sentences)]
+    path = tmp_path_factory.mktemp("table") / "table.csv"
+    path.write_bytes(as_text(rows, delimiter=delimiter).encode())
+    assert read(path) == rows
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "is empty"),
+        (b"id,sentense\n1,a\n", "no column 'sentence'. Did you mean sentense"),
+        (b"id,sentence,Sentence\n1,a,b\n", "two columns"),
+        (b"id,sentence\n1,a\n2,one, two\n", "line 3, has 3 cells"),
+        (b'id,sentence\n1,"open\n2,b\n', "line 2: a quoted cell is not closed"),
+        (b"id,sentence\n1,a\n2,caf\xe9\n", "line 3, is not UTF-8"),
+    ],
+)
+def test_errors_name_the_file_the_cause_and_the_parameter(tmp_path, content, message):
+    (path := tmp_path / "table.csv").write_bytes(content)
+    with pytest.raises(InputError, match=rf"table\.csv.*{message}.*TABLE"):
+        read(path)

@@ -1,0 +1,102 @@
+"""Each private member that we rely on. `make test` runs this on the oldest Keras as well."""
+
+import inspect
+import itertools
+import os
+import tomllib
+
+import keras
+import numpy as np
+import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
+
+from common import training
+from common.models import keras_internals, randomness, steps
+from common.training import feeding
+from tests import support
+
+pytestmark = pytest.mark.both_backends
+BATCH = {"x": np.ones((4, 1), "float32")}, np.zeros(4, "float32"), np.full(4, 0.25, "float32")
+
+
+class Slope(steps.Model):
+    """The loss is the one weight, so each step of SGD lowers it by the learning rate."""
+
+    def __init__(self):
+        super().__init__("slope")
+        self.weight = self.add_weight((), "ones", name="weight")
+        self.keys = randomness.KeySource(0)
+        self.built = True
+
+    def call(self, inputs):
+        return inputs["x"][:, 0] * self.weight
+
+    def unweighted_losses(self, inputs, targets, outputs):
+        return outputs
+
+
+def test_this_keras_is_at_one_end_of_the_allowed_versions():
+    project = tomllib.loads((support.ROOT / "pyproject.toml").read_text())["project"]
+    (stated,) = (r for r in map(Requirement, project["dependencies"]) if r.name == "keras")
+    bounds = {each.operator: Version(each.version) for each in stated.specifier}
+    found = Version(keras.__version__)
+    if os.environ.get("TPU_NOTEBOOKS_OLDEST_KERAS"):
+        assert found == bounds[">="]
+    else:
+        assert (found.major, found.minor + 1) == bounds["<"].release
+
+
+@pytest.mark.parametrize("passes", [1, 2])
+def test_a_step_logs_both_losses_and_gives_its_weights_back(passes):
+    model, seen = Slope(), []
+    model.compile(keras.optimizers.SGD(0.25), accumulation_steps=passes)
+
+    class Note(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs):
+            keras_internals.sync_state(model)
+            seen.append(list(map(float, [logs["batch_loss"], logs["loss"], model.weight.numpy()])))
+
+    with feeding.ThroughputMeter(None).measuring(itertools.repeat(BATCH)) as stream:
+        model.fit(stream, steps_per_epoch=2, callbacks=[Note()], shuffle=False, verbose=0)
+    assert seen == [[1, 1, 0.75], [0.75, 0.875, 0.5]]
+
+
+def test_every_method_that_we_override_is_one_that_keras_calls():
+    from keras.src.backend.tensorflow import optimizer, trainer
+    from keras.src.optimizers import base_optimizer
+
+    source = "".join(map(inspect.getsource, (optimizer, trainer, base_optimizer)))
+    kinds = keras_internals.BuiltModel, keras_internals.ReduceThenClipAdamW
+    names = [n for kind in kinds for n, m in vars(kind).items() if inspect.isfunction(m)]
+    assert len(names) == 3
+    assert all(f"def {name}(" in source and f"self.{name}(" in source for name in names)
+
+
+def test_layers_are_found_at_any_depth():
+    inner = keras.layers.Dense(1)
+    assert inner in keras_internals.all_layers(keras.Sequential([keras.Sequential([inner])]))
+
+
+def test_the_schedule_is_found_behind_the_rate():
+    schedule = training.InverseSquareRoot(1.0, 4)
+    assert keras_internals.rate_or_schedule(training.AdamW(schedule)) is schedule
+    assert keras_internals.rate_or_schedule(training.AdamW(0.5)).numpy() == 0.5
+
+
+def test_a_fast_variable_is_recognised_inside_a_step():
+    slow, fast = keras.Variable(0.0, name="slow"), keras.Variable(0.0, name="fast")
+    optimizer = training.AdamW(0.1, fast_variables=[fast], fast_factor=3)
+    optimizer.apply([keras.ops.ones(())] * 2, [slow, fast])
+    # Adam's first step is its rate, whatever the gradient.
+    assert [slow.numpy(), fast.numpy()] == pytest.approx([-0.1, -0.3], rel=1e-4)
+
+
+def test_the_patch_reaches_each_replicas_dataset(monkeypatch):
+    import tensorflow as tf
+    from tensorflow.python.data.ops import multi_device_iterator_ops as iterators
+
+    monkeypatch.setattr(iterators, "_create_device_dataset", iterators._create_device_dataset)
+    keras_internals.patch_replica_datasets(lambda dataset: dataset.map(tf.negative))
+    replicas = iterators.OwnedMultiDeviceIterator(tf.data.Dataset.range(5, 9), ["/cpu:0"])
+    assert [int(part) for part in replicas.get_next()] == [-5]

@@ -1,0 +1,87 @@
+import pytest
+
+from common import runtime
+from common.errors import InputError
+from common.runtime import hardware, jax_devices
+from tests import support
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """An empty /dev and /sys, and an environment that names no TPU."""
+    monkeypatch.setattr(hardware, "_ROOT", tmp_path)
+    for name in hardware._TPU_VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+    return tmp_path
+
+
+def add_pci(root, slot, vendor, device):
+    folder = root / "sys/bus/pci/devices" / slot
+    folder.mkdir(parents=True)
+    (folder / "vendor").write_text(f"{vendor}\n")
+    (folder / "device").write_text(f"{device}\n")
+
+
+def test_only_a_cpu_kernel_gets_one_arena_and_the_users_choice_stands(machine, monkeypatch):
+    monkeypatch.setenv("MALLOC_ARENA_MAX", "4")
+    assert hardware.kernel_variables()["MALLOC_ARENA_MAX"] == "4"
+    monkeypatch.delenv("MALLOC_ARENA_MAX")
+    assert hardware.kernel_variables()["MALLOC_ARENA_MAX"] == "1"
+    add_pci(machine, "0000:00:04.0", "0x1ae0", "0x0063")
+    assert "MALLOC_ARENA_MAX" not in hardware.kernel_variables()
+
+
+def test_a_tpu_is_told_from_googles_other_devices(machine):
+    add_pci(machine, "0000:00:04.0", "0x1ae0", "0x0042")  # A network card.
+    assert hardware.tpu_devices() == []
+    add_pci(machine, "0000:00:05.0", "0x1ae0", "0x0063")
+    assert len(hardware.tpu_devices()) == 1
+
+
+def test_an_absent_tpu_stops_before_any_framework_starts(machine, monkeypatch):
+    monkeypatch.setattr(jax_devices, "start", lambda *_: pytest.fail("JAX was started"))
+    with pytest.raises(InputError, match=r"no TPU.*Kaggle.*Colab.*ACCELERATOR='auto'"):
+        runtime.setup(accelerator="tpu")
+
+
+def test_a_tpu_that_jax_cannot_see_is_not_swapped_for_the_cpu(machine):
+    add_pci(machine, "0000:00:05.0", "0x1ae0", "0x0063")
+    with pytest.raises(InputError, match="points to a TPU, but JAX found only a CPU"):
+        runtime.setup(cpu_devices=8)
+
+
+@pytest.mark.parametrize(("found", "expected"), [("tpu", "bfloat16"), ("gpu", "float32")])
+def test_default_precision_follows_the_accelerator(monkeypatch, capsys, found, expected):
+    import keras
+
+    monkeypatch.setattr(jax_devices, "start", lambda *_: (found, "Mock chip", 1))
+    with support.bfloat16():  # Restores the policy afterwards.
+        assert runtime.setup().precision == expected
+        assert keras.config.dtype_policy().compute_dtype == expected
+        assert keras.config.dtype_policy().variable_dtype == "float32"
+    assert "1 x Mock chip" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (
+            {"accelerator": "gpu", "cpu_devices": 8},
+            "ACCELERATOR='gpu', but jax is running on a CPU",
+        ),
+        ({"accelerator": "tpus"}, "Did you mean tpu"),
+        ({"precision": "float16"}, "PRECISION='bfloat16'"),
+        ({"backend": "tensorflow"}, "Restart the kernel"),
+        ({"cpu_devices": 4}, "already started with 8"),
+    ],
+)
+def test_impossible_settings_name_their_parameter(options, message):
+    with pytest.raises(InputError, match=message):
+        runtime.setup(**options)
+
+
+def test_batch_size_must_divide_among_the_devices():
+    eight = runtime.Runtime("jax", "cpu", "cpu", 8, "float32", 0, "local", {})
+    assert eight.rows_per_device(128) == 16
+    with pytest.raises(InputError, match=r"BATCH_SIZE=12.*such as 16"):
+        eight.rows_per_device(12)

@@ -1,0 +1,174 @@
+import gzip
+import itertools
+import json
+import math
+import sys
+import types
+from collections import defaultdict
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from common.errors import InputError
+from common.speech import decoding, language_model, vocabulary
+from common.speech.model import ctc
+from common.speech.ngram import beam_search, kneser_ney, ngrams
+from tests import support
+
+STORED = support.ROOT / "tests/stored/kenlm"
+TOKENS = vocabulary.Vocabulary(("a", "|", "b", "<pad>"), blank_id=3)
+SENTENCES = ["a b", "ab a", "ab ab b", "ba a ab", "aa b", "a"]
+corpora = st.lists(
+    st.lists(st.sampled_from("abcdক"), min_size=1, max_size=6).map(" ".join),
+    min_size=1,
+    max_size=40,
+)
+
+
+@pytest.fixture(scope="module")
+def arpa(tmp_path_factory):
+    kneser_ney.write(SENTENCES, 3, path := tmp_path_factory.mktemp("lm") / "lm.arpa")
+    return path
+
+
+@pytest.mark.parametrize("name", ["built", "pruned"])
+@pytest.mark.parametrize("form", [bytes, gzip.compress, lambda text: text.replace(b"\n", b"\r\n")])
+def test_sentence_scores_equal_kenlms(tmp_path, name, form):
+    (tmp_path / "lm").write_bytes(form((STORED / f"{name}.arpa").read_bytes()))
+    model = ngrams.read(tmp_path / "lm")
+    for sentence, expected in json.loads((STORED / "scores.json").read_text())[name].items():
+        assert model.sentence_log10(sentence) == pytest.approx(expected, abs=1e-4), sentence
+
+
+@settings(max_examples=25)
+@given(corpora, st.integers(1, 5))
+def test_each_contexts_probabilities_sum_to_one(tmp_path_factory, sentences, order):
+    kneser_ney.write(sentences, order, path := tmp_path_factory.mktemp("lm") / "lm.arpa")
+    model = ngrams.read(path)
+    seen = {("<s>", *line.split())[:stop] for line in sentences for stop in range(1, 8)}
+    for context in seen | set(itertools.product(["a", "ক", "unseen"], repeat=2)):
+        total = sum(10 ** model.log10(word, context) for word in model.words if word != "<s>")
+        assert total == pytest.approx(1, abs=1e-5)
+
+
+def test_a_bigram_model_by_hand(tmp_path):
+    kneser_ney.write(["a b", "a b", "b"], 2, tmp_path / "lm.arpa")
+    model = ngrams.read(tmp_path / "lm.arpa")
+    # b follows two words, and a and </s> one each. Discounts of 1, 0.5 and 0.5 free half of it.
+    alone = (2 - 1) / 4 + 0.5 / 4
+    assert 10 ** model.log10("b") == pytest.approx(alone)
+    # One bigram occurs once, two twice and one three times: the discount of 2 is 2 - 3 x 0.2 / 2.
+    assert 10 ** model.log10("b", ["a"]) == pytest.approx((2 - 1.7) / 2 + 1.7 / 2 * alone)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda text: text[:-40], "cut short|malformed"),
+        (lambda text: gzip.compress(text)[:-30], "ended before"),
+        (lambda text: text.replace(b"ngram 2=", b"ngram 2=99999999"), "too many"),
+        (lambda text: text.replace(b"ngram 2=", b"ngram 2=1"), "but it holds"),
+        (lambda text: text.replace(b"-0.", b"-0,"), "malformed"),
+        (lambda text: b"Plain sentences.", "LM_TEXT"),
+    ],
+)
+def test_a_bad_arpa_file_is_named(tmp_path, arpa, change, message):
+    (tmp_path / "bad.arpa").write_bytes(change(arpa.read_bytes()))
+    with pytest.raises(InputError, match=rf"bad\.arpa.*({message})"):
+        ngrams.read(tmp_path / "bad.arpa")
+
+
+def exhaustive(logits, model, weight, bonus):
+    """Add up every alignment of every text, and return the text with the best score."""
+    shares = np.exp(logits) / np.exp(logits).sum(axis=1, keepdims=True)
+    texts = defaultdict(float)
+    for path in itertools.product(range(len(TOKENS)), repeat=len(logits)):
+        text = "".join(TOKENS.pieces[label] for label in ctc.collapse(path, TOKENS.blank_id))
+        texts[" ".join(text.split())] += shares[range(len(path)), path].prod()
+
+    def score(text):
+        unknown = [word for word in text.split() if word not in model.words]
+        spelling = sum(
+            beam_search.UNKNOWN_COST + beam_search.CHARACTER_COST * len(w) for w in unknown
+        )
+        language = math.log(10) * (model.sentence_log10(text) + spelling)
+        return math.log(texts[text]) + weight * language + bonus * len(text.split())
+
+    return max(texts, key=score)
+
+
+def fake_kenlm(model):
+    def full_scores(sentence, eos):
+        words = ["<s>", *sentence.split(), *["</s>"] * eos]
+        return [
+            (model.log10(w, words[:at]), 1, w not in model.words)
+            for at, w in enumerate(words)
+            if at
+        ]
+
+    opened = types.SimpleNamespace(order=model.order, full_scores=full_scores)
+    return types.SimpleNamespace(Model=lambda path: opened)
+
+
+@pytest.mark.parametrize("binary", [False, True])
+def test_beam_search_equals_exhaustive_search(tmp_path, monkeypatch, arpa, binary):
+    model, chance, answers = ngrams.read(arpa), np.random.default_rng(0), set()
+    if binary:
+        (arpa := tmp_path / "lm.bin").write_bytes(b"mmap lm http")
+        monkeypatch.setitem(sys.modules, "kenlm", None)
+        with pytest.raises(InputError, match="needs the kenlm package"):
+            decoding.BeamSearch(arpa, TOKENS)
+        monkeypatch.setitem(sys.modules, "kenlm", fake_kenlm(model))
+    search = decoding.BeamSearch(arpa, TOKENS, 2000, floor=-math.inf, gap=math.inf)
+    for _ in range(60):
+        logits = chance.normal(0, 2, (chance.integers(0, 7), 4))
+        weights = chance.choice([0, 0.3, 1]), chance.choice([-1, 0, 3])
+        answers.add(expected := exhaustive(logits, model, *weights))
+        assert decoding.text(search(logits, *weights), TOKENS) == expected
+    assert len(answers) > 10
+
+
+def test_beam_search_reads_no_freed_memory(arpa):
+    """glibc scribbles on what is freed when asked, as another thread does by chance."""
+    code = f"""
+import pathlib, numpy as np
+from common.speech import decoding, vocabulary
+search = decoding.BeamSearch(pathlib.Path({str(arpa)!r}), vocabulary.{TOKENS!r})
+clips = np.random.default_rng(0).normal(0, 2, (20, 30, 4))
+print([path.tolist() for path in search.paths(clips, 0.5, 1)])
+"""
+    done = support.python(code, MALLOC_PERTURB_="90", MALLOC_ARENA_MAX="1")
+    assert done.returncode == 0, done.stderr
+    search = decoding.BeamSearch(arpa, TOKENS)
+    clips = np.random.default_rng(0).normal(0, 2, (20, 30, 4))
+    assert json.loads(done.stdout) == [search(logits, 0.5, 1).tolist() for logits in clips]
+
+
+def test_long_audio_is_searched_in_parts_and_words_keep_their_times(arpa, monkeypatch):
+    path = np.tile([3, 0, 0, 3, 2, 1, 3, 0, 3, 1], 30)  # "ab a", again and again.
+    monkeypatch.setattr(decoding, "SEGMENT_FRAMES", 47)
+    found = decoding.BeamSearch(arpa, TOKENS, 8)(9 * np.eye(4)[path], 0.5, 0)
+    expected = [
+        word for at in range(0, 300, 10) for word in [("ab", at + 1, at + 5), ("a", at + 7, at + 8)]
+    ]
+    assert decoding.words(found, TOKENS) == decoding.words(path, TOKENS) == expected
+
+
+def test_text_is_normalised_as_transcripts_are_and_a_leak_is_reported(tmp_path, capsys):
+    tokens = vocabulary.build(["কোথায়"])
+    (tmp_path / "text.txt").write_text("ক\u09c7\u09beথা\u09af\u09bc?\n\n", "utf-16")
+    sentences = language_model.read_text(tmp_path / "text.txt", tokens, "bn")
+    assert sentences == ["ক\u09cbথা\u09df"]
+    language_model.build(sentences, 5, [*sentences, "ক"], tmp_path)
+    assert "1 of the 2 validation sentences are in LM_TEXT" in capsys.readouterr().out
+    with pytest.raises(InputError, match="MODEL can write none of the words"):
+        decoding.BeamSearch(tmp_path / "lm.arpa", TOKENS)
+
+
+def test_a_sentence_is_tuned_on_or_scored_and_never_both():
+    references = pd.Series([*map(str, range(10))] * 3 + [""])
+    tuned = language_model.tuning_rows(references, 0.5, 0)
+    assert len(tuned) == 15 and not set(references[tuned]) & set(references.drop(tuned))
