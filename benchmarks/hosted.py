@@ -5,6 +5,7 @@
 Each environment starts without this package, which the notebooks' own set-up cell installs.
 Kaggle's gets only what `tpu-notebooks kaggle` wrote, in a namespace with read-only input and
 no network: that needs Linux's `unshare`. Colab's starts without TensorFlow, and may use pip.
+Each gets its host's libtpu only if this environment has a libtpu too.
 """
 
 import json
@@ -18,22 +19,24 @@ from typing import Any
 from benchmarks import environments, support
 from common import paths
 from common.cli import catalogue, kaggle_bundle, wheels
+from common.runtime import tpu_compiler
 
 _BOTH = ["jax==0.7.2", "jaxlib==0.7.2", "papermill", "ipykernel", "matplotlib", "scikit-learn"]
 _BOTH += ["pyarrow", "opencv-python-headless"]
 IMAGES = {
     "kaggle": (
         "3.12",
-        [*_BOTH, "libtpu==0.0.17", "tensorflow-cpu==2.20.*", "keras", "transformers", "pandas"],
+        [*_BOTH, "tensorflow-cpu==2.20.*", "keras", "transformers", "pandas"],
     ),
     "colab": (
         "3.13",
         [
-            *(*_BOTH, "libtpu==0.0.21.1", "keras==3.13.2", "transformers==5.15.*"),
+            *(*_BOTH, "keras==3.13.2", "transformers==5.15.*"),
             *("numpy==2.1.3", "pandas==2.2.3", "librosa==0.11.*"),
         ],
     ),
 }
+LIBTPU = {"kaggle": "libtpu==0.0.17", "colab": "libtpu==0.0.21.1"}
 _KEPT = {"jax", "jaxlib", "libtpu", "numpy", "tensorflow_cpu", "keras", "transformers", "pandas"}
 _SMALL = {"MODEL": "tiny", "STEPS": 2, "CPU_DEVICES": 8, "EVALUATE_EVERY": 2}
 _RASTERS = {"RASTER_SIZE": 32, "PIXEL_SIZE": 2, "STRIDE": 40}
@@ -66,7 +69,9 @@ class Image:
 
     def __init__(self, host: str) -> None:
         self.host, self.root = host, support.OUTPUTS / "hosted" / host
-        self.python = environments.build(host, *IMAGES[host], reuse=False)
+        version, packages = IMAGES[host]
+        libtpu = [LIBTPU[host]] if tpu_compiler.is_installed() else []
+        self.python = environments.build(host, version, [*packages, *libtpu], reuse=False)
         shutil.rmtree(self.root, ignore_errors=True)
         self.inputs, self.working = self.root / "input", self.root / "working"
         self.working.mkdir(parents=True)
@@ -133,9 +138,10 @@ def check(host: str) -> bool:
     # An image's libtpu may not be able to compile without chips. That must end in advice.
     result = image.execute("05", {"MODEL": "tiny", "NUM_BUCKETS": 1, "PREFLIGHT": "v5e-1"})
     compiled, advised = "It fits" in result.stderr, "TPU_LIBRARY_PATH" in result.stderr
-    report(
-        f"preflight ({'compiled' if compiled else 'advised'})", compiled or advised, result.stderr
-    )
+    lowered = "Peak memory is unchecked" in result.stderr
+    outcome = "compiled" if compiled else "lowered" if lowered else "advised"
+    is_good = (compiled or advised) if tpu_compiler.is_installed() else lowered
+    report(f"preflight ({outcome})", is_good, result.stderr)
     report(f"kept {', '.join(sorted(before))}", before <= image.versions(), str(image.versions()))
     return all(verdicts)
 

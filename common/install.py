@@ -24,6 +24,7 @@ __all__ = ["missing"]
 
 DISTRIBUTION = "tpu-notebooks"
 _PROTECTED = ("jax", "jaxlib", "libtpu", "numpy", "tensorflow", "tensorflow-cpu", "tensorflow-tpu")
+_ONLY_FOR_BUNDLES = ("uv", "wheel")
 # Several distributions provide each of these modules, and any one will do.
 _MODULES = {
     "opencv-python-headless": "cv2",
@@ -33,12 +34,13 @@ _MODULES = {
 
 
 def requirements(extra: str = "") -> list[Requirement]:
-    """Return what the notebooks need. uv is left out, since only the command uses it."""
+    """Return what the notebooks need, which is less than the package states."""
     stated = map(Requirement, importlib.metadata.requires(DISTRIBUTION) or [])
     return [
         each
         for each in stated
-        if each.name != "uv" and (each.marker is None or each.marker.evaluate({"extra": extra}))
+        if each.name not in _ONLY_FOR_BUNDLES
+        and (each.marker is None or each.marker.evaluate({"extra": extra}))
     ]
 
 

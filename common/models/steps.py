@@ -152,9 +152,8 @@ class Model(keras_internals.BuiltModel):
 
         def differentiate(inputs: Any, targets: Any, sample_weight: Tensor) -> list[Tensor]:
             with tf.GradientTape() as tape:
-                loss = self.compute_loss(
-                    inputs, targets, self(inputs, training=True), sample_weight
-                )
+                outputs = self(inputs, training=True)
+                loss = self.compute_loss(inputs, targets, outputs, sample_weight)
             return [loss, *tape.gradient(loss, weights, unconnected_gradients="zero")]
 
         if self.accumulation_steps == 1:

@@ -1,4 +1,4 @@
-"""Where each tensor of a transformers wav2vec2 checkpoint lives in the Keras model."""
+"""The names that wav2vec2 checkpoints give their tensors, and which of them may be left out."""
 
 from collections.abc import Mapping
 

@@ -53,5 +53,5 @@ def test_markers_conflicts_and_what_the_image_has(tmp_path, index):
 
 def test_a_wheel_that_does_not_exist_is_named(tmp_path, index):
     index("first", 1, "absent")
-    with pytest.raises(InputError, match=r"(?s)Python 3\.12.*absent.*--python"):
+    with pytest.raises(InputError, match=r"(?s)absent.*--python, which is 3\.12"):
         wheels.download_lacking(tmp_path / "out", "3.12")

@@ -7,7 +7,7 @@ KenLM's probing table. The loops are compiled by numba, so no C compiler is need
 import gzip
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -43,21 +43,6 @@ class NgramModel(NamedTuple):
     counts: list[int]
     words: list[str]
     hashes: np.ndarray
-
-    def log10(self, word: str, before: Sequence[str] = ()) -> float:
-        """Return the log10 probability of `word` after the words `before` it."""
-        recent = [self.known(each) for each in before[::-1][: self.order - 1]]
-        return float(score(self.table, np.array(recent, np.uint64), self.known(word)))
-
-    def sentence_log10(self, sentence: str) -> float:
-        """Return the log10 probability of a sentence, with its start and its end."""
-        words = [START, *sentence.split(), END]
-        return sum(self.log10(words[at], words[:at]) for at in range(1, len(words)))
-
-    def known(self, word: str) -> np.uint64:
-        """Return the hash of `word`, or that of `<unk>` if the model lacks it."""
-        key = word_hash(word)
-        return key if self.table.keys[slot(self.table.keys, key)] else self.table.unknown
 
 
 @kernel

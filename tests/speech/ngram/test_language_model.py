@@ -28,6 +28,21 @@ corpora = st.lists(
 )
 
 
+def log10(model, word, before=()):
+    """Return what the search's own lookup gives `word` after the words `before` it."""
+
+    def key(word):
+        return ngrams.word_hash(word) if word in model.words else model.table.unknown
+
+    recent = np.array([key(each) for each in before[::-1][: model.order - 1]], np.uint64)
+    return float(ngrams.score(model.table, recent, np.uint64(key(word))))
+
+
+def sentence_log10(model, sentence):
+    words = ["<s>", *sentence.split(), "</s>"]
+    return sum(log10(model, words[at], words[:at]) for at in range(1, len(words)))
+
+
 @pytest.fixture(scope="module")
 def arpa(tmp_path_factory):
     kneser_ney.write(SENTENCES, 3, path := tmp_path_factory.mktemp("lm") / "lm.arpa")
@@ -40,7 +55,7 @@ def test_sentence_scores_equal_kenlms(tmp_path, name, form):
     (tmp_path / "lm").write_bytes(form((STORED / f"{name}.arpa").read_bytes()))
     model = ngrams.read(tmp_path / "lm")
     for sentence, expected in json.loads((STORED / "scores.json").read_text())[name].items():
-        assert model.sentence_log10(sentence) == pytest.approx(expected, abs=1e-4), sentence
+        assert sentence_log10(model, sentence) == pytest.approx(expected, abs=1e-4), sentence
 
 
 @settings(max_examples=25)
@@ -50,7 +65,7 @@ def test_each_contexts_probabilities_sum_to_one(tmp_path_factory, sentences, ord
     model = ngrams.read(path)
     seen = {("<s>", *line.split())[:stop] for line in sentences for stop in range(1, 8)}
     for context in seen | set(itertools.product(["a", "ক", "unseen"], repeat=2)):
-        total = sum(10 ** model.log10(word, context) for word in model.words if word != "<s>")
+        total = sum(10 ** log10(model, word, context) for word in model.words if word != "<s>")
         assert total == pytest.approx(1, abs=1e-5)
 
 
@@ -59,9 +74,9 @@ def test_a_bigram_model_by_hand(tmp_path):
     model = ngrams.read(tmp_path / "lm.arpa")
     # b follows two words, and a and </s> one each. Discounts of 1, 0.5 and 0.5 free half of it.
     alone = (2 - 1) / 4 + 0.5 / 4
-    assert 10 ** model.log10("b") == pytest.approx(alone)
+    assert 10 ** log10(model, "b") == pytest.approx(alone)
     # One bigram occurs once, two twice and one three times: the discount of 2 is 2 - 3 x 0.2 / 2.
-    assert 10 ** model.log10("b", ["a"]) == pytest.approx((2 - 1.7) / 2 + 1.7 / 2 * alone)
+    assert 10 ** log10(model, "b", ["a"]) == pytest.approx((2 - 1.7) / 2 + 1.7 / 2 * alone)
 
 
 @pytest.mark.parametrize(
@@ -94,7 +109,7 @@ def exhaustive(logits, model, weight, bonus):
         spelling = sum(
             beam_search.UNKNOWN_COST + beam_search.CHARACTER_COST * len(w) for w in unknown
         )
-        language = math.log(10) * (model.sentence_log10(text) + spelling)
+        language = math.log(10) * (sentence_log10(model, text) + spelling)
         return math.log(texts[text]) + weight * language + bonus * len(text.split())
 
     return max(texts, key=score)
@@ -104,7 +119,7 @@ def fake_kenlm(model):
     def full_scores(sentence, eos):
         words = ["<s>", *sentence.split(), *["</s>"] * eos]
         return [
-            (model.log10(w, words[:at]), 1, w not in model.words)
+            (log10(model, w, words[:at]), 1, w not in model.words)
             for at, w in enumerate(words)
             if at
         ]

@@ -78,7 +78,7 @@ def test_truncation_spares_the_question_and_counts_lost_answers(t5, real_data):
     )
     assert [row.tokens for row in encode(examples)] == theirs.input_ids
     kept = [row.text[: at[-2][1]] for row, at in zip(examples, theirs.offset_mapping, strict=True)]
-    assert all(" context: " in text for text in kept)
+    assert kept and all(" context: " in text for text in kept)
     lost = sum(len(text) < row.needed for text, row in zip(kept, examples, strict=True))
 
     training, validation = (survey.of(data, encode, training=flag) for flag in (True, False))
