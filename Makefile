@@ -19,8 +19,8 @@ test: lint test-oldest-keras  ## Every check. The model tests run a second time,
 	$(PYTEST) --backend tensorflow -m "both_backends and not slow"
 
 test-oldest-keras: .venv/oldest-keras  ## Test our use of its private members, on both backends.
-	$(OLDEST_KERAS) $(PYTEST) tests/models/test_keras_internals.py tests/runtime -k "internals or norm"
-	$(OLDEST_KERAS) $(PYTEST) --backend tensorflow tests/models/test_keras_internals.py
+	$(OLDEST_KERAS) $(PYTEST) tests/models/test_keras_internals.py
+	$(OLDEST_KERAS) $(PYTEST) tests/models/test_keras_internals.py --backend tensorflow -m both_backends
 
 test-slow: .venv/.test-tools  ## The larger forms of a few tests, which would take CI past its time.
 	$(PYTEST) -m "slow and not both_backends"

@@ -165,10 +165,10 @@ def test_a_loss_that_is_not_finite_is_named_and_never_saved(half, whole):
 
 def test_a_tpus_programs_travel_with_a_resumed_run(tmp_path, monkeypatch):
     script = (
-        "import jax, pathlib; from common import compilation_cache as cache\n"
+        "import jax, pathlib; from common.runtime import compilation_cache as cache\n"
         "jax.config.update('jax_persistent_cache_min_compile_time_secs', 0)\n"
         "jax.monitoring.register_event_listener(lambda name, **_: print(name))\n"
-        "cache.travel(pathlib.Path({!r}), pathlib.Path({!r}))\n"
+        "cache.use_output_folder(pathlib.Path({!r}), pathlib.Path({!r}))\n"
         "jax.jit(jax.numpy.sin)(1.0)"
     )
     monkeypatch.delenv(compilation_cache._USERS_CHOICE, raising=False)

@@ -16,7 +16,6 @@ from common.models import keras_internals, randomness, steps
 from common.training import feeding
 from tests import support
 
-pytestmark = pytest.mark.both_backends
 BATCH = {"x": np.ones((4, 1), "float32")}, np.zeros(4, "float32"), np.full(4, 0.25, "float32")
 
 
@@ -47,6 +46,7 @@ def test_this_keras_is_at_one_end_of_the_allowed_versions():
         assert (found.major, found.minor + 1) == bounds["<"].release
 
 
+@pytest.mark.both_backends
 @pytest.mark.parametrize("passes", [1, 2])
 def test_a_step_logs_both_losses_and_gives_its_weights_back(passes):
     model, seen = Slope(), []
@@ -60,6 +60,26 @@ def test_a_step_logs_both_losses_and_gives_its_weights_back(passes):
     with feeding.ThroughputMeter(None).measuring(itertools.repeat(BATCH)) as stream:
         model.fit(stream, steps_per_epoch=2, callbacks=[Note()], shuffle=False, verbose=0)
     assert seen == [[1, 1, 0.75], [0.75, 0.875, 0.5]]
+
+
+def test_two_replicas_lose_no_batch_and_clip_the_sum_of_their_gradients():
+    result = support.python(
+        "from common import runtime; runtime.setup(backend='tensorflow', cpu_devices=2)\n"
+        "from tests.models import test_keras_internals as test; print(*test.on_replicas())"
+    )
+    assert result.returncode == 0, result.stderr[-3000:]
+    # The gradient 1 + 2 is clipped to 1.5. With beta_2 at 0, Adam steps by 1.5 / (1.5 + epsilon).
+    assert list(map(float, result.stdout.split()[-2:])) == pytest.approx([3, 1 - 0.5])
+
+
+def on_replicas():
+    model, (_, targets, sample_weight) = Slope(), BATCH
+    model.compile(training.AdamW(1.0, beta_2=0.0, epsilon=1.5, weight_decay=0, global_clipnorm=1.5))
+    inputs = ({"x": np.float32([[2], [2], [4], [4]]) * step} for step in itertools.count(1))
+    batches = ((each, targets, sample_weight) for each in inputs)
+    with feeding.ThroughputMeter(None).measuring(batches) as stream:
+        logs = model.fit(stream, steps_per_epoch=1, shuffle=False, verbose=0).history
+    return logs["loss"][0], model.weight.numpy()
 
 
 def test_every_method_that_we_override_is_one_that_keras_calls():
@@ -78,12 +98,14 @@ def test_layers_are_found_at_any_depth():
     assert inner in keras_internals.all_layers(keras.Sequential([keras.Sequential([inner])]))
 
 
+@pytest.mark.both_backends
 def test_the_schedule_is_found_behind_the_rate():
     schedule = training.InverseSquareRoot(1.0, 4)
     assert keras_internals.rate_or_schedule(training.AdamW(schedule)) is schedule
     assert keras_internals.rate_or_schedule(training.AdamW(0.5)).numpy() == 0.5
 
 
+@pytest.mark.both_backends
 def test_a_fast_variable_is_recognised_inside_a_step():
     slow, fast = keras.Variable(0.0, name="slow"), keras.Variable(0.0, name="fast")
     optimizer = training.AdamW(0.1, fast_variables=[fast], fast_factor=3)

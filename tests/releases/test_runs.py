@@ -40,8 +40,8 @@ def assert_writes_all_outputs(run, folder):
 @either_notebook
 @pytest.mark.parametrize(("release", "name", "run"), OTHER_RUNS)
 def test_a_notebook_that_does_not_train_writes_the_same_files(notebook, run, stored):
-    done = support.NotebookRun(notebook, stored.parents[1], **run["parameters"])
-    assert_writes_all_outputs(run, done.output)
+    cells.Run(notebook, folder := stored.with_name("fresh"), run["parameters"]).finish()
+    assert_writes_all_outputs(run, folder)
 
 
 @pytest.mark.parametrize(("release", "name", "run"), TRAINING_RUNS)
