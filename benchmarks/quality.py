@@ -61,7 +61,7 @@ RUNS = {
     "openslr53": Run(
         "02_wav2vec2_ctc",
         lambda: speech("bn_openslr53", "bn", STEPS=150, BATCH_SIZE=4),
-        {"cer": (0, 0.50)},
+        {"cer": (0, 0.46)},
     ),
     "openslr53_lm": Run(  # With the model of the run before.
         "03_speech_inference",
