@@ -93,7 +93,9 @@ def main() -> None:
             "Motion records": folder,
             "A zarr": paths.samples("motion/scenes/train.zarr"),
         }.items():
-            batches = data.batches(data.open_splits([], given, workers=1)[1], BATCH_SIZE, 0)
+            source = data.open_splits([], given, workers=1)[1]
+            assert source is not None
+            batches = data.batches(source, BATCH_SIZE, 0)
             report(label, "resnet-50", 1, "rasters", functools.partial(rasters, batches))
 
 

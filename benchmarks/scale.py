@@ -81,7 +81,12 @@ def read_motion(folder: Path) -> Callable[[], int]:
     """Return the work of one pass of batches."""
     from common.motion import data
 
-    return lambda: sum(len(b["image"]) for b in data.batches(data.open_splits([], folder)[1], 16))
+    def read() -> int:
+        source = data.open_splits([], folder)[1]
+        assert source is not None
+        return sum(len(batch["image"]) for batch in data.batches(source, 16))
+
+    return read
 
 
 def read_ngrams(folder: Path) -> Callable[[], int]:

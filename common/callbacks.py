@@ -13,10 +13,10 @@ from typing import Any
 
 import keras
 import pandas as pd
-import safetensors
 
 from common import checkpoints, outputs, parameters
 from common.errors import InputError
+from common.files import claims, divergence
 from common.models import keras_internals
 from common.runtime import processes
 from common.training import averaging, feeding, model_state, stopping
@@ -126,11 +126,12 @@ class Tracker(keras.callbacks.Callback):
         """Go on from the latest checkpoint, or else score the baseline. Return the baseline."""
         keras_internals.sync_state(self.model)
         self._cut_short = ""
+        processes.from_leader(lambda: claims.lock(self._folder))
         if self._store and (checkpoint := self._store.load()):
             self._resume(checkpoint)
         if self._store and self.remaining:
             state = [*model_state.variables(self.model).values(), *self.model.weights]
-            self._store.check_room(model_state.size(state))
+            self._store.check_room(model_state.size(state), model_state.size(self.model.weights))
         elif self.step:
             print(f"This run ended at step {self.step}. To train on, raise STEPS or PATIENCE.")
             self._save()
@@ -148,7 +149,7 @@ class Tracker(keras.callbacks.Callback):
         """Score the model now, and keep it if it is the best so far."""
         keras_internals.sync_state(self.model)
         scored = self._average.applied() if self._average else contextlib.nullcontext()
-        with self._deadline.timing("validation"), scored:
+        with self._deadline.timing("validation"), scored, self._marking_divergence():
             return self._validate()
 
     def _validate(self) -> Evaluation:
@@ -172,7 +173,7 @@ class Tracker(keras.callbacks.Callback):
                 self.best, self.best_step = evaluation, self.step
                 self._write_best(evaluation)
                 scores += "  (best)"
-        outputs.write_csv(self._folder / "history.csv", self.history)
+        self._write_history()
         print(f"step {self.step:>6}  validation  {scores}")
         return evaluation
 
@@ -195,6 +196,7 @@ class Tracker(keras.callbacks.Callback):
                 f"again with the same OUTPUT_DIR. In a new Kaggle session, attach this one's "
                 f"output and set RESUME_FROM to its {self._folder}."
             )
+        outputs.release()
         return self.best
 
     def set_rate(self, rate: float) -> None:
@@ -224,7 +226,7 @@ class Tracker(keras.callbacks.Callback):
         self.step += 1
         self._add_row(loss, rate)
         if not math.isfinite(loss):
-            outputs.write_csv(self._folder / "history.csv", self.history)
+            self._write_history()
             raise model_state.diverged(f"The loss is {loss} at step {self.step}")
         due = self.step % self.every == 0 or self.step == self.steps
         if due or self.step == 1 or self.step % max(self.steps // 10, 1) == 0:
@@ -255,23 +257,29 @@ class Tracker(keras.callbacks.Callback):
             {"step": self.step, "loss": loss, "learning_rate": rate, "seconds": seconds}
         )
 
+    def _write_history(self, **marks: int) -> None:
+        outputs.write_csv(self._folder / divergence.HISTORY, self.history.assign(**marks))
+
+    @contextlib.contextmanager
+    def _marking_divergence(self) -> Iterator[None]:
+        """Leave word for the next run if scores or weights overflow, though no loss has."""
+        try:
+            yield
+        except FloatingPointError:
+            self._write_history(**{divergence.MARK: 1})
+            raise
+
     def _is_best_in_place(self) -> bool:
         return self.best_step == self.step and not self._average
 
     def _write_best(self, evaluation: Evaluation) -> None:
         def write() -> None:
-            try:
-                with outputs.replacing(self._folder / "model") as folder:
-                    folder.mkdir()
-                    self._export(folder)
-            except (OSError, safetensors.SafetensorError) as error:
-                raise InputError(
-                    f"{self._folder / 'model'} cannot be written: {error}. What was saved before "
-                    "is intact. Make room in OUTPUT_DIR, and run again."
-                ) from None
-            outputs.write_csv(self._folder / "predictions.csv", evaluation.predictions)
-            scores = {**evaluation.metrics, "step": self.best_step}
-            outputs.write_json(self._folder / "metrics.json", scores)
+            with outputs.replacing_together(self._folder) as folder:
+                (folder / "model").mkdir()
+                self._export(folder / "model")
+                outputs.write_csv(folder / "predictions.csv", evaluation.predictions)
+                scores = {**evaluation.metrics, "step": self.best_step}
+                outputs.write_json(folder / "metrics.json", scores)
 
         processes.from_leader(write)
         self._is_exported = True
@@ -280,7 +288,7 @@ class Tracker(keras.callbacks.Callback):
         if self._store is None:
             return
         keras_internals.sync_state(self.model)
-        with self._deadline.timing("save"):
+        with self._deadline.timing("save"), self._marking_divergence():
             arrays = model_state.read(model_state.variables(self.model), self.step)
             arrays |= {} if self._is_best_in_place() else self._best_weights
             progress: dict[str, Any] = {
@@ -312,7 +320,7 @@ class Tracker(keras.callbacks.Callback):
         self._is_exported = False
         self._started = time.monotonic() - self._rows[-1]["seconds"]
         self._deadline.note("validation", progress["validation_seconds"])
-        outputs.write_csv(self._folder / "history.csv", self.history)
+        self._write_history()
 
 
 class EarlyStopping(keras.callbacks.Callback):

@@ -17,9 +17,9 @@ import safetensors.numpy
 
 from common import hub, outputs, paths, runtime
 from common.errors import InputError
-from common.files import json_files
+from common.files import claims, divergence, json_files
 from common.files.fingerprints import Fingerprint
-from common.runtime import compilation_cache, processes
+from common.runtime import compilation_cache, processes, rules
 
 __all__ = ["Store", "check_places"]
 
@@ -72,6 +72,7 @@ class Store:
             if isinstance(value, bool | int | float | str) and name not in _UNREMARKED
         }
         self._good: Path | None = None  # The latest in this folder that is known to be whole.
+        self._export_bytes = 0
 
     def load(self) -> Checkpoint | None:
         """Return the latest whole checkpoint, if there are any and they are of this run."""
@@ -81,15 +82,25 @@ class Store:
         """Add a checkpoint, and drop the oldest ones that exceed the budget."""
         processes.from_leader(lambda: self._save(checkpoint))
 
-    def check_room(self, size: int) -> None:
-        """Refuse to start a run whose checkpoints, of `size` bytes, could not be saved."""
+    def check_room(self, size: int, export_bytes: int = 0) -> None:
+        """Refuse to start a run that the disk cannot hold.
+
+        Args:
+            size: A checkpoint's bytes. There are two while one replaces the other.
+            export_bytes: Those of `model/`.
+        """
+        self._export_bytes, folder = export_bytes, self.folder.parent
 
         def check() -> None:
-            spare = sum(path.stat().st_size for path in self._droppable())
-            if size > (free := shutil.disk_usage(self.folder.parent).free + spare):
+            replaced = [*self._droppable(), *filter(None, [self._good])]
+            replaced += folder.glob("model/model.safetensors")
+            free = shutil.disk_usage(folder).free + sum(p.stat().st_size for p in replaced)
+            if (needed := 2 * size + export_bytes) > free:
                 raise InputError(
-                    f"A checkpoint takes {size / 1e9:.1f} GB, and {self.folder.parent} has "
-                    f"{free / 1e9:.1f} GB free. Make room, or set OUTPUT_DIR to a larger disk."
+                    f"This run needs {needed / 1e9:.2g} GB, for two checkpoints of "
+                    f"{size / 1e9:.2g} GB and the exported model, and {folder} has room for "
+                    f"{free / 1e9:.2g} GB. Make room, as by deleting {claims.PREVIOUS}/ there, or "
+                    "set OUTPUT_DIR to a larger disk."
                 )
 
         processes.from_leader(check)
@@ -100,7 +111,7 @@ class Store:
         if machine and (machine.backend, machine.accelerator) == ("jax", "tpu"):
             source = earlier[0].parent.with_name(outputs.COMPILED) if earlier else None
             compilation_cache.use_output_folder(self.folder.with_name(outputs.COMPILED), source)
-        own = sorted(self.folder.glob(_PATTERN))
+        own = self._without_wrecked(sorted(self.folder.glob(_PATTERN)))
         self._good, latest = self._latest(own)
         later = [path for path in earlier if self._good is None or path.name > self._good.name]
         path, other = self._latest(later)
@@ -112,6 +123,19 @@ class Store:
                 "to start afresh, set another OUTPUT_DIR and no RESUME_FROM."
             )
         return other or latest
+
+    def _without_wrecked(self, own: list[Path]) -> list[Path]:
+        """Move aside the checkpoints that the loss had run away from before it overflowed."""
+        if (sound := _sound(own)) == own:
+            return own
+        if sound:
+            print(f"The last run diverged. {sound[-1].name} is from before its loss began to rise.")
+            names = [f"{outputs.CHECKPOINTS}/{path.name}" for path in own if path not in sound]
+        else:
+            print("The last run diverged, and had done so by its checkpoints, so none is used.")
+            names = [name for name in outputs.TRAINING_OUTPUTS if name != outputs.COMPILED]
+        outputs.move_aside(self.folder.parent, names)
+        return sound
 
     def _latest(self, files: list[Path]) -> tuple[Path | None, Any]:
         for path in reversed(files):
@@ -131,7 +155,7 @@ class Store:
         differences = [
             f"{name} was {then[name]['shown']} and is now {now[name]['shown']}"
             for name in now
-            if name in then and then[name]["compared"] != now[name]["compared"]
+            if name in then and not _is_same(name, then[name], now[name])
         ]
         changes = [
             f"{name} from {state['settings'][name]!r} to {value!r}"
@@ -146,13 +170,18 @@ class Store:
             )
         if note:
             print(note)
+        if state.get("rules", 1) != rules.version:
+            print(
+                f"WARNING: {path} began under other rules for labels and token ids. Call "
+                "checkpoints.check_places before the data is read, so that it keeps them."
+            )
 
     def _save(self, checkpoint: Checkpoint) -> None:
         path = self.folder / f"step-{checkpoint.step:09d}.safetensors"
         if path == self._good:
             return
         state = {"step": checkpoint.step, "progress": checkpoint.progress}
-        state |= {"identity": self._identity, "settings": self._settings}
+        state |= {"identity": self._identity, "settings": self._settings, "rules": rules.version}
         tensors = {
             **checkpoint.arrays,
             "state": np.frombuffer(json.dumps(state).encode(), np.uint8),
@@ -165,8 +194,8 @@ class Store:
             try:
                 _write(path, tensors)
                 break
-            except (safetensors.SafetensorError, OSError) as error:
-                failure = error
+            except (safetensors.SafetensorError, OSError, InputError) as error:
+                failure = str(error).removeprefix(f"{path} cannot be written: ").partition(". ")[0]
         else:
             last = f"{self._good} is intact" if self._good else "None of this run's is lost"
             raise InputError(
@@ -175,10 +204,16 @@ class Store:
             )
         self._good = path
         self._prune(kept)
+        if shutil.disk_usage(self.folder).free < self._export_bytes:
+            self._prune(1)
 
     def _droppable(self) -> list[Path]:
         """Return all but the good one, with what a kill left half written."""
-        found = [*self.folder.glob(".*"), *sorted(self.folder.glob(_PATTERN))]
+        found = [
+            *self.folder.glob(".step-*"),
+            *self.folder.glob(".tmp*"),
+            *sorted(self.folder.glob(_PATTERN)),
+        ]
         return [path for path in found if path != self._good]
 
     def _prune(self, count: int) -> None:
@@ -192,9 +227,25 @@ class Store:
 
 
 def check_places(output_dir: paths.PathLike, resume_from: paths.PathLike) -> None:
-    """Refuse a mistaken `OUTPUT_DIR` or `RESUME_FROM` before any data is read."""
-    outputs.place(output_dir)
-    processes.from_leader(lambda: _earlier(resume_from))
+    """Refuse a mistaken or busy `OUTPUT_DIR`, or a mistaken `RESUME_FROM`.
+
+    Call it before reading any data, which then follows the rules of the checkpoint to go on from.
+    """
+    folder = outputs.place(output_dir)
+
+    def find_rules() -> int:
+        if (folder / claims.LOCK).exists():
+            claims.lock(folder)
+        own = _sound(sorted(folder.glob(f"{outputs.CHECKPOINTS}/{_PATTERN}")))
+        latest = sorted([*own, *_earlier(resume_from)], key=lambda path: path.name, reverse=True)
+        return next(filter(None, map(_rules_of, latest)), rules.LATEST)
+
+    rules.use(processes.from_leader(find_rules))
+    if rules.are_first():
+        print(
+            "This run goes on from a checkpoint of release 0.1, so it keeps that release's labels "
+            "and token ids. For today's corrections, start afresh in another OUTPUT_DIR."
+        )
 
 
 def _earlier(resume_from: paths.PathLike) -> list[Path]:
@@ -202,7 +253,7 @@ def _earlier(resume_from: paths.PathLike) -> list[Path]:
     if not str(resume_from):
         return []
     found: list[Path] = []
-    for match in paths.matches(resume_from, "RESUME_FROM"):
+    for match in (named := paths.matches(resume_from, "RESUME_FROM")):
         # An attached notebook's output holds its OUTPUT_DIR a few folders down.
         found += [match] if match.is_file() else paths.nearest(match, _PATTERN)
     if len(folders := sorted({path.parent for path in found})) > 1:
@@ -215,7 +266,36 @@ def _earlier(resume_from: paths.PathLike) -> list[Path]:
             f"RESUME_FROM={str(resume_from)!r} holds no checkpoint. Set it to the OUTPUT_DIR of "
             "an earlier run. To start a new run from an exported model, set MODEL."
         )
-    return found
+    if not (sound := found if len(found) == 1 and found[0] in named else _sound(found)):
+        raise InputError(
+            f"The run in RESUME_FROM={str(resume_from)!r} had diverged by its checkpoints. Clear "
+            "RESUME_FROM to start afresh, or set it to one checkpoint's file to use that anyway."
+        )
+    return sound
+
+
+def _sound(files: list[Path]) -> list[Path]:
+    """Return those of one run's checkpoints that are fit to go on from."""
+    losses = divergence.losses_if_diverged(files[0].parent.parent) if files else None
+    if losses is None:
+        return files
+    last = max((p for p in files if divergence.was_sound(losses, int(p.stem[5:]))), default=None)
+    return [path for path in files if last and path <= last]
+
+
+def _rules_of(path: Path) -> int | None:
+    """Return the version of the rules that a checkpoint follows, unless it is damaged."""
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            return json_files.parse(file.get_tensor("state").tobytes()).get("rules", 1)
+    except (safetensors.SafetensorError, OSError, AttributeError, ValueError):
+        return None
+
+
+def _is_same(name: str, then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    if rules.samples_are_remade and name in ("TRAIN_DATA", "VALID_DATA"):
+        return then["shown"].partition(" (")[0] == now["shown"].partition(" (")[0]
+    return then["compared"] == now["compared"]
 
 
 def _comparable(value: Any) -> Any:

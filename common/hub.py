@@ -1,7 +1,11 @@
 """Find a Hugging Face model folder, on disk or on the hub, and read its files."""
 
+import atexit
 import copy
 import functools
+import json
+import shutil
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,7 +22,8 @@ __all__ = ["fingerprint"]
 
 FORMAT_KEY = "tpu_notebooks_format_version"
 FORMAT_VERSION = 1
-_SMALL_FILES = ("*.json", "*.model", "merges.txt", "vocab.txt")
+_SMALL_FILES = ("*.json", "*.model", "merges.txt", "vocab.txt", "bpe.codes")
+_TOKEN_FILES = ("tokenizer_config.json", "special_tokens_map.json")
 _WEIGHT_FILES = ["model.safetensors", "pytorch_model.bin"]
 
 
@@ -64,6 +69,24 @@ def read_config(folder: Path, model_types: Sequence[str]) -> Any:
     return transformers.CONFIG_MAPPING[model_type].from_dict(settings)
 
 
+def read_tokenizer(folder: Path, kind: Any, **options: Any) -> Any:
+    """Return the transformers tokenizer of class `kind` in `folder`, with remote code off."""
+    stored = {n: json_files.read_object(folder / n) for n in _TOKEN_FILES if (folder / n).is_file()}
+    marked = {
+        name: {key: _marked(value, key, name) for key, value in settings.items()}
+        for name, settings in stored.items()
+    }
+    if marked != stored:  # The folder may be read-only, so transformers is shown a mended copy.
+        copy_of = Path(tempfile.mkdtemp())
+        atexit.register(shutil.rmtree, copy_of, ignore_errors=True)
+        for path in (path for pattern in _SMALL_FILES for path in folder.glob(pattern)):
+            shutil.copyfile(path, copy_of / path.name)
+        for name, settings in marked.items():
+            (copy_of / name).write_text(json.dumps(settings))
+        folder = copy_of
+    return kind.from_pretrained(folder, local_files_only=True, trust_remote_code=False, **options)
+
+
 def write_config(config: Any, architecture: str, folder: Path) -> None:
     """Write the config of an exported model, whose weights are always float32."""
     exported = copy.deepcopy(config)
@@ -91,6 +114,15 @@ def read_tensors(folder: Path) -> dict[str, np.ndarray]:
                 "again, or choose another MODEL."
             ) from error
     return tensors
+
+
+def _marked(value: Any, key: str, name: str) -> Any:
+    """Give a token that an older file stores as a plain object the type that transformers needs."""
+    if isinstance(value, list) and key != "extra_special_tokens":
+        return [_marked(item, "", "") for item in value]
+    # It does read the objects that stand alone in the map.
+    is_token = isinstance(value, dict) and "content" in value and name != _TOKEN_FILES[1]
+    return {**value, "__type": "AddedToken"} if is_token else value
 
 
 def _within(folder: Path, parameter: str) -> Path:

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from common import callbacks
+from common import callbacks, outputs
 
 __all__ = ["tensorboard_callbacks", "watchers"]
 
@@ -53,8 +53,9 @@ class _ScalarWriter(keras.callbacks.Callback):
 
     def _write(self, event: Any) -> None:
         event.wall_time = time.time()
-        self._writer.write(event.SerializeToString())
-        self._writer.flush()
+        with outputs.writing(self._folder):
+            self._writer.write(event.SerializeToString())
+            self._writer.flush()
 
 
 class _Profiler(keras.callbacks.Callback):

@@ -2,32 +2,33 @@
 
 import atexit
 import contextlib
+import errno
+import filecmp
 import itertools
 import json
 import os
 import shutil
 import tempfile
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import pandas as pd
 
 from common import paths
 from common.errors import InputError
-from common.files import json_files, kaggle_mounts
+from common.files import claims, kaggle_mounts, workbooks
 from common.runtime import hardware, processes
 
-__all__ = ["TRAINING_OUTPUTS", "place", "prepare", "write_json"]
+__all__ = ["TRAINING_OUTPUTS", "end_notebook", "place", "prepare", "release", "write_json"]
 
 CHECKPOINTS, COMPILED, UNFINISHED = "checkpoints", "compiled", "unfinished.json"
 TRAINING_OUTPUTS = (
     *("metrics.json", "predictions.csv", "history.csv", "model", "tensorboard"),
     *(CHECKPOINTS, COMPILED),
 )
-PREVIOUS = "previous"
-# Lists the names that a run of ours claimed, to tell them from the user's own files.
-_CLAIMS = ".tpu-notebooks.json"
+_NO_ROOM = tuple(map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)))
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -38,7 +39,8 @@ def prepare(
 
     What an earlier run wrote under those names stays if that run can be continued, and
     otherwise moves to `previous/<number>`. Anything else in the way is an error, and so
-    is replacing one of this run's `inputs`.
+    is replacing one of this run's `inputs`. No other process can use the folder until this
+    one ends, prepares another, or calls `release`.
 
     Of several processes, all but the leader get a scratch folder.
     """
@@ -47,6 +49,19 @@ def prepare(
         folder = Path(tempfile.mkdtemp())
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return folder
+
+
+def release() -> None:
+    """Let other processes use the folder that this run has finished with."""
+    claims.unlock()
+
+
+def end_notebook(message: str) -> NoReturn:
+    """Print `message`, and run no further cell. papermill counts that as success."""
+    release()
+    print(message)
+    warnings.filterwarnings("ignore", "To exit: use")
+    raise SystemExit(0)
 
 
 def place(output_dir: paths.PathLike) -> Path:
@@ -70,16 +85,17 @@ def place(output_dir: paths.PathLike) -> Path:
 def _prepare(folder: Path, names: Sequence[str], inputs: Sequence[paths.PathLike]) -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        claims = folder / _CLAIMS
-        stored = json_files.read_object(claims, "OUTPUT_DIR") if claims.exists() else {}
-        ours = stored.get("names", [])
+        if not names:
+            return folder
         taken = [folder / name for name in names if (folder / name).exists()]
         for path in taken:
-            _check_movable(path, ours, inputs)
+            _check_movable(path, claims.names_in(folder), inputs)
+        claims.lock(folder)
         has_checkpoint = CHECKPOINTS in names and any(folder.glob(f"{CHECKPOINTS}/step-*"))
         if not (has_checkpoint or folder / UNFINISHED in taken):
             move_aside(folder, [name for name in names if name != COMPILED])
-        write_json(claims, {"format_version": 1, "names": sorted({*ours, *names})})
+        ours = sorted({*claims.names_in(folder), *names})
+        write_json(folder / claims.NAME, {"format_version": 1, "names": ours})
     except OSError as error:
         raise InputError(
             f"Cannot write to {folder} ({error.strerror}). Set OUTPUT_DIR to a writable folder; "
@@ -94,15 +110,55 @@ def replacing(path: Path) -> Iterator[Path]:
     partial, old = (path.with_name(f".{path.name}.{state}") for state in ("partial", "old"))
     remove(partial)
     try:
-        yield partial
-        flush(partial)
-        if path.is_dir():  # A rename cannot replace a folder.
-            remove(old)
-            path.rename(old)
-        partial.replace(path)
+        with writing(path):
+            yield partial
+            flush(partial)
+            if path.is_dir():  # A rename cannot replace a folder.
+                remove(old)
+                path.rename(old)
+            partial.replace(path)
         remove(old)
     finally:
         remove(partial)
+
+
+@contextlib.contextmanager
+def replacing_together(folder: Path) -> Iterator[Path]:
+    """Yield an empty folder, whose content moves into `folder` only once all of it is whole.
+
+    A folder that exists is merged with, so what the user has put in it stays.
+    """
+    remove(staged := folder / ".results.partial")
+    try:
+        with writing(folder):
+            staged.mkdir()
+            yield staged
+            flush(staged)
+            for new in sorted(staged.iterdir(), key=Path.is_file):
+                target = folder / new.name
+                if not target.is_dir():
+                    new.replace(target)
+                    continue
+                for part in sorted(new.iterdir()):
+                    _keep_if_edited(target / part.name, part)
+                    part.replace(target / part.name)
+    finally:
+        remove(staged)
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a full disk into advice, whichever library meets it."""
+    try:
+        yield
+    except Exception as error:  # The Rust and C++ libraries have only the system's words for it.
+        if not (cause := next((text for text in _NO_ROOM if text in str(error)), "")):
+            raise
+        raise InputError(
+            f"{path} cannot be written: {cause}. What was saved before is intact. Make room, as "
+            f"by deleting {claims.PREVIOUS}/ in OUTPUT_DIR, or set OUTPUT_DIR to a larger disk, "
+            "and run again."
+        ) from None
 
 
 def remove(path: Path) -> None:
@@ -128,8 +184,13 @@ def write_csv(path: Path, table: pd.DataFrame) -> None:
 
 
 def write_for_spreadsheet(path: Path, table: pd.DataFrame) -> None:
-    """Write a CSV file for people to open, in which no text can act as a formula."""
+    """Write a CSV file for programs, and beside it a workbook for people.
+
+    Excel would take the CSV file for its own code page. In neither can text act as a formula.
+    """
     write_csv(path, table.map(as_inert))
+    with replacing(path.with_suffix(".xlsx")) as partial:
+        partial.write_bytes(workbooks.as_bytes(list(table), table.to_numpy(object).tolist()))
 
 
 def as_inert(cell: Any) -> Any:
@@ -148,11 +209,11 @@ def move_aside(folder: Path, names: Sequence[str]) -> None:
     taken = [folder / name for name in names if (folder / name).exists()]
     if not taken:
         return
-    places = (folder / PREVIOUS / str(number) for number in itertools.count(1))
+    places = (folder / claims.PREVIOUS / str(number) for number in itertools.count(1))
     target = next(target for target in places if not target.exists())
-    target.mkdir(parents=True)
     for path in taken:
-        path.rename(target / path.name)
+        (moved := target / path.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
+        path.rename(moved)
     print(f"The earlier run's results moved to {target}. Delete them to free the space.")
 
 
@@ -161,6 +222,16 @@ def flush(path: Path) -> None:
     for each in filter(Path.is_file, [path, *(path.rglob("*") if path.is_dir() else [])]):
         with each.open("r+b") as file:
             os.fsync(file.fileno())
+
+
+def _keep_if_edited(old: Path, new: Path) -> None:
+    """Keep a copy of an exported file that differs: in one run, only the weights change."""
+    if not old.is_file() or old.suffix not in (".json", ".txt", ".md"):
+        return
+    if not filecmp.cmp(old, new, shallow=False):
+        copies = (old.with_name(f"{old.name}.{number}.bak") for number in itertools.count(1))
+        copy = shutil.copyfile(old, next(each for each in copies if not each.exists()))
+        print(f"{old} is written anew, and what it held is kept as {copy.name}.")
 
 
 def _check_movable(path: Path, ours: Sequence[str], inputs: Sequence[paths.PathLike]) -> None:

@@ -1,13 +1,14 @@
 """Turn a data parameter into files, or say why it matches none."""
 
 import glob
+import itertools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from common import parameters
 from common.errors import InputError
-from common.files import cloud_storage, kaggle_mounts
+from common.files import claims, cloud_storage, kaggle_mounts, text_files
 
 __all__ = ["local", "samples"]
 
@@ -62,30 +63,69 @@ def all_matches(sources: Sources, parameter: str) -> list[Path]:
     return [path for source in as_list(sources) for path in matches(source, parameter)]
 
 
-def find(sources: Sources, suffixes: Sequence[str], parameter: str) -> list[Path]:
+def find(
+    sources: Sources,
+    suffixes: Sequence[str],
+    parameter: str,
+    *,
+    also: Callable[[Path], bool] = lambda path: False,
+) -> list[Path]:
     """Return the files that `sources` name, in order and each once.
 
     Args:
         sources: Files, folders or globs. Each must yield a file.
         suffixes: The endings to take from folders, at any depth, and from globs.
+        also: Says which other files to take.
     """
+
+    def is_wanted(path: Path) -> bool:
+        return path.name.lower().endswith(tuple(suffixes)) or also(path)
+
     found: dict[Path, Path] = {}
     for source in as_list(sources):
-        files, named = [], local(source, parameter)
+        files: list[Path] = []
+        named = local(source, parameter)
         for match in matches(source, parameter):
             if match.is_dir():
-                files += [
-                    path for path in _walk(match) if path.name.lower().endswith(tuple(suffixes))
-                ]
-            elif match == named or match.name.lower().endswith(tuple(suffixes)):
+                files += filter(is_wanted, _walk(match))
+            elif match == named or is_wanted(match):
                 files.append(match)
         if not files:
-            raise InputError(
-                f"{parameter}: {source} holds no {' or '.join(suffixes)} file. Check {parameter}."
-            )
+            plain = " or ".join(each for each in suffixes if each.count(".") == 1)
+            raise InputError(f"{parameter}: {source} holds no {plain} file. Check {parameter}.")
         for path in files:
             found.setdefault(path.resolve(), path)
     return list(found.values())
+
+
+def find_tables(sources: Sources, suffixes: Sequence[str], parameter: str) -> list[Path]:
+    """Return what `find` does, with compressed files too, and `without_outputs`."""
+    found: dict[Path, Path] = {}
+    for source in as_list(sources):
+        files = find(source, text_files.with_archives(suffixes), parameter)
+        for path in without_outputs(files, parameter):
+            found.setdefault(path.resolve(), path)
+    return list(found.values())
+
+
+def without_outputs(files: Sequence[Path], parameter: str) -> list[Path]:
+    """Leave out the outputs of a run that lies among the data, and compressed copies of a file.
+
+    If there are only outputs, they are what was asked for.
+    """
+    data = list(itertools.filterfalse(claims.is_output, files)) or files
+    present = set(data)
+    kept = [
+        path
+        for path in data
+        if path.suffix.lower() not in text_files.ARCHIVES or path.with_suffix("") not in present
+    ]
+    if left_out := sorted(set(files) - set(kept)):
+        print(
+            f"{parameter}: left out {len(left_out)} files that are a run's outputs or compressed "
+            f"copies, such as {left_out[0]}."
+        )
+    return kept
 
 
 def nearest(folder: Path, pattern: str, depths: Iterable[int] = range(5)) -> list[Path]:

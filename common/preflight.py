@@ -5,7 +5,6 @@ needs only JAX. Compiling it, which gives the peak memory, needs libtpu.
 """
 
 import math
-import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -33,11 +32,9 @@ def finish(
     *,
     shrink: str,
 ) -> NoReturn:
-    """Write the report, and end the notebook here. papermill counts that as success."""
+    """Write the report, and end the notebook here."""
     report(machine, model, batches, others, outputs.prepare(output_dir, [NAME]), shrink=shrink)
-    print("Nothing was trained. To train, clear PREFLIGHT and restart the kernel.")
-    warnings.filterwarnings("ignore", "To exit: use")
-    raise SystemExit(0)
+    outputs.end_notebook("Nothing was trained. To train, clear PREFLIGHT and restart the kernel.")
 
 
 def report(

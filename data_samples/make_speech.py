@@ -1,7 +1,7 @@
 """Make the synthetic speech samples: our sentences, spoken by espeak-ng.
 
-Run `python data_samples/make_speech.py` with espeak-ng installed. The clips are
-committed, so only someone changing them needs it.
+Run `python data_samples/make_speech.py` with espeak-ng and librosa installed. The clips are
+committed, so only someone changing them needs those.
 """
 
 import io

@@ -10,7 +10,7 @@ import pytest
 
 from common import hub, outputs, paths, plots
 from common.errors import InputError
-from common.files import delimited, json_files, tables
+from common.files import delimited, json_files, tables, text_files
 from common.motion.lyft import storage
 from common.speech import audio
 from common.text import corpus, tasks
@@ -43,7 +43,7 @@ def test_a_clip_of_days_is_refused_from_its_header(tmp_path):
         audio.load(tmp_path / "long.wav")
 
 
-@pytest.mark.parametrize("size", [delimited.MAX_CELL_CHARACTERS, delimited.MAX_LINE_CHARACTERS])
+@pytest.mark.parametrize("size", [delimited.MAX_CELL_CHARACTERS, text_files.MAX_LINE_CHARACTERS])
 def test_a_huge_row_is_named(tmp_path, size):
     (tmp_path / "t.csv").write_text(f"id,text\n1,a\n2,{'a' * size}a\n")
     with pytest.raises(InputError, match=rf"t\.csv, line 3, has .*over {size:,} characters.*DATA"):

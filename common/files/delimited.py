@@ -1,118 +1,132 @@
-"""Split a text table into cells, however it was encoded, separated and quoted."""
+"""Split a text table into cells, however it was separated and quoted."""
 
-import codecs
 import csv
 import itertools
 import re
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from typing import Any, NamedTuple
 
 from common.errors import InputError
+from common.files import columns
+from common.files.text_files import TextFile
+from common.runtime import rules
 
 Cells = tuple[int, list[str]]  # A row's first line number, and its cells.
 
-MAX_CELL_CHARACTERS, MAX_LINE_CHARACTERS = 16 * 2**20, 64 * 2**20
+MAX_CELL_CHARACTERS = 16 * 2**20
 HEADER_SEARCH_LINES = 30
 _HEADER_CHARACTERS = 2**20
 _DELIMITERS = "\t,;|"
 _QUOTED_CELL = re.compile(r'"(?:[^"]|"")*"')
+# A table that came out of a workbook may spell the carriage return of a line break as Excel does.
+_ESCAPED_RETURN = re.compile(r"_x000[Dd]_(?=[\r\n])")
+_ROW_LIKE_SHARE, _LINES_IN_ONE_COLUMN = 0.8, 20
 
 
-def encoding_of(path: Path) -> str:
-    """Return the codec of `path`: UTF-16 or UTF-32 where it shows, and otherwise UTF-8."""
-    with path.open("rb") as file:
-        start = file.read(4)
-    if start in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
-        return "utf-32"
-    if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        return "utf-16"
-    if start[1::2] == b"\0\0":
-        return "utf-16-le"
-    return "utf-16-be" if start[::2] == b"\0\0" else "utf-8-sig"
+class _Layout(NamedTuple):
+    """How a line splits. The greatest of these is the table's first line."""
+
+    score: int
+    position: int  # The line's index, negated.
+    width: int
+    delimiter: str
 
 
-def lines(path: Path, parameter: str, limit: int = MAX_LINE_CHARACTERS) -> Iterator[str]:
-    """Yield the lines of a text file, with their line ends. None may exceed `limit` characters."""
-    encoding = encoding_of(path)
-    # Escaped bytes let the error name its line; the decoder itself reads far ahead.
-    errors = "surrogateescape" if encoding == "utf-8-sig" else "strict"
-    number = 0
-    try:
-        with path.open(encoding=encoding, errors=errors, newline="") as file:
-            for number, line in enumerate(iter(lambda: file.readline(limit + 1), ""), 1):
-                if len(line) > limit:
-                    raise InputError(
-                        f"{path}, line {number}, has over {limit:,} characters, the most for one "
-                        f"row. Check that it is a text file, and {parameter}."
-                    )
-                line.encode()
-                yield line
-    except UnicodeError:
-        raise InputError(
-            f"{path}, line {number}, is not UTF-8 or UTF-16 text. Save it as UTF-8 (in Excel, "
-            f'"CSV UTF-8"), or check {parameter}.'
-        ) from None
-
-
-def read(path: Path, parameter: str, score: Callable[[list[str]], int]) -> Iterator[Cells]:
+def read(file: TextFile, score: columns.Score, is_row: columns.IsRow | None) -> Iterator[Cells]:
     """Yield the header and then every row. Lines above the header are passed over.
 
-    Args:
-        score: How many of the wanted columns a list of cells names.
+    A table that has no header gets its columns' numbers as one, on line 0.
     """
     csv.field_size_limit(MAX_CELL_CHARACTERS)
-    start = list(itertools.islice(lines(path, parameter), HEADER_SEARCH_LINES))
-    candidates = [
-        (score(cells), -number, len(cells), delimiter)
-        for number, line in enumerate(start)
+    start = list(itertools.islice(file.lines(), HEADER_SEARCH_LINES))
+    if not (splits := _splits(start)):
+        return
+    best = max(
+        (_Layout(score(cells), *place) for place, cells in splits), key=lambda each: each[:3]
+    )
+    rows = [place for place, cells in splits if is_row and not best.score and is_row(cells)]
+    # LJSpeech's layout may start with a clip that is missing. Another may have a header of its own.
+    if rows := [place for place in rows if place[0] == best.position or place[2] == "|"]:
+        best = _Layout(0, best.position, *max(rows)[1:])
+        yield 0, columns.numbered(best.width)
+    skip, width, delimiter = -best.position, best.width, best.delimiter
+    if width == 1:
+        delimiter = "," if file.suffix == ".csv" else "\t"
+
+    def body() -> Iterator[str]:
+        return itertools.islice(file.lines(), skip, None)
+
+    may_be_raw = delimiter == "\t" or (delimiter == "|" and rows)
+    if may_be_raw and not _is_quoted(body, delimiter, width):
+        for number, line in enumerate(body(), skip + 1):
+            yield number, line.rstrip("\r\n").split(delimiter)
+        return
+    spaced = width > 1 and start[skip].count(f"{delimiter} ") == width - 1
+    reader = csv.reader(body(), delimiter=delimiter, strict=True, skipinitialspace=spaced)
+    yield from _quoted_rows(file, reader, skip, width)
+
+
+def _splits(lines: list[str]) -> list[tuple[tuple[int, int, str], list[str]]]:
+    """Return the cells of each line by each delimiter, after the rest of their `_Layout`."""
+    return [
+        ((-number, len(cells), delimiter), cells)
+        for number, line in enumerate(lines)
         if line.strip()
         for delimiter in _DELIMITERS
         for cells in csv.reader(
             [line[:_HEADER_CHARACTERS]], delimiter=delimiter, skipinitialspace=True
         )
     ]
-    if not candidates:
-        return
-    _, position, width, delimiter = max(candidates, key=lambda candidate: candidate[:3])
-    skip = -position
-    if width == 1:
-        delimiter = "," if path.suffix.lower() == ".csv" else "\t"
 
-    def body() -> Iterator[str]:
-        return itertools.islice(lines(path, parameter), skip, None)
 
-    if delimiter == "\t" and not _tabs_are_quoted(body, width):
-        for number, line in enumerate(body(), skip + 1):
-            yield number, line.rstrip("\r\n").split("\t")
-        return
-    spaced = width > 1 and start[skip].count(f"{delimiter} ") == width - 1
-    reader = csv.reader(body(), delimiter=delimiter, strict=True, skipinitialspace=spaced)
-    number = skip + 1
+def _quoted_rows(file: TextFile, reader: Any, skip: int, width: int) -> Iterator[Cells]:
+    number, swallowed = skip + 1, (0, 0)
     try:
         for cells in reader:
+            if (span := skip + reader.line_num + 1 - number) > 1:
+                if span > swallowed[0] and _holds_rows(cells, reader.dialect.delimiter, width):
+                    swallowed = span, number
+                if not rules.are_first():
+                    cells = [_ESCAPED_RETURN.sub("\r", cell) for cell in cells]
             yield number, cells
-            number = skip + reader.line_num + 1
+            number += span
     except csv.Error as error:
+        where = f"{file.path}, line {number}"
         if "field limit" in str(error):
             raise InputError(
-                f"{path}, line {number}, has a cell of over {MAX_CELL_CHARACTERS:,} characters, or "
-                f"a quote that is never closed. Mend that row, or check {parameter}."
+                f"{where}, has a cell of over {MAX_CELL_CHARACTERS:,} characters, or a quote that "
+                f"is never closed. Mend that row, or check {file.parameter}."
             ) from None
         raise InputError(
-            f"{path}, line {number}: a quoted cell is not closed properly ({error}). Put the "
-            f"whole cell in quotes and double the quotes inside it, or check {parameter}."
+            f"{where}: a quoted cell is not closed properly ({error}). Put the whole cell in "
+            f"quotes and double the quotes inside it, or check {file.parameter}."
         ) from None
+    if span := swallowed[0]:
+        file.remark(
+            f"WARNING: {file.path}, line {swallowed[1]}, opens a quote that closes on line "
+            f"{swallowed[1] + span - 1}, so {span:,} lines that look like rows are read as one. "
+            f"If they are rows, remove the two quotes in {file.parameter}."
+        )
 
 
-def _tabs_are_quoted(body: Callable[[], Iterator[str]], width: int) -> bool:
-    """Tell a CSV-quoted TSV from one whose quotes are part of its text.
+def _holds_rows(cells: list[str], delimiter: str, width: int) -> bool:
+    """Return whether the lines of one row would, without its quotes, be rows themselves."""
+    lines = [line for line in delimiter.join(cells).splitlines() if line.strip()]
+    if width == 1:
+        return len(lines) >= _LINES_IN_ONE_COLUMN
+    like_rows = sum(line.count(delimiter) == width - 1 for line in lines)
+    return len(lines) > 1 and like_rows >= _ROW_LIKE_SHARE * len(lines)
 
-    Common Voice has released both. A file counts as quoted only if all its quotes obey
-    CSV's rules and one of them is something that only a CSV writer would produce.
+
+def _is_quoted(body: Callable[[], Iterator[str]], delimiter: str, width: int) -> bool:
+    """Tell a CSV-quoted file from one whose quotes are part of its text.
+
+    Common Voice has released TSVs of both kinds. A file counts as quoted only if all its quotes
+    obey CSV's rules and one of them is something that only a CSV writer would produce.
     """
     evidence = ragged = quoted_commas = bare_commas = malformed = False
     for number, line in enumerate(body()):
-        cells = line.rstrip("\r\n").split("\t")
+        cells = line.rstrip("\r\n").split(delimiter)
         ragged |= bool(line.strip()) and len(cells) != width
         for cell in cells:
             if not cell.startswith('"'):
@@ -126,7 +140,7 @@ def _tabs_are_quoted(body: Callable[[], Iterator[str]], width: int) -> bool:
     if malformed and ragged:
         # Quoted cells may hold tabs or line breaks. If so, CSV's rules even out the rows.
         try:
-            rows = csv.reader(body(), delimiter="\t", strict=True)
+            rows = csv.reader(body(), delimiter=delimiter, strict=True)
             return all(len(cells) == width for cells in rows if "".join(cells).strip())
         except csv.Error:
             return False

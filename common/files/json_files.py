@@ -17,9 +17,9 @@ def parse(text: str | bytes) -> Any:
         raise ValueError("it is nested over 900 levels deep") from None
 
 
-def check_size(path: Path, parameter: str) -> None:
+def check_size(path: Path, parameter: str, unpacked: int = 0) -> None:
     """Refuse a file that is too large to be read whole."""
-    if (size := path.stat().st_size) > MAX_BYTES:
+    if (size := unpacked or path.stat().st_size) > MAX_BYTES:
         raise InputError(
             f"{path} has {size / 2**30:.1f} GiB, and the most for one JSON document is "
             f"{MAX_BYTES / 2**30:.0f}. Save rows as JSON Lines, or check {parameter}."

@@ -1,152 +1,171 @@
-"""Read a user's table a row at a time, with every cell as text."""
+"""Read a user's table a row at a time, whatever its format."""
 
 import itertools
-import re
-import zipfile
-import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from common import parameters
 from common.errors import InputError
-from common.files import delimited
+from common.files import columns, delimited, structured, text_files, workbooks
+from common.files.columns import Columns
 
-SUFFIXES = (".csv", ".tsv", ".xlsx")
-MAX_WORKBOOK_BYTES = 2**31
-_WORKBOOK_ERRORS = (zipfile.BadZipFile, zlib.error, KeyError, OSError, SyntaxError, ValueError)
-# Each field that the caller wants, with the headers that may hold it, best first.
-Columns = Mapping[str, Sequence[str]]
-
-
-class MissingColumnError(InputError):
-    """A required column is not in the header."""
+# What a folder is searched for. A `.json` file there is more often settings than rows.
+SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl", ".ndjson", ".parquet")
+HEADER_ROWS = 100  # JSON has no header, so the keys of this many rows stand for one.
 
 
 class Row(NamedTuple):
     """A row's line number, and its cell for each field that the table has."""
 
     line: int
-    cells: dict[str, str]
+    cells: dict[str, Any]
+
+
+class UserTable:
+    """A CSV, TSV, xlsx, JSON or Parquet file, which may be gzipped or zipped.
+
+    Headers match in any case and spacing, and may have a title above them. A nested column
+    is named with dots, as `translation.en`.
+
+    Args:
+        wanted: The names that each of the main columns may have, by which the header is found.
+        is_row: Recognises a row, and so a table that has no header.
+    """
+
+    def __init__(
+        self,
+        file: text_files.TextFile,
+        wanted: Sequence[Sequence[str]],
+        is_row: columns.IsRow | None = None,
+    ) -> None:
+        self.file, self._score, self._is_row = file, columns.scorer(wanted), is_row
+        self._keys: list[structured.Keys] = []
+        if file.suffix in (".xls", ".ods", ".numbers", ".tar"):
+            raise InputError(
+                f"{file.path} is in a format that is not read. Save it as xlsx or CSV for "
+                f"{file.parameter}."
+            )
+        if file.suffix == ".parquet":
+            self._keys = structured.parquet_keys(file)
+        elif file.suffix in structured.JSON_SUFFIXES:
+            first = itertools.islice(structured.json_objects(file), HEADER_ROWS)
+            self._keys = structured.keys_in(row for _, row in first)
+        self.header = [".".join(keys) for keys in self._keys] or next(self._cells(), (0, []))[1]
+        if not self.header:
+            raise InputError(f"{file.path} is empty. Check {file.parameter}.")
+
+    def find(self, required: Columns, optional: Columns | None = None) -> dict[str, int]:
+        """Return the place in `header` of each field that the table has."""
+        file = self.file
+        return columns.find(file.path, self.header, required, optional or {}, file.parameter)
+
+    def values(self, places: Mapping[str, int], late: Columns | None = None) -> Iterator[Row]:
+        """Yield the rows, but for empty ones. Only JSON and Parquet hold more than text.
+
+        Args:
+            late: Fields that a JSON row may have, although the first rows do not.
+        """
+        if not self._keys:
+            yield from self._flat_rows(places)
+            return
+        keys = {field: self._keys[place] for field, place in places.items()}
+        if self.file.suffix == ".parquet":
+            objects = structured.parquet_objects(self.file, list(keys.values()))
+        else:
+            objects = structured.json_objects(self.file)
+            keys = {field: (names[0],) for field, names in (late or {}).items()} | keys
+        for line, row in objects:
+            yield picked(row, keys, line, self.file.path, self.file.parameter)
+
+    def rows(self, places: Mapping[str, int]) -> Iterator[Row]:
+        """Yield the `values` as text. Nothing is converted, so `NA` and `007` stay as they are."""
+        for line, cells in self.values(places):
+            for field, cell in cells.items():
+                try:
+                    cells[field] = as_text(cell)
+                except ValueError as error:
+                    raise InputError(
+                        f"{self.file.path}, row {line}, has {error} in its column "
+                        f"{self.header[places[field]]!r}. Check {self.file.parameter}."
+                    ) from None
+            yield Row(line, cells)
+
+    def _cells(self) -> Iterator[delimited.Cells]:
+        if self.file.suffix == ".xlsx":
+            return workbooks.read(self.file, self._score)
+        return delimited.read(self.file, self._score, self._is_row)
+
+    def _flat_rows(self, places: Mapping[str, int]) -> Iterator[Row]:
+        path, parameter = self.file.path, self.file.parameter
+        width = max((n for n, name in enumerate(self.header, 1) if name.strip()), default=0)
+        for line, cells in itertools.islice(self._cells(), 1, None):
+            if not "".join(cells).strip() or cells == self.header:
+                continue
+            if "".join(cells[width:]).strip():
+                raise InputError(
+                    f"{path}, line {line}, has {len(cells)} cells, but the header has {width}. Put "
+                    f"quotes around any cell that holds the separator, or check {parameter}."
+                )
+            cells += [""] * (len(self.header) - len(cells))
+            own = {field: cells[place] for field, place in places.items()}
+            yield _within_limit(Row(line, own), path, parameter)
 
 
 def rows(
-    path: Path, required: Columns, optional: Columns | None = None, *, parameter: str
+    path: Path,
+    required: Columns,
+    optional: Columns | None = None,
+    *,
+    parameter: str,
+    code_page: str = "",
 ) -> Iterator[Row]:
-    """Yield the rows of a CSV, TSV or xlsx file, but for the empty ones.
+    """Yield the rows of a table that is read once, with every cell as text."""
+    table = UserTable(text_files.TextFile(path, parameter, code_page), list(required.values()))
+    return table.rows(table.find(required, optional))
 
-    Headers match in any case and spacing, and may have a title above them. Nothing is
-    converted, so `NA`, `null` and `007` stay as they are.
 
-    Args:
-        parameter: What the user should change if the file will not do.
+def picked(
+    row: Mapping[str, Any],
+    keys: Mapping[str, structured.Keys],
+    line: int,
+    source: object,
+    parameter: str,
+) -> Row:
+    """Return the value of each field in a nested row."""
+    cells = {field: structured.value_at(row, own) for field, own in keys.items()}
+    return _within_limit(Row(line, cells), source, parameter)
+
+
+def as_text(value: Any) -> str:
+    """Return a cell as text: a missing value is empty, and the number 1.0 is `1`.
+
+    Raises:
+        ValueError: With what the cell holds in place of text.
     """
-    if not path.is_file():
-        raise InputError(f"{path} is not a file. Set {parameter} to a table.")
-
-    def score(cells: list[str]) -> int:
-        names = {_plain(cell) for cell in cells}
-        return sum(any(_plain(name) in names for name in known) for known in required.values())
-
-    if path.suffix.lower() in (".xls", ".ods", ".numbers"):
-        raise InputError(
-            f"{path} is in a format that is not read. Save it as xlsx or CSV for {parameter}."
-        )
-    read = _read_workbook if path.suffix.lower() == ".xlsx" else delimited.read
-    stream = read(path, parameter, score)
-    _, header = next(stream, (0, []))
-    if not header:
-        raise InputError(f"{path} is empty. Check {parameter}.")
-    places = find_columns(path, header, required, optional or {}, parameter)
-    width = max(place for place, name in enumerate(header, 1) if name.strip())
-    for line, cells in stream:
-        if not "".join(cells).strip() or cells == header:
-            continue
-        if "".join(cells[width:]).strip():
-            raise InputError(
-                f"{path}, line {line}, has {len(cells)} cells, but the header has {width}. Put "
-                f"quotes around any cell that holds the separator, or check {parameter}."
-            )
-        cells += [""] * (width - len(cells))
-        yield Row(line, {field: cells[place] for field, place in places.items()})
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"[\s_\-\ufeff]+", "", name).casefold()
-
-
-def find_columns(
-    path: Path | str, header: list[str], required: Columns, optional: Columns, parameter: str
-) -> dict[str, int]:
-    """Return each field's place in `header`. A field in capitals is a notebook's parameter."""
-    plain = [_plain(name) for name in header]
-    places = {}
-    for field, known in {**required, **optional}.items():
-        name = next((name for name in known if _plain(name) in plain), None)
-        if name is None and field in required:
-            shown = ", ".join(repr(cell[:40]) for cell in header[:20])
-            remedy = f"Set {field} to one of those" if field.isupper() else "Rename the column"
-            raise MissingColumnError(
-                f"{path} has no column {' or '.join(map(repr, known))}."
-                f"{parameters.suggest(known[0], header)} Its header is {shown}. {remedy}, or "
-                f"check {parameter}."
-            )
-        if name is None:
-            continue
-        if plain.count(_plain(name)) > 1:
-            raise InputError(
-                f"{path} has two columns called {name!r}. Rename one, or check {parameter}."
-            )
-        places[field] = plain.index(_plain(name))
-    return places
-
-
-def _read_workbook(
-    path: Path, parameter: str, score: Callable[[list[str]], int]
-) -> Iterator[delimited.Cells]:
-    """Yield the header and rows of the one sheet that has the wanted columns."""
-    import openpyxl
-
-    try:
-        with zipfile.ZipFile(path) as archive:
-            if (size := sum(each.file_size for each in archive.infolist())) > MAX_WORKBOOK_BYTES:
-                raise ValueError(f"it unpacks to {size / 2**30:.0f} GiB, and the most is 2")
-        workbook = openpyxl.load_workbook(path, read_only=True, data_only=True)
-    except _WORKBOOK_ERRORS as error:
-        raise _unreadable(path, error, parameter) from None
-
-    def read(title: str) -> Iterator[delimited.Cells]:
-        # Some programs state a sheet's size wrongly, and the rest of it would be lost.
-        workbook[title].reset_dimensions()
+    if isinstance(value, str):
         try:
-            for line, values in enumerate(workbook[title].iter_rows(values_only=True), 1):
-                cells = ["" if value is None else str(value) for value in values]
-                if "".join(cells).strip():
-                    yield line, cells
-        except _WORKBOOK_ERRORS as error:
-            raise _unreadable(path, error, parameter) from None
-
-    try:
-        headers = [
-            (score(cells), -line, sheet.title)
-            for sheet in workbook.worksheets
-            for line, cells in itertools.islice(read(sheet.title), delimited.HEADER_SEARCH_LINES)
-        ]
-        if not headers:
-            return
-        best, position, title = max(headers)
-        if best and len(rivals := {name for found, _, name in headers if found == best}) > 1:
-            raise InputError(
-                f"{path} has these columns in several sheets: {', '.join(sorted(rivals))}. Save "
-                f"the one you want alone, and set {parameter} to it."
-            )
-        yield from (row for row in read(title) if row[0] >= -position)
-    finally:
-        workbook.close()
+            value.encode()
+        except UnicodeError:  # JSON can spell half of a surrogate pair.
+            raise ValueError("text that is not valid Unicode") from None
+        return value
+    if isinstance(value, dict):
+        raise ValueError(f"nested columns in place of text, such as .{next(iter(value), '')}")
+    if isinstance(value, list | bytes):
+        raise ValueError(f"a {type(value).__name__} in place of text")
+    if value is None or value != value:
+        return ""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
-def _unreadable(path: Path, error: Exception, parameter: str) -> InputError:
-    return InputError(
-        f"{path} cannot be read as a workbook ({error}). Save it again, or as CSV, or check "
-        f"{parameter}."
-    )
+def _within_limit(row: Row, source: object, parameter: str) -> Row:
+    waiting = list(row.cells.values())
+    while waiting:
+        if isinstance(value := waiting.pop(), str):
+            if len(value) > delimited.MAX_CELL_CHARACTERS:
+                raise InputError(
+                    f"{source}, line {row.line}, has a cell of over "
+                    f"{delimited.MAX_CELL_CHARACTERS:,} characters. Check {parameter}."
+                )
+        elif isinstance(value, list | dict):
+            waiting += value.values() if isinstance(value, dict) else value
+    return row

@@ -46,8 +46,10 @@ def open_splits(
     stride: int = 1,
     workers: int = 0,
     skip_bad: bool = False,
-) -> tuple[Source | None, Source, Source | None]:
+) -> tuple[Source | None, Source | None, Source | None]:
     """Return the training, validation and test data, all with rasters of one geometry.
+
+    With only `test_data`, the other two are None.
 
     Args:
         trained_on: The geometry of the model, if it has one.
@@ -90,9 +92,9 @@ def open_splits(
             found[parameter] = reader.open_scenes(recipes, workers)
     _check_roles(found)
     train, valid, test = map(found.get, given)
-    if valid is None:
-        if train is None:
-            raise InputError("There is nothing to validate on. Set TRAIN_DATA or VALID_DATA.")
+    if not found:
+        raise InputError("There is no data. Set TRAIN_DATA, VALID_DATA or TEST_DATA.")
+    if valid is None and train is not None:
         train, valid = train.hold_out()
     return train, valid, test
 

@@ -14,7 +14,7 @@ from common.files import json_files
 from common.motion.model import mapping, resnet
 from common.motion.raster import Geometry
 
-__all__ = ["build_model", "export", "open_checkpoint"]
+__all__ = ["build_model", "check_trained", "export", "open_checkpoint"]
 
 DEFAULT_MODES = 3
 _BASIC = {"layer_type": "basic", "hidden_sizes": [64, 128, 256, 512]}
@@ -68,6 +68,17 @@ def open_checkpoint(model: str, *, pretrained: bool = True) -> PretrainedResNet:
         return PretrainedResNet(model, folder if pretrained else None, config)
     own = settings["motion"]
     return PretrainedResNet(model, folder, config, Geometry(**own["geometry"]), own["modes"])
+
+
+def check_trained(checkpoint: PretrainedResNet, modes: int = 0) -> None:
+    """Refuse a model that is to predict as it is, but would get a random head."""
+    if not checkpoint.modes or modes not in (0, checkpoint.modes):
+        wanted = f"{modes} paths" if modes else "paths"
+        raise InputError(
+            f"{checkpoint.name} has not been trained to predict {wanted}, and there is only "
+            "TEST_DATA. Set MODEL to the model folder of a run and leave NUM_MODES at 0, or set "
+            "TRAIN_DATA."
+        )
 
 
 def build_model(

@@ -43,7 +43,7 @@ class SemanticMap:
     """A map with a grid over it, so that a sample's cost does not depend on the map's size.
 
     Args:
-        folder: Holds `meta.json` and `semantic_map/`.
+        folder: Holds `semantic_map/`, with `meta.json` beside it or inside it.
         reach: How far from a point, in metres, elements are wanted.
 
     Attributes:
@@ -59,13 +59,14 @@ class SemanticMap:
         self._light_of: dict[bytes, int] = {}
         self._grid: dict[tuple[int, int], list[int]] = defaultdict(list)
         self._patches: dict[tuple[int, int], Patch] = {}
-        for name in (META, MAP):
-            if not (folder / name).is_file():
+        meta = _meta_in(folder) or folder / META
+        for path in (meta, folder / MAP):
+            if not path.is_file():
                 raise InputError(
-                    f"{folder / name} is missing. Set MAP_DIR to the folder that holds {META} "
-                    "and semantic_map/."
+                    f"{path} is missing. Set MAP_DIR to the folder that holds semantic_map/, with "
+                    f"{META} beside it or inside it."
                 )
-        self._ecef_to_world = _read_transform(folder / META)
+        self._ecef_to_world = _read_transform(meta)
         try:
             for entry in map_format.Fragment.FromString((folder / MAP).read_bytes()).elements:
                 self._add(entry)
@@ -151,9 +152,15 @@ def ecef_from_local(latitude: float, longitude: float) -> np.ndarray:
 def folder_for(zarr: Path, given: str | Path = "") -> Path:
     """Return the map's folder: the one given, or else the dataset's that `zarr` lies in."""
     if str(given):
-        return paths.local(given, "MAP_DIR")
+        folder = paths.local(given, "MAP_DIR")
+        is_inner = (folder / Path(MAP).name).is_file() and folder.name == Path(MAP).parent.name
+        return folder.parent if is_inner else folder
     above = zarr.absolute().parents[:3]
-    return next((folder for folder in above if (folder / META).is_file()), above[:2][-1])
+    return next((folder for folder in above if _meta_in(folder)), above[:2][-1])
+
+
+def _meta_in(folder: Path) -> Path | None:
+    return next(filter(Path.is_file, [folder / META, (folder / MAP).with_name(META)]), None)
 
 
 def _read_transform(path: Path) -> np.ndarray:

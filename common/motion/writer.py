@@ -16,14 +16,13 @@ __all__ = ["OUTPUTS", "describe", "write"]
 
 KIND, SPLIT = "motion", "records"
 OUTPUTS = (SPLIT, records.MANIFEST, outputs.UNFINISHED)
-KAGGLE_BYTES = 20 * 10**9
 
 
 def describe(estimate: examples.Estimate, folder: Path) -> str:
     """Return the estimate in words, with a warning if it will not fit."""
     text = f"About {estimate.examples:,} examples, in {estimate.bytes / 1e6:,.0f} MB."
     limits = {
-        "that Kaggle keeps": KAGGLE_BYTES,
+        "that Kaggle keeps": record_writing.KAGGLE_BYTES,
         "free on this disk": shutil.disk_usage(folder).free,
     }
     for name, limit in limits.items():

@@ -15,6 +15,7 @@ from common.runtime import (
     hardware,
     jax_devices,
     processes,
+    rules,
     tensorflow_devices,
     tpu_compiler,
 )
@@ -105,6 +106,7 @@ def setup(
     """
     global active, started
     started = time.monotonic()
+    rules.use(rules.LATEST)
     backend = parameters.one_of("BACKEND", backend, ["jax", "tensorflow"])
     accelerator = parameters.one_of("ACCELERATOR", accelerator, ["auto", "tpu", "gpu", "cpu"])
     if precision in ("float16", "mixed_float16"):

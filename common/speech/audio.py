@@ -2,26 +2,30 @@
 
 import contextlib
 import io
-import os
+import itertools
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 import soundfile
+import soxr
+
+from common.speech.raw import decoder
+from common.speech.raw.decoder import UnusableClipError
 
 __all__ = ["SAMPLE_RATE", "opening"]
 
 SAMPLE_RATE = 16_000
-SUFFIXES = (".mp3", ".wav", ".flac", ".ogg", ".opus")
+# These find clips and make their ids. What a file holds is told from its content.
+SUFFIXES = (
+    *(".mp3", ".wav", ".flac", ".ogg", ".opus", ".m4a", ".webm", ".aac", ".mp4", ".oga", ".weba"),
+    *(".3gp", ".amr", ".aif", ".aiff", ".au", ".caf", ".mka", ".mov", ".sph", ".wma"),
+)
 MAX_SECONDS = 3600
 MAX_VALUES = 2**29  # Samples of all channels: an hour of stereo at 48 kHz has two thirds of it.
 CRASHED = "undecodable audio: it crashed the decoder"
-_BLOCK_VALUES = 2**20
 _FULL_SCALE = 32768
-
-
-class UnusableClipError(Exception):
-    """A clip that cannot be used. The message is the reason, and starts with its kind."""
 
 
 def clip_id(name: str) -> str:
@@ -40,6 +44,11 @@ def without_suffix(name: str) -> str:
     return stem if f"{dot}{suffix.lower()}" in SUFFIXES else name
 
 
+def has_suffix(name: str) -> bool:
+    """Return whether `name` ends as an audio file's does."""
+    return name.lower().endswith(SUFFIXES)
+
+
 def find(name: str, folders: Sequence[Path]) -> Path | None:
     """Return the clip that a table calls `name`, even if it has since been converted."""
     name = name.replace("\\", "/")
@@ -55,18 +64,14 @@ def find(name: str, folders: Sequence[Path]) -> Path | None:
 
 def load(path: Path) -> np.ndarray:
     """Return a clip as 16 kHz mono int16, without leading or trailing zeros."""
-    import librosa
-
-    samples, rate = _read(path)
-    if not np.isfinite(samples).all():
-        raise UnusableClipError("non-finite samples")
     # Trim first, because resampling smears sound into the zeros around it.
-    mono = _trim(librosa.to_mono(samples.T))
-    if not len(mono) or mono.min() == mono.max():
+    parts = [(own, rate) for samples, rate in _read(path) if len(own := _trim(samples))]
+    if all(samples.min() == samples.max() for samples, _ in parts):
         raise UnusableClipError("silent clip")
     # Scale a clip that is too loud for 16 bits: cutting its peaks would distort it.
-    mono = librosa.resample(mono / max(1, np.abs(mono).max()), orig_sr=rate, target_sr=SAMPLE_RATE)
-    scaled = np.round(mono * (_FULL_SCALE / max(1, np.abs(mono).max())))
+    peak = max(1, *(np.abs(samples).max() for samples, _ in parts))
+    mono = np.concatenate([_resampled(samples / peak, rate) for samples, rate in parts])
+    scaled = np.round(mono * (_FULL_SCALE / max(1, np.abs(mono).max(initial=0))))
     pcm = _trim(np.clip(scaled, -_FULL_SCALE, _FULL_SCALE - 1).astype(np.int16))
     if not len(pcm):
         raise UnusableClipError("silent clip")
@@ -92,24 +97,16 @@ def standardise(samples: np.ndarray) -> np.ndarray:
 
 def blocks(path: Path) -> Iterator[np.ndarray]:
     """Yield a recording of any length as 16 kHz mono float32, a little at a time, untrimmed."""
-    import soxr
-
     low, high = np.inf, -np.inf
-    with _opened(path) as file:
-        resampler = soxr.ResampleStream(file.samplerate, SAMPLE_RATE, 1)
-        size = max(min(_BLOCK_VALUES // file.channels, 60 * file.samplerate), 1)
-        while True:
-            with _no_decoder_chatter():
-                mono = file.read(size, dtype="float32", always_2d=True).mean(axis=1)
-            if not np.isfinite(mono).all():
-                raise UnusableClipError("non-finite samples")
-            low, high = mono.min(initial=low), mono.max(initial=high)
-            is_last = not len(mono)
-            yield (
-                mono if file.samplerate == SAMPLE_RATE else resampler.resample_chunk(mono, is_last)
-            )
-            if is_last:
-                break
+    for rate, alike in itertools.groupby(decoder.blocks(path), lambda block: block.rate):
+        resampler = soxr.ResampleStream(rate, SAMPLE_RATE, 1)
+        for block in alike:
+            low, high = block.samples.min(initial=low), block.samples.max(initial=high)
+            # A minute at a time, since a low rate multiplies the samples.
+            for part in np.split(block.samples, range(60 * rate, len(block.samples), 60 * rate)):
+                yield part if rate == SAMPLE_RATE else resampler.resample_chunk(part)
+        if rate != SAMPLE_RATE:
+            yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
     if low >= high:
         raise UnusableClipError("silent clip" if low == high else "empty audio")
 
@@ -124,49 +121,30 @@ def opening(path: Path, seconds: float) -> np.ndarray:
 
 
 def stated_samples(path: Path) -> int:
-    """Return the length at 16 kHz that a file's header gives. For MP3 it may be a guess."""
-    with _opened(path) as file:
-        return -(-file.frames * SAMPLE_RATE // file.samplerate)
+    """Return the length at 16 kHz that a file's header gives or guesses, or else its true one."""
+    seconds = decoder.stated_seconds(path)
+    return sum(map(len, blocks(path))) if seconds is None else math.ceil(seconds * SAMPLE_RATE)
 
 
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[soundfile.SoundFile]:
-    try:
-        if not path.stat().st_size:
-            raise UnusableClipError("empty file")
-        with _no_decoder_chatter():
-            file = soundfile.SoundFile(path)
-        with file:
-            yield file
-    except (soundfile.SoundFileError, OSError, ValueError) as error:
-        raise UnusableClipError("undecodable audio") from error
-
-
-def _read(path: Path) -> tuple[np.ndarray, int]:
-    with _opened(path) as file, _no_decoder_chatter():
-        if file.frames > MAX_SECONDS * file.samplerate:
+def _read(path: Path) -> list[tuple[np.ndarray, int]]:
+    """Return the samples and the rate of each stretch of a clip that has one rate."""
+    held, seconds, values = [], 0.0, 0
+    for block in decoder.blocks(path):
+        held.append(block)
+        if (seconds := seconds + len(block.samples) / block.rate) > MAX_SECONDS:
             raise UnusableClipError(f"too long: over {MAX_SECONDS} s")
-        if file.frames * file.channels > MAX_VALUES:
+        if (values := values + len(block.samples) * block.channels) > MAX_VALUES:
             raise UnusableClipError(f"too long: over {MAX_VALUES:,} samples in all channels")
-        samples, rate = file.read(dtype="float32", always_2d=True), file.samplerate
-    if not len(samples):
+    if not held:
         raise UnusableClipError("empty audio")
-    return samples, rate
+    stretches = itertools.groupby(held, lambda block: block.rate)
+    return [(np.concatenate([block.samples for block in own]), rate) for rate, own in stretches]
+
+
+def _resampled(samples: np.ndarray, rate: int) -> np.ndarray:
+    return samples if rate == SAMPLE_RATE else soxr.resample(samples, rate, SAMPLE_RATE)
 
 
 def _trim(samples: np.ndarray) -> np.ndarray:
     sounding = np.flatnonzero(samples)
     return samples[sounding[0] : sounding[-1] + 1] if len(sounding) else samples[:0]
-
-
-@contextlib.contextmanager
-def _no_decoder_chatter() -> Iterator[None]:
-    """Mute the MP3 decoder, which prints notes to the process's stderr that name no file."""
-    saved, null = os.dup(2), os.open(os.devnull, os.O_WRONLY)
-    os.dup2(null, 2)
-    try:
-        yield
-    finally:
-        os.dup2(saved, 2)
-        os.close(saved)
-        os.close(null)

@@ -29,7 +29,7 @@ def screen(
     clips: pd.DataFrame, tokens: Vocabulary, config: Any, max_seconds: float
 ) -> pd.DataFrame:
     """Add `labels`, `spare_frames`, `min_samples`, and `usable` or another `verdict`."""
-    labels = [np.array(tokens.encode(text), np.int32) for text in clips["text"]]
+    labels = [np.array(tokens.labels(text), np.int32) for text in clips["text"]]
     needed = np.array([ctc.frames_needed(row.tolist()) for row in labels], int)
     num_samples = clips["num_samples"].to_numpy()
     spare = wav2vec2.num_frames(config, num_samples) - needed

@@ -49,7 +49,9 @@ def words(path: np.ndarray, tokens: Vocabulary) -> list[Word]:
     edges = np.flatnonzero(np.diff(path, prepend=-1, append=-1)).tolist()
     for first, after in [*itertools.pairwise(edges), (len(path), 0)]:
         piece = tokens.pieces[path[first]] if first < len(path) else " "
-        if piece == " ":
+        if tokens.phonemes:  # Each is a word, as transformers writes them.
+            found += [Word(piece, first, after)] if piece.strip() else []
+        elif piece == " ":
             found += [Word(word, start, stop) for word in tokens.decode(labels).split()]
             labels = []
         elif piece:
@@ -78,9 +80,9 @@ class BeamSearch:
     def __init__(
         self, path: Path, tokens: Vocabulary, width: int = 64, *, floor: float = -7, gap: float = 15
     ) -> None:
-        if " " not in tokens.pieces:
+        if " " not in tokens.pieces or tokens.phonemes:
             raise InputError(
-                "This MODEL writes no spaces, so it has no words. Clear LM and LM_TEXT."
+                "This MODEL writes phonemes or no spaces, so it has no words. Clear LM and LM_TEXT."
             )
         self._tokens, self._limits = tokens, (width, float(floor), float(gap))
         spelled = _code_points(tokens.pieces)

@@ -43,6 +43,12 @@ class Evaluator:
         self._config, self._tokens, self._clips = model.config, tokens, clips
         self._batch_size, self._normalise = batch_size, normalise
         self._references = [tokens.clean(text) for text in clips["text"]]
+        self._originals = list(clips.get("raw_text", [""] * len(clips)))
+        if lacking := self._originals.count(""):
+            print(
+                f"The records of {lacking:,} validation clips lack the original text, so there is "
+                "no raw_wer or raw_cer. Make them again with 01_speech_records to get those."
+            )
         frames = len(clips) * wav2vec2.num_frames(model.config, int(longest["num_samples"]))
         self._buckets = batches.buckets(
             clips, batching.scoring_count(num_buckets, frames), model.config
@@ -58,7 +64,9 @@ class Evaluator:
         predictions = pd.DataFrame(
             {"id": self._clips["id"].tolist(), "reference": self._references, "prediction": texts}
         )
-        return callbacks.Evaluation(metrics.score(self._references, texts), predictions)
+        scores = metrics.score(self._references, texts)
+        scores |= metrics.raw(self._originals, texts) if all(self._originals) else {}
+        return callbacks.Evaluation(scores, predictions)
 
     def logits(self) -> Iterator[tuple[int, np.ndarray]]:
         """Yield each clip's position and its `(frames, tokens)` logits, short clips first."""

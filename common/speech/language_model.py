@@ -9,9 +9,10 @@ import pandas as pd
 
 from common import parameters, paths
 from common.errors import InputError
-from common.files import delimited, tables
-from common.speech import corpus, decoding, metrics, transcripts
+from common.files import tables, text_files
+from common.speech import decoding, metrics, transcripts
 from common.speech.ngram import kneser_ney, ngrams
+from common.speech.pipeline import clip_tables
 from common.speech.vocabulary import Vocabulary
 
 __all__ = ["build", "check_choice", "find", "read_text", "tune", "tuning_rows"]
@@ -40,10 +41,22 @@ def find(source: str) -> Path:
     return found[0]
 
 
-def read_text(sources: paths.Sources, tokens: Vocabulary, language: str) -> list[str]:
-    """Return the sentences of text files or tables, normalised as the transcripts are."""
+def read_text(
+    sources: paths.Sources,
+    tokens: Vocabulary,
+    language: str,
+    *,
+    column: str = "",
+    code_page: str = "",
+) -> list[str]:
+    """Return the sentences of text files or tables, normalised as the transcripts are.
+
+    Args:
+        column: A table's column of sentences, if it has none of the usual names.
+        code_page: The encoding of the files that are not Unicode. By default it is detected.
+    """
     sentences, count = [], 0
-    for sentence in _lines(sources):
+    for sentence in _lines(sources, column, code_page):
         sentences.append(sentence)
         if (count := count + len(sentence.split())) > MAX_WORDS:
             raise InputError(
@@ -96,10 +109,13 @@ def tune(
     return pd.DataFrame(rows).sort_values(["wer", "cer"], kind="stable", ignore_index=True)
 
 
-def _lines(sources: paths.Sources) -> Iterator[str]:
-    for path in paths.find(sources, (".txt", *tables.SUFFIXES), "LM_TEXT"):
-        if path.suffix.lower() in tables.SUFFIXES:
-            rows = tables.rows(path, {"text": corpus.SENTENCE_COLUMNS}, parameter="LM_TEXT")
-            yield from (row.cells["text"] for row in rows)
-        else:
-            yield from delimited.lines(path, "LM_TEXT")
+def _lines(sources: paths.Sources, column: str, code_page: str) -> Iterator[str]:
+    for path in paths.find_tables(sources, (".txt", *tables.SUFFIXES), "LM_TEXT"):
+        file = text_files.TextFile(path, "LM_TEXT", code_page)
+        if file.suffix not in (*tables.SUFFIXES, ".json"):
+            yield from file.lines()
+            continue
+        names = [*filter(None, [column]), *clip_tables.SENTENCE_COLUMNS]
+        table = tables.UserTable(file, [names])
+        rows = table.rows(table.find({"SENTENCE_COLUMN": list(dict.fromkeys(names))}))
+        yield from (row.cells["SENTENCE_COLUMN"] for row in rows)

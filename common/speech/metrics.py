@@ -21,6 +21,12 @@ def score(references: Sequence[str], predictions: Sequence[str]) -> dict[str, fl
     }
 
 
+def raw(originals: Sequence[str], submitted: Sequence[str]) -> dict[str, float]:
+    """Return the rates that a scorer gives which cleans nothing, as a competition's may."""
+    scores = score(originals, submitted)
+    return {"raw_wer": scores["wer"], "raw_cer": scores["cer"]}
+
+
 def distance(reference: str, prediction: str) -> int:
     """Return the Levenshtein distance in characters.
 

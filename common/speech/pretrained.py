@@ -1,6 +1,10 @@
 """Build wav2vec2 from a Hugging Face folder, and write it back as one."""
 
+import contextlib
 import copy
+import dataclasses
+import functools
+import io
 import string
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,9 +16,12 @@ import transformers
 from common import hub, parameters, runtime, weights
 from common.errors import InputError
 from common.files import json_files
-from common.speech import audio, mapping, vocabulary
-from common.speech.model import head
+from common.runtime import rules
+from common.speech import audio, languages, mapping, vocabulary
+from common.speech.model import conventions, head
 from common.speech.model.wav2vec2 import Wav2Vec2ForCTC
+from common.speech.pipeline import vocabulary_files
+from common.speech.raw import spelling
 from common.speech.vocabulary import Vocabulary
 
 __all__ = ["build_model", "choose_vocabulary", "export", "open_checkpoint", "own_vocabulary"]
@@ -50,6 +57,26 @@ class PretrainedWav2Vec2:
     vocabulary: Vocabulary | None
     normalises: bool = True
 
+    @functools.cached_property
+    def _as_trained(self) -> Vocabulary | None:
+        """The vocabulary, with the blank and the ending that the weights were trained on."""
+        own = self.vocabulary
+        if own is None or own.ends_with_delimiter is not None or rules.are_first():
+            return own
+        if "Wav2Vec2ForCTC" not in (self.config.architectures or ["Wav2Vec2ForCTC"]):
+            return own
+        with contextlib.redirect_stdout(io.StringIO()):  # The model to train will say it all.
+            model = build_model(self, own)
+        found = conventions.heard(model, own, self.normalises)
+        if found.blank_id != own.blank_id:
+            print(
+                f"The blank of {self.name} is {found.tokens[found.blank_id]}, as in fairseq, "
+                f"although its config names {own.tokens[own.blank_id]}. Training uses the real one."
+            )
+        if found.ends_with_delimiter:
+            print(f"{self.name} ends each clip with {found.delimiter}, so the labels do too.")
+        return found
+
 
 def open_checkpoint(model: str, *, pretrained: bool = True) -> PretrainedWav2Vec2:
     """Return the checkpoint of a hub name, a folder, or `tiny`.
@@ -70,7 +97,7 @@ def open_checkpoint(model: str, *, pretrained: bool = True) -> PretrainedWav2Vec
         raise InputError(
             f"{model} expects {rate} Hz, and records are 16 kHz. Choose another MODEL."
         )
-    own = vocabulary.load(folder, config)
+    own = vocabulary_files.load(folder, config)
     return PretrainedWav2Vec2(model, folder, config, own, settings.get("do_normalize", True))
 
 
@@ -87,21 +114,30 @@ def own_vocabulary(checkpoint: PretrainedWav2Vec2) -> Vocabulary:
 
 
 def choose_vocabulary(
-    checkpoint: PretrainedWav2Vec2, texts: Sequence[str], choice: str = "auto"
+    checkpoint: PretrainedWav2Vec2,
+    texts: Sequence[str],
+    choice: str = "auto",
+    language: str = languages.UNDETERMINED,
 ) -> Vocabulary:
     """Return the checkpoint's vocabulary if it suits `texts`, or else a new one, and say which.
 
     Args:
         texts: The training transcripts.
         choice: `checkpoint` and `new` overrule `auto`.
+        language: That of `texts`, whose rules the vocabulary follows and the export stores.
     """
     choice = parameters.one_of("VOCABULARY", choice, ["auto", "checkpoint", "new"])
-    own, texts = checkpoint.vocabulary, list(texts)
+    texts = list(texts)
+    if tags := [tag for text in texts for tag in spelling.NOISE_TAG.findall(text)]:
+        fate = "stay in the labels" if rules.are_first() else "are left out of the labels"
+        print(f"{len(tags):,} noise tags, such as {tags[0]}, {fate}.")
+    own = checkpoint._as_trained if texts else checkpoint.vocabulary
     if own is None:
         if choice == "checkpoint":
             raise InputError(f"{checkpoint.name} has no vocabulary. Set VOCABULARY='auto'.")
         finding = f"{checkpoint.name} brings no vocabulary."
     else:
+        own = own.for_language(language)
         coverage = own.coverage(texts[:: len(texts) // _COVERAGE_SAMPLE + 1])
         finding = f"The vocabulary of {checkpoint.name} has {len(own)} tokens"
         finding += f" and covers {coverage:.1%} of the training letters." if texts else "."
@@ -110,7 +146,9 @@ def choose_vocabulary(
             return own
     if not texts:
         raise InputError(f"{finding} Set TRAIN_DATA, so that one can be built from its text.")
-    new = vocabulary.build(texts)
+    new = vocabulary.build(texts, language)
+    # The new head starts from the old one, habits and all.
+    new = dataclasses.replace(new, ends_with_delimiter=bool(own and own.ends_with_delimiter))
     print(f"{finding}\nBuilt a vocabulary of {len(new)} tokens from the training text.")
     return new
 
@@ -165,6 +203,7 @@ def build_model(
             tensors = weights.without(tensors, "lm_head.", "no vocab.json says what its rows mean")
             may_be_new["lm_head.*"] = "a new vocabulary"
         else:
+            old = checkpoint._as_trained or old
             new_head = head.transfer(tensors[_HEAD[0]], tensors[_HEAD[1]], tokens, old, texts)
             tensors.update(zip(_HEAD, new_head, strict=True))
             print("The new head starts from the old one: each token copies its nearest letter.")
@@ -181,14 +220,19 @@ def build_model(
 
 def export(model: Wav2Vec2ForCTC, tokens: Vocabulary, normalises: bool, folder: Path) -> None:
     """Write a folder that `Wav2Vec2ForCTC` and `Wav2Vec2Processor` load offline."""
-    hub.write_config(model.config, "Wav2Vec2ForCTC", folder)
+    config = copy.deepcopy(model.config)
+    config.speech = vocabulary_files.settings(tokens)
+    vars(config).pop("tokenizer_class", None)  # It would overrule a new vocabulary's.
+    hub.write_config(config, "Wav2Vec2ForCTC", folder)
     weights.save(model.weight_links(), folder)
     extractor = transformers.Wav2Vec2FeatureExtractor(
         do_normalize=normalises,
         # In transformers, the group-norm form does worse with a mask than without one.
         return_attention_mask=model.config.feat_extract_norm == "layer",
     )
-    processor = transformers.Wav2Vec2Processor(extractor, vocabulary.tokenizer(tokens, folder))
+    processor = transformers.Wav2Vec2Processor(
+        extractor, vocabulary_files.tokenizer(tokens, folder)
+    )
     processor.save_pretrained(folder)
     extractor.save_pretrained(folder)  # preprocessor_config.json, for transformers 4.
 

@@ -12,12 +12,13 @@ import soundfile
 from common import hub, paths
 from common.data import record_sets, records
 from common.errors import InputError
-from common.files import fingerprints, json_files, tables
-from common.speech import audio, vocabulary, writer
+from common.files import fingerprints, json_files, tables, text_files
+from common.speech import audio, languages, writer
+from common.speech.pipeline import vocabulary_files
 
 __all__ = ["fingerprint", "index", "index_splits", "waveform"]
 
-_COLUMNS = ["id", "text", "speaker", "num_samples", *records.PLACE]
+_COLUMNS = ["id", "text", "speaker", "num_samples", *records.PLACE, "raw_text", "language"]
 
 
 def index(
@@ -30,6 +31,9 @@ def index(
 ) -> pd.DataFrame:
     """Return a row for each clip: `id`, `text`, `speaker`, `num_samples` and where it is stored.
 
+    It also has the `language`, and as `raw_text` the transcript as it was given. Older records
+    lack those, and have `und` and the empty text.
+
     Args:
         split: What to take from a folder that holds a manifest.
         vocabularies: For older records, which hold ids instead of text: the `vocab.json`,
@@ -39,14 +43,18 @@ def index(
     """
 
     def open_shard(shard: Path, verify: bool) -> pd.DataFrame:
-        if shard.suffix.lower() in tables.SUFFIXES:
+        if shard.name.lower().endswith(text_files.with_archives(tables.SUFFIXES)):
             raise InputError(
                 f"{shard} is a table, not records. Run 01_speech_records on it, and set "
                 f"{parameter} to the folder that it writes."
             )
         if records.index_path(shard).is_file():
-            return records.read_index(shard, writer.KIND, parameter, verify=verify)
-        return _scan(shard, vocabularies, parameter)
+            own = records.read_index(shard, writer.KIND, parameter, verify=verify)
+        else:
+            own = _scan(shard, vocabularies, parameter)
+        if "raw_text" in own:
+            return own
+        return own.assign(raw_text="", language=_language_in_manifest(shard, parameter))
 
     parts = record_sets.read(sources, writer.KIND, split, parameter, open_shard, skip_bad=skip_bad)
     clips = pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=_COLUMNS)
@@ -93,13 +101,20 @@ def fingerprint(clips: pd.DataFrame) -> fingerprints.Fingerprint:
     return fingerprints.of_values(f"{len(clips):,} clips", [*clips["crc32"], *clips["text"]])
 
 
+def _language_in_manifest(shard: Path, parameter: str) -> str:
+    path = shard.absolute().parent.parent / records.MANIFEST
+    stated = json_files.read_object(path, parameter).get("language") if path.is_file() else None
+    return languages.code_of(str(stated or ""))
+
+
 def _scan(shard: Path, vocabularies: Sequence[str], parameter: str) -> pd.DataFrame:
     rows = []
     tokens: Mapping[int, str] | None = None
     for number, (features, place) in enumerate(records.scan(shard, parameter)):
         if {"audio", "text", "format_version"} <= features.keys():
             json_files.check_version(features["format_version"], records.FORMAT_VERSION, shard)
-            summary = {name: features[name].decode() for name in ("id", "text", "speaker")}
+            names = features.keys() & {"id", "text", "speaker", "raw_text", "language"}
+            summary = {name: features[name].decode() for name in names}
             rows.append({**summary, "num_samples": features["num_samples"], **place})
         elif {"audio", "label"} <= features.keys():
             tokens = tokens or _tokens_for(shard, vocabularies)
@@ -139,7 +154,7 @@ def _tokens_for(shard: Path, vocabularies: Sequence[str]) -> dict[int, str]:
     path = paths.local(named[0], parameter)
     if not path.is_file():
         path = hub.locate(named[0], with_weights=False, parameter=parameter) / "vocab.json"
-    return vocabulary.read_tokens(path, parameter)
+    return vocabulary_files.read_tokens(path, parameter)
 
 
 def _old_text(label: Any, tokens: Mapping[int, str], where: str) -> str:
@@ -155,7 +170,7 @@ def _old_text(label: Any, tokens: Mapping[int, str], where: str) -> str:
             f"{where} holds id {unknown[0]}, but its vocabulary has {len(tokens)} tokens. "
             "Set RECORD_VOCABULARY to the one that made these records."
         )
-    return " ".join("".join(vocabulary.as_text(tokens[number]) for number in ids).split())
+    return " ".join("".join(vocabulary_files.as_text(tokens[number]) for number in ids).split())
 
 
 def _old_length(wav: bytes, where: str, parameter: str) -> int:

@@ -7,15 +7,14 @@ from pathlib import Path
 import pandas as pd
 
 from common import paths
-from common.errors import InputError
 from common.files import tables
-from common.speech import audio, corpus
+from common.speech import audio
+from common.speech.pipeline import clip_tables
+from common.speech.raw import decoder
 
 __all__ = ["read"]
 
-# Not all of these can be decoded, but each deserves a row that says so.
-_OTHER_AUDIO = (".aac", ".aif", ".aiff", ".amr", ".m4a", ".mp4", ".oga", ".webm", ".wma")
-_COLUMNS = ["id", "path", "file", "sentence"]
+_COLUMNS = ["id", "path", "file", "sentence", "locale"]
 
 
 def read(
@@ -24,23 +23,28 @@ def read(
     *,
     id_column: str = "id",
     sentence_column: str = "sentence",
+    audio_column: str = "",
+    code_page: str = "",
 ) -> pd.DataFrame:
-    """Return each input's `id`, `path` as named, `file` or None, and true `sentence` or ""."""
+    """Return each input's `id`, `path` as named, `file` or None, and `sentence` and `locale` or "".
+
+    Args:
+        audio_column: The name or number of the table's column of clips. By default it is chosen.
+        code_page: The table's encoding if it is not Unicode. By default it is detected.
+    """
     if not paths.as_list(table):
         return _from_folders(audio_dir)
     folders = paths.all_matches(audio_dir, "AUDIO_DIR")
-    required = {"name": ["path", "file_name", "file", id_column, "id"]}
-    optional = {"id": [id_column], "sentence": [sentence_column, *corpus.SENTENCE_COLUMNS]}
+    choice = clip_tables.Choice(audio_column, sentence_column, id_column, code_page)
+    others = {"id": [id_column], "locale": ["locale"]}
     rows = []
-    for path in paths.find(table, tables.SUFFIXES, "TABLE"):
-        places = folders or [path.parent / "clips", path.parent]
-        cells = [row.cells for row in tables.rows(path, required, optional, parameter="TABLE")]
-        if not (names := [row["name"].strip() for row in cells]):
-            raise InputError(f"{path} has a header but no rows. Check TABLE.")
-        corpus.check_reachable(path, names, places)
-        for name, row in zip(names, cells, strict=True):
-            own = row.get("id", "").strip() or audio.clip_id(name)
-            rows.append((own, name, audio.find(name, places), row.get("sentence", "")))
+    for path in paths.find_tables(table, tables.SUFFIXES, "TABLE"):
+        found = clip_tables.read(path, folders, "TABLE", choice, others, needs_sentences=False)
+        for _, cells in found.rows:
+            name = cells["name"].strip()
+            own, file = cells.get("id", "").strip(), audio.find(name, found.folders)
+            stated = cells.get("sentence", ""), cells.get("locale", "")
+            rows.append((own or audio.clip_id(name), name, file, *stated))
     clips = pd.DataFrame(rows, columns=_COLUMNS, dtype=object)
     if len(clips) > 1 and clips["sentence"].nunique() == 1 and clips["sentence"][0]:
         print("Every row of TABLE has the same sentence, so it is taken for a placeholder.")
@@ -51,7 +55,7 @@ def read(
 
 
 def _from_folders(audio_dir: paths.Sources) -> pd.DataFrame:
-    files = paths.find(audio_dir, audio.SUFFIXES + _OTHER_AUDIO, "AUDIO_DIR")
+    files = paths.find(audio_dir, audio.SUFFIXES, "AUDIO_DIR", also=_is_unnamed_audio)
     uses = Counter(file.stem for file in files)
     if alike := [file for file in files if uses[file.stem] > 1]:
         print(f"{len(alike)} files share a name, such as {alike[0]}. Their paths are their ids.")
@@ -59,5 +63,16 @@ def _from_folders(audio_dir: paths.Sources) -> pd.DataFrame:
     ids = [
         f.stem if uses[f.stem] == 1 else f.absolute().relative_to(root).as_posix() for f in files
     ]
-    rows = [(own, str(file), file, "") for own, file in zip(ids, files, strict=True)]
+    rows = [(own, str(file), file, "", "") for own, file in zip(ids, files, strict=True)]
     return pd.DataFrame(rows, columns=_COLUMNS, dtype=object)
+
+
+def _is_unnamed_audio(path: Path) -> bool:
+    """Return whether a file has no extension and holds audio, as a browser's `blob` may."""
+    if path.suffix:
+        return False
+    try:
+        decoder.stated_seconds(path)
+    except decoder.UnusableClipError:
+        return False
+    return True

@@ -10,13 +10,16 @@ import pandas as pd
 from common import outputs
 from common.errors import InputError
 from common.speech import decoding, language_model, metrics, transcripts, writer
+from common.speech.raw.spelling import DANDA
 from common.speech.vocabulary import Vocabulary
 
 __all__ = ["OUTPUTS", "check_columns", "score", "sentences", "write", "write_errors", "write_words"]
 
 NAME, METRICS, ERRORS, WORDS = "submission.csv", "metrics.json", "clip_errors.csv", "words.csv"
-OUTPUTS = (NAME, METRICS, ERRORS, WORDS, writer.REJECTED, language_model.NAME)
-DANDA = "।"
+OUTPUTS = (
+    *(NAME, METRICS, ERRORS, WORDS, writer.REJECTED, language_model.NAME),
+    *("clip_errors.xlsx", writer.REJECTED_WORKBOOK),
+)
 
 
 def check_columns(id_column: str, sentence_column: str) -> None:
@@ -56,7 +59,7 @@ def write(
     columns: Sequence[str],
     folder: Path,
 ) -> pd.DataFrame:
-    """Write and return the submission, and write `rejected.csv` beside it."""
+    """Write and return the submission, and list beside it the clips that gave no text."""
     table = pd.DataFrame(dict(zip(columns, (clips["id"].tolist(), texts), strict=True)))
     outputs.write_csv(folder / NAME, table)
     rejected = pd.DataFrame(
@@ -94,6 +97,7 @@ def score(
     tuned_on: pd.Index,
     notes: Mapping[str, float],
     folder: Path,
+    originals: pd.Series | None = None,
 ) -> pd.DataFrame:
     """Write `metrics.json`, and return a row of scores for each way of decoding.
 
@@ -101,6 +105,7 @@ def score(
 
     Args:
         decoded: Every clip's text, by method. The last method is the one submitted.
+        originals: The references as they were given, for `raw_wer` and `raw_cer`.
     """
     rows = references.index[references != ""].difference(tuned_on)
     wanted, table = references[rows].tolist(), {}
@@ -109,6 +114,8 @@ def score(
         scores = metrics.score(wanted, said)
         distance = float(np.mean(list(map(metrics.distance, wanted, said))))
         table[method] = {"wer": scores["wer"], "cer": scores["cer"], "levenshtein": distance}
+        if originals is not None:
+            table[method] |= metrics.raw(originals[rows].tolist(), [texts[row] for row in rows])
     flat = {f"{method}_{name}": v for method, own in table.items() for name, v in own.items()}
     counts = {"examples": len(rows), "tuning_examples": len(tuned_on)}
     outputs.write_json(folder / METRICS, {**counts, **table[list(table)[-1]], **flat, **notes})

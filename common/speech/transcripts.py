@@ -5,21 +5,25 @@ to guess the typist's, and the WER would count a wrong guess as an error.
 """
 
 import functools
-import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import pandas as pd
+import regex
 
 from common.data import parallel
+from common.speech import languages
+from common.speech.raw import spelling
 from common.speech.vocabulary import Vocabulary
 
 __all__ = ["as_scored", "character_counts", "code_points", "language_of", "normalise"]
 
-# Letters and digits of other scripts. The normaliser deletes them, but the audio says them.
-_FOREIGN = re.compile(r"((?:[^\W_\u0980-\u09ff][\u0300-\u036f]*)+)")
+# All that the Bengali normaliser is shown: runs of its own script, with any punctuation that starts
+# or ends the word. It would delete other scripts, and the separators between two runs.
+_BENGALI = regex.compile(r"((?:^\p{P}+)?[\u0980-\u09f1][\u0980-\u09f1\u200c\u200d]*(?:\p{P}+$)?)")
+_FOREIGN = regex.compile(r"[[\p{L}\p{N}]--[\u0980-\u09ff]]", regex.V1)
 
 
 class Normalised(NamedTuple):
@@ -32,9 +36,11 @@ class Normalised(NamedTuple):
 def normalise(sentences: Sequence[str], language: str, workers: int = 0) -> Normalised:
     """Normalise `sentences`, handling each distinct word once.
 
-    Bengali (`bn`) goes through bnunicodenormalizer, and any other language through NFC.
-    Runs of white space become one space.
+    Text takes Unicode's NFC form, and loses its noise tags and runs of white space. In Bengali
+    (`bn`), the words in that script go through bnunicodenormalizer.
     """
+    tags = Counter(tag for sentence in sentences for tag in spelling.NOISE_TAG.findall(sentence))
+    sentences = list(map(spelling.without_tags, sentences)) if tags else sentences
     counts = Counter(word for sentence in sentences for word in sentence.split())
     bengali = is_bengali(language)
     if bengali:
@@ -47,6 +53,7 @@ def normalise(sentences: Sequence[str], language: str, workers: int = 0) -> Norm
         for word, new in spellings.items()
         if (outcome := _outcome(word, new, bengali))
     ]
+    changes += [(tag, "", count, "noise tag, removed") for tag, count in tags.items()]
     table = pd.DataFrame(changes, columns=["word", "normalised", "count", "outcome"])
     return Normalised(
         [" ".join(filter(None, map(spellings.get, text.split()))) for text in sentences],
@@ -56,17 +63,23 @@ def normalise(sentences: Sequence[str], language: str, workers: int = 0) -> Norm
 
 def as_scored(sentences: Sequence[str], tokens: Vocabulary, language: str) -> list[str]:
     """Return `sentences` as training sees them: normalised, in the vocabulary's own spelling."""
+    tokens = tokens.for_language(language)
     return [tokens.clean(sentence) for sentence in normalise(sentences, language).sentences]
 
 
 def language_of(tokens: Vocabulary) -> str:
-    """Return `bn` if a vocabulary can write Bengali, and otherwise `und`, for undetermined."""
-    return "bn" if "ক" in tokens.tokens else "und"
+    """Return the language that is stored with a model, or `und`, for undetermined.
+
+    Without one, it is `bn` if the letters as a whole are Bengali's, and not Assamese's.
+    """
+    letters = Counter(piece for piece in tokens.pieces if piece.isalpha())
+    is_bengali = "র" in letters and languages.is_evidently_bengali(letters)
+    return "bn" if tokens.language == languages.UNDETERMINED and is_bengali else tokens.language
 
 
 def is_bengali(language: str) -> bool:
     """Return whether a language code, such as `bn` or `bn-BD`, means Bengali."""
-    return re.split("[-_]", language.strip().lower())[0] in ("bn", "ben", "bengali", "bangla")
+    return languages.code_of(language) == "bn"
 
 
 def has_words(text: str) -> bool:
@@ -103,10 +116,10 @@ def _normaliser() -> Any:
 
 
 def _bengali_word(word: str) -> str:
-    # Splitting on a captured pattern puts the foreign runs at the odd places.
+    # Splitting on a captured pattern puts the Bengali runs at the odd places.
     return "".join(
-        part if place % 2 or not part else _normaliser()(part)["normalized"] or ""
-        for place, part in enumerate(_FOREIGN.split(word))
+        _normaliser()(part)["normalized"] or "" if place % 2 else unicodedata.normalize("NFC", part)
+        for place, part in enumerate(_BENGALI.split(spelling.with_dandas(word)))
     )
 
 

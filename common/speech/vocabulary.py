@@ -1,22 +1,20 @@
 """The tokens that a CTC head scores, and the way between them and text."""
 
-import json
+import dataclasses
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
-from typing import Any
 
-from common.errors import InputError
-from common.files import json_files
+from common.runtime import rules
+from common.speech import languages
+from common.speech.raw import spelling
 
 __all__ = ["Vocabulary"]
 
-_LOST = "\ufffd"  # Stands for a character that an older record stored as its unknown token.
-_SPECIAL = re.compile(r"<[^<>]+>|\[[^\[\]]+\]")
+SPECIAL = re.compile(r"<[^<>]+>|\[[^\[\]]+\]")
 
 
 @dataclass(frozen=True)
@@ -27,15 +25,28 @@ class Vocabulary:
         tokens: In the order of the head's outputs.
         delimiter: The token that stands for a space.
         do_lower_case: The transformers tokenizer's flag, kept for the export.
+        language: The code of the language whose letter case and marks the text follows.
+        phonemes: Whether the tokens are phonemes, which a text parts with spaces.
+        ends_with_delimiter: Whether the model writes one after its last word. None is unknown.
     """
 
     tokens: tuple[str, ...]
-    blank_id: int
+    # Vocabularies are equal if one head serves both, whichever conventions it is trained under.
+    blank_id: int = field(compare=False)
     delimiter: str = "|"
     do_lower_case: bool = False
+    language: str = field(default=languages.UNDETERMINED, compare=False)
+    phonemes: bool = False
+    ends_with_delimiter: bool | None = field(default=None, compare=False)
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    def for_language(self, language: str) -> "Vocabulary":
+        """Return this vocabulary with the rules of `language`, unless that is undetermined."""
+        code = languages.code_of(language)
+        is_same = code in (languages.UNDETERMINED, self.language)
+        return self if is_same else dataclasses.replace(self, language=code)
 
     def clean(self, text: str) -> str:
         """Return `text` as this vocabulary would write it, which is what gets scored.
@@ -43,29 +54,42 @@ class Vocabulary:
         It takes the vocabulary's letter case and spelling, and loses the punctuation that
         the vocabulary lacks. Other characters that it lacks stay, and count as errors.
         """
+        if self.phonemes:
+            return " ".join(each for each in self._pieces_of(text) if each != self.delimiter)
         pieces = (self._spellings.get(piece, piece) for piece in self._split(text))
         return "".join(pieces)
 
     def encode(self, text: str) -> list[int]:
         """Return the label ids of `text`, without the characters that `outside` counts."""
+        if self.phonemes:
+            return [self._ids[piece] for piece in self._pieces_of(text) if piece in self._ids]
         known = "".join(piece for piece in self._split(text) if piece in self._ids)
         return [self._ids[piece] for piece in self._split(known) if piece in self._ids]
 
+    def labels(self, text: str) -> list[int]:
+        """Return what to train on for `text`: its ids, and any closing delimiter."""
+        ids = self.encode(text)
+        return [*ids, self._ids[" "]] if ids and self.ends_with_delimiter else ids
+
     def decode(self, label_ids: Iterable[int]) -> str:
         """Return the text of labels. Repeats stay: collapse a model's frames first."""
-        return self.clean("".join(self.pieces[label] for label in label_ids))
+        return self.clean(
+            (" " if self.phonemes else "").join(self.pieces[label] for label in label_ids)
+        )
 
     def outside(self, texts: Iterable[str]) -> Counter[str]:
         """Count the characters of `texts` that have no token, punctuation included."""
         return Counter(
             piece
             for text in texts
-            for piece in self._pattern.findall(self._fold(text))
+            for piece in self._pieces_of(text)
             if piece not in self._ids and not self._parts(piece)
         )
 
     def coverage(self, texts: Sequence[str]) -> float:
         """Return the share of the letters and their marks in `texts` that have a token."""
+        if self.phonemes:
+            return 1 - self.outside(texts).total() / max(sum(len(t.split()) for t in texts), 1)
         letters = sum(n for char, n in _count(map(self._fold, texts)).items() if _is_letter(char))
         lacking = sum(n for char, n in self.outside(texts).items() if _is_letter(char))
         return 1 - lacking / max(letters, 1)
@@ -73,7 +97,7 @@ class Vocabulary:
     @cached_property
     def pieces(self) -> list[str]:
         """What each token writes: a space for the delimiter, and nothing for special ones."""
-        texts = ["" if _SPECIAL.fullmatch(token) else token for token in self.tokens]
+        texts = ["" if SPECIAL.fullmatch(token) else token for token in self.tokens]
         texts[self.blank_id] = ""
         return [" " if text == self.delimiter else text for text in texts]
 
@@ -81,7 +105,16 @@ class Vocabulary:
     def _ids(self) -> dict[str, int]:
         """Ids by canonical spelling, so that equivalent spellings find the same token."""
         numbered = reversed(list(enumerate(self.pieces)))
-        return {unicodedata.normalize("NFC", text): number for number, text in numbered if text}
+        ids = {unicodedata.normalize("NFC", text): number for number, text in numbered if text}
+        if self.phonemes:
+            return ids | ({self.delimiter: ids[" "]} if " " in ids else {})
+        if rules.are_first():
+            return ids
+        # A text has one form of each mark, which stands for whichever form the vocabulary has.
+        forms = ((spelling.unified(text, self.language), number) for text, number in ids.items())
+        # Of several forms, the okina is the last to stand for an apostrophe.
+        ranked = sorted(forms, key=lambda each: self.pieces[each[1]] != spelling.OKINA)
+        return {form: number for form, number in ranked if form.strip()} | ids
 
     @cached_property
     def _spellings(self) -> dict[str, str]:
@@ -100,10 +133,12 @@ class Vocabulary:
         return "upper" if upper > 4 * lower else "lower" if lower >= 4 * upper else "mixed"
 
     def _fold(self, text: str) -> str:
-        if self._case != "mixed":
-            text = text.upper() if self._case == "upper" else text.lower()
-        text = " ".join(unicodedata.normalize("NFC", text).split())
-        return text if "’" in self._ids else text.replace("’", "'")
+        return _folded(text, self.language, self._case, self._ids)
+
+    def _pieces_of(self, text: str) -> list[str]:
+        if self.phonemes:
+            return unicodedata.normalize("NFC", text).split()
+        return self._pattern.findall(self._fold(text))
 
     def _parts(self, piece: str) -> str:
         """Return the decomposed form of `piece` if the vocabulary has all of its parts."""
@@ -112,91 +147,47 @@ class Vocabulary:
 
     def _split(self, text: str) -> list[str]:
         pieces: list[str] = []
-        for piece in self._pattern.findall(self._fold(text)):
+        for piece in self._pieces_of(text):
             if piece not in self._ids and piece != " ":
                 category = unicodedata.category(piece)
                 if category[0] not in "PC" and piece != "|":
                     pieces += self._parts(piece) or piece
                     continue
-                if piece == "'" or category[0] == "C":
-                    continue  # An apostrophe or a joiner lies within a word.
+                if category[0] == "C" or _lies_in_word(piece, "".join(pieces[-1:])):
+                    continue  # Such as a joiner or an apostrophe.
                 piece = " "
             if piece != " " or (pieces and pieces[-1] != " "):
                 pieces.append(piece)
         return pieces[:-1] if pieces[-1:] == [" "] else pieces
 
 
-def build(texts: Iterable[str]) -> Vocabulary:
-    """Return a lower-case vocabulary of the letters, marks and digits in `texts`."""
-    seen = _count(unicodedata.normalize("NFC", text.lower()).replace("’", "'") for text in texts)
+def build(texts: Iterable[str], language: str = languages.UNDETERMINED) -> Vocabulary:
+    """Return a lower-case vocabulary of the letters, digits and in-word marks of `texts`."""
+    language = languages.code_of(language)
+    folded = [_folded(text, language, "lower") for text in texts]
+    seen = _count(folded)
     kept = {char for char in seen if _is_letter(char) or char.isdigit() or char in "'\u200c\u200d"}
+    if not rules.are_first():
+        kept |= {m[-1] for m in spelling.SPELLED_MARKS if any(m in text for text in folded)}
     # NFC splits these letters, where the Bengali normaliser and the published models join them.
     kept |= {joined for joined in "\u09dc\u09dd\u09df" if "\u09bc" in seen}
-    return Vocabulary(("<pad>", "<unk>", "|", *sorted(kept)), blank_id=0)
+    return Vocabulary(("<pad>", "<unk>", "|", *sorted(kept)), 0, language=language)
 
 
-def load(folder: Path, config: Any) -> Vocabulary | None:
-    """Return a checkpoint's vocabulary, sized to its head, or None if it has none."""
-    path = folder / "vocab.json"
-    if not path.is_file():
-        return None
-    import transformers
-
-    own = read_tokens(path, "MODEL")
-    tokenizer = transformers.Wav2Vec2CTCTokenizer.from_pretrained(folder)
-    tokens = {number: token for token, number in tokenizer.get_vocab().items()} | own
-    size = config.vocab_size
-    # Tokenizers often add start and end tokens that the head never scored. Those can go.
-    if any(number not in tokens for number in range(size)) or any(
-        number >= size and (number == config.pad_token_id or not _SPECIAL.fullmatch(token))
-        for number, token in own.items()
-    ):
-        raise InputError(
-            f"{path} has {len(own)} tokens ({len(tokens)} with the added ones), but the model has "
-            f"{size} outputs. Set MODEL to a folder whose tokenizer and weights belong together."
-        )
-    if config.pad_token_id not in range(size):
-        raise InputError(
-            f"{folder / 'config.json'} has pad_token_id {config.pad_token_id}, but the CTC blank "
-            f"must be one of the model's {size} outputs. Check MODEL."
-        )
-    ordered = tuple(tokens[number] for number in range(size))
-    delimiters = [str(tokenizer.word_delimiter_token), "|", " "]
-    delimiter = next((token for token in delimiters if token in ordered), "|")
-    return Vocabulary(ordered, config.pad_token_id, delimiter, bool(tokenizer.do_lower_case))
+def _folded(text: str, language: str, case: str, tokens: Container[str] = ()) -> str:
+    """Return `text` in one letter case, unless that is `mixed`, and with one form of each mark."""
+    if rules.are_first():
+        text = {"upper": text.upper(), "lower": text.lower()}.get(case, text)
+        text = text if "’" in tokens else text.replace("’", "'")
+    else:
+        text = spelling.unified(text, language, keeps_okina=spelling.OKINA in tokens)
+        if case != "mixed":
+            text = (spelling.upper if case == "upper" else spelling.lower)(text, language)
+    return " ".join(unicodedata.normalize("NFC", text).split())
 
 
-def tokenizer(vocabulary: Vocabulary, folder: Path) -> Any:
-    """Write `vocab.json` into `folder`, and return the transformers tokenizer for it."""
-    import transformers
-
-    tokens, path = vocabulary.tokens, folder / "vocab.json"
-    path.write_text(json.dumps({token: number for number, token in enumerate(tokens)}))
-    blank = tokens[vocabulary.blank_id]
-    return transformers.Wav2Vec2CTCTokenizer(
-        str(path),
-        pad_token=blank,
-        unk_token=next((token for token in tokens if as_text(token) == _LOST), blank),
-        bos_token="<s>" if "<s>" in tokens else None,
-        eos_token="</s>" if "</s>" in tokens else None,
-        word_delimiter_token=vocabulary.delimiter,
-        do_lower_case=vocabulary.do_lower_case,
-    )
-
-
-def read_tokens(path: Path, parameter: str) -> dict[int, str]:
-    """Return the tokens of a `vocab.json`, by id."""
-    stored = json_files.read_object(path, parameter)
-    if not stored or not all(isinstance(number, int) for number in stored.values()):
-        raise InputError(f"{path} does not map each token to one id. Check {parameter}.")
-    return {number: token for token, number in stored.items()}
-
-
-def as_text(token: str) -> str:
-    """Return what a stored token stands for in a transcript."""
-    if _SPECIAL.fullmatch(token):
-        return _LOST if token[1:-1].lower() == "unk" else ""
-    return " " if token == "|" else token
+def _lies_in_word(mark: str, before: str) -> bool:
+    return mark == "'" if rules.are_first() else spelling.lies_in_word(mark, before)
 
 
 def _count(texts: Iterable[str]) -> Counter[str]:

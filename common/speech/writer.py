@@ -2,23 +2,51 @@
 
 import functools
 import itertools
+import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from common import outputs, parameters
+from common import outputs, parameters, record_writing
 from common.data import parallel, records, set_writer
 from common.errors import InputError
 from common.files import fingerprints
-from common.speech import audio, corpus, transcripts
+from common.speech import audio, corpus, languages, transcripts
 
-__all__ = ["OUTPUTS", "write"]
+__all__ = ["OUTPUTS", "check_room", "write"]
 
-KIND, REJECTED = "speech", "rejected.csv"
-OUTPUTS = (*corpus.SPLITS, records.MANIFEST, REJECTED, outputs.UNFINISHED)
-_RECIPE = ["path", "folders", "text", "speaker", "split", "reason"]
+KIND, REJECTED, REJECTED_WORKBOOK = "speech", "rejected.csv", "rejected.xlsx"
+OUTPUTS = (*corpus.SPLITS, records.MANIFEST, REJECTED, REJECTED_WORKBOOK, outputs.UNFINISHED)
+_RECIPE = ["path", "folders", "text", "raw_text", "language", "speaker", "split", "reason"]
+_SAMPLED_CLIPS = 64
+
+
+def check_room(
+    clips: pd.DataFrame, folder: Path, *, audio_format: str = "flac", workers: int = 0
+) -> int:
+    """Estimate the records' bytes from a sample of the clips, and stop if they cannot fit."""
+    kept = clips[clips["reason"] == ""]
+    sample = kept.sample(min(len(kept), _SAMPLED_CLIPS), random_state=0)
+    converted = _converted(sample, audio_format, workers)
+    sizes = [0 if isinstance(result, str) else len(result[0]) for result in converted]
+    size = sum(sizes) * len(kept) // max(len(sizes), 1)
+    print(f"The records will take about {size / 1e6:,.0f} MB.")
+    written = sum(
+        path.stat().st_size for s in corpus.SPLITS for path in folder.glob(f"{s}/shard-*")
+    )
+    room = shutil.disk_usage(folder).free + written
+    advice = "Multiply NUM_PARTS by {}, and write one PART a run."
+    if size > room:
+        raise InputError(
+            f"The records need about {size / 1e9:.2g} GB, and {folder} has room for "
+            f"{room / 1e9:.2g} GB. {advice.format(size // max(room, 1) + 1)} Or set OUTPUT_DIR to "
+            "a larger disk."
+        )
+    if size > (most := record_writing.KAGGLE_BYTES):
+        print(f"WARNING: Kaggle keeps only {most / 1e9:.0f} GB. {advice.format(size // most + 1)}")
+    return size
 
 
 def write(
@@ -42,6 +70,7 @@ def write(
     """
     audio_format = parameters.one_of("AUDIO_FORMAT", audio_format, ["flac", "wav"])
     parameters.at_least(0, WORKERS=workers, SHARD_MEGABYTES=shard_megabytes)
+    clips = clips.assign(raw_text=clips.get("sentence", ""), language=languages.code_of(language))
     reasons = clips["reason"].copy()
     reasons[(reasons == "") & ~clips["text"].map(transcripts.has_words)] = "empty transcript"
     values = (value for column in _RECIPE for value in clips[column])
@@ -82,12 +111,7 @@ def _records(
     clips = clips.iloc[done:]
     if clips.empty:
         return
-    results = parallel.ordered_map(
-        functools.partial(_convert, audio_format=audio_format),
-        zip(clips["path"], clips["folders"], strict=True),
-        workers=workers,
-        if_fatal=audio.CRASHED,
-    )
+    results = _converted(clips, audio_format, workers)
     shown = parallel.progress(results, len(clips), "clips", after_seconds=20)
     for result, clip in zip(shown, clips.itertuples(), strict=True):
         if isinstance(result, str):
@@ -96,11 +120,24 @@ def _records(
         summary = {
             "id": clip.id,
             "text": clip.text,
+            "raw_text": clip.raw_text,
+            "language": clip.language,
             "speaker": clip.speaker,
             "num_samples": result[1],
         }
         features = {**summary, "audio": result[0], "format_version": records.FORMAT_VERSION}
         yield set_writer.Record(features, summary)
+
+
+def _converted(
+    clips: pd.DataFrame, audio_format: str, workers: int
+) -> Iterator[tuple[bytes, int] | str]:
+    return parallel.ordered_map(
+        functools.partial(_convert, audio_format=audio_format),
+        zip(clips["path"], clips["folders"], strict=True),
+        workers=workers,
+        if_fatal=audio.CRASHED,
+    )
 
 
 def _convert(clip: tuple[str, Sequence[Path]], audio_format: str) -> tuple[bytes, int] | str:

@@ -5,13 +5,13 @@ import itertools
 import math
 import random
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from common.errors import InputError
-from common.files import tables
+from common.files import columns, tables
 from common.text import tasks
 from common.text.pipeline import sources
 from common.text.tasks import Example, Skipped
@@ -27,14 +27,22 @@ class Corpus:
     """Iterating reads the sources afresh, so nothing is held in memory.
 
     Attributes:
+        readers: For each source, what reads it from its start.
+        classes: What `labels.choose` made of each spelling of a label. None means no label.
         keep: Chooses this corpus's part of the rows.
         held: The rows themselves, if they are a few that were held out of large sources.
     """
 
-    sources: Sequence[sources.Source]
+    readers: Mapping[sources.Source, Callable[[], Iterator[tables.Row]]]
     task: tasks.Task
+    classes: dict[str, str | None] = field(default_factory=dict)
     keep: Callable[[Example | Skipped], bool] | None = None
     held: Sequence[Example] = ()
+
+    @property
+    def sources(self) -> list[sources.Source]:
+        """The files and datasets, in order."""
+        return list(self.readers)
 
     def __str__(self) -> str:
         more = f" and {len(self.sources) - 1} more" if len(self.sources) > 1 else ""
@@ -47,19 +55,9 @@ class Corpus:
         return (item for item in self.items() if isinstance(item, Example))
 
     def items(self) -> Iterator[Example | Skipped]:
-        """Yield every row as an example or as skipped. Rows without ids are numbered from 0."""
-        if self.held:
-            yield from self.held
-            return
-        task, numbers = self.task, itertools.count()
-        for source in self.sources:
-            for cells in sources.rows(source, task.required, task.optional):
-                row_id = tasks.row_id(cells, str(next(numbers)))
-                try:
-                    made = list(task.convert(row_id, cells))
-                except tasks.UnusableRowError as error:
-                    made = [Skipped(row_id, str(error))]
-                yield from filter(self.keep, made)
+        """Give every row as an example or as skipped. Rows without ids are numbered from 0."""
+        items = self.held or filter(self.keep, self._converted())
+        return map(self._with_its_class, items) if self.classes else iter(items)
 
     def training_rows(self) -> Iterator[Example | Skipped]:
         """Yield the items, with an example that has several targets once for each."""
@@ -73,30 +71,52 @@ class Corpus:
         """Return the first examples."""
         return list(itertools.islice(self, count))
 
+    def _converted(self) -> Iterator[Example | Skipped]:
+        rows = itertools.chain.from_iterable(read() for read in self.readers.values())
+        for number, (_, cells) in enumerate(rows):
+            row_id = tasks.row_id(cells, str(number))
+            try:
+                yield from list(self.task.convert(row_id, cells))
+            except tasks.UnusableRowError as error:
+                yield Skipped(row_id, str(error))
 
-def read(data: Any, task: tasks.Task, parameter: str) -> Corpus:
-    """Return the corpus in a data parameter, having checked the columns of every source."""
-    found = sources.find(data, parameter)
-    for source in found:
-        try:
-            next(sources.rows(source, task.required, task.optional), None)
-        except tables.MissingColumnError as error:
-            raise InputError(f"{error} {task.advice}".strip()) from None
-    return Corpus(found, task)
+    def _with_its_class(self, item: Example | Skipped) -> Example | Skipped:
+        if isinstance(item, Skipped) or (typed := item.targets[0]) not in self.classes:
+            return item
+        if (label := self.classes[typed]) is None:
+            return Skipped(item.id, f"no label ({typed})")
+        return item._replace(targets=(label,), references=(label,))
 
 
-def splits(train_data: Any, valid_data: Any, task: tasks.Task) -> tuple[Corpus, Corpus]:
+def read(data: Any, task: tasks.Task, parameter: str, code_page: str = "") -> Corpus:
+    """Return the corpus in a data parameter, having checked the columns of every source.
+
+    Args:
+        code_page: The encoding of the files that are not Unicode. By default it is detected.
+    """
+    found = sources.find(data, parameter, code_page)
+    try:
+        readers = {each: sources.reader(each, task.required, task.optional) for each in found}
+    except columns.MissingColumnError as error:
+        raise InputError(f"{error} {task.advice}".strip()) from None
+    return Corpus(readers, task)
+
+
+def splits(
+    train_data: Any, valid_data: Any, task: tasks.Task, code_page: str = ""
+) -> tuple[Corpus, Corpus]:
     """Return the training and validation corpora. With no `valid_data`, some is held out."""
-    train, valid = read(train_data, task, "TRAIN_DATA"), read(valid_data, task, "VALID_DATA")
+    train = read(train_data, task, "TRAIN_DATA", code_page)
+    valid = read(valid_data, task, "VALID_DATA", code_page)
     if not valid:
-        return _hold_out(train)
+        return _hold_out(train) if train else (train, valid)
     taken = set(map(_identity, valid.sources))
     own = [source for source in train.sources if _identity(source) not in taken]
     if train and not own:
         print("TRAIN_DATA and VALID_DATA are the same, so the scores will flatter the model.")
     elif len(own) < len(train.sources):
         print("TRAIN_DATA takes in the files of VALID_DATA, which are left out of training.")
-        train = replace(train, sources=own)
+        train = replace(train, readers={source: train.readers[source] for source in own})
     return train, valid
 
 

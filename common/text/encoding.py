@@ -5,8 +5,9 @@ from typing import Any
 
 from common import parameters
 from common.errors import InputError
+from common.runtime import rules
 from common.text.pipeline.padding import Encoded
-from common.text.pipeline.tokenizer import Tokenizer
+from common.text.pipeline.tokenizer import MAX_CHARACTERS, Frame, Tokenizer
 from common.text.tasks import Example
 
 __all__ = ["for_roberta", "for_t5"]
@@ -18,24 +19,28 @@ Encoder = Callable[[Sequence[Example]], list[Encoded]]
 
 
 def for_t5(tokenizer: Tokenizer, config: Any, max_input: int, max_target: int) -> Encoder:
-    """Return an encoder whose limits count the end token."""
+    """Return an encoder whose limits count the special tokens."""
     parameters.at_least(MIN_INPUT_TOKENS, MAX_INPUT_TOKENS=max_input)
     parameters.at_least(1, MAX_TARGET_TOKENS=max_target)
-    end, room = [config.eos_token_id], max_input - 1
+    start, _, end = Frame([], [], [config.eos_token_id]) if rules.are_first() else tokenizer.frame()
+    room, unknown = max_input - len(start) - len(end), tokenizer.original.unk_token_id
+    stop = end or [config.eos_token_id]  # Without one, the model would never learn to stop.
 
     def encode(examples: Sequence[Example]) -> list[Encoded]:
-        inputs = tokenizer.encode([example.text for example in examples])
-        targets = tokenizer.encode(["".join(example.targets[:1]) for example in examples])
+        inputs = tokenizer.encode_starts([example.text for example in examples], room)
+        wanted = ["".join(example.targets[:1]) for example in examples]
+        targets = [start + ids + stop for ids in tokenizer.encode_starts(wanted, max_target)]
         return [
             Encoded(
-                tokens[:room] + end,
+                start + tokens[:room] + end,
                 # A cut target loses its end token: it must not teach the model to stop there.
-                (target + end)[:max_target],
-                input_cut=len(tokens) > room,
-                target_cut=len(target) >= max_target,
+                target[:max_target],
+                input_cut=len(tokens) > room or len(example.text) > MAX_CHARACTERS,
+                target_cut=len(target) > max_target,
                 answer_lost=len(tokens) > room
                 and example.needed > 0
                 and example.needed > tokenizer.characters_kept(example.text, room),
+                unknown=tokens[:room].count(unknown),
             )
             for example, tokens, target in zip(examples, inputs, targets, strict=True)
         ]
@@ -46,7 +51,7 @@ def for_t5(tokenizer: Tokenizer, config: Any, max_input: int, max_target: int) -
 def for_roberta(
     tokenizer: Tokenizer, config: Any, labels: Sequence[str], max_input: int, *, paired: bool
 ) -> Encoder:
-    """Return an encoder whose limit counts the start and end tokens."""
+    """Return an encoder whose limit counts the special tokens."""
     parameters.at_least(MIN_INPUT_TOKENS, MAX_INPUT_TOKENS=max_input)
     # Positions are numbered from just past the padding id, so 514 embeddings hold 512 tokens.
     if max_input > (most := config.max_position_embeddings - config.pad_token_id - 1):
@@ -54,21 +59,25 @@ def for_roberta(
             f"MAX_INPUT_TOKENS={max_input}, but this model has positions for {most} tokens. Set "
             f"it to {most} or less."
         )
-    start, end = [tokenizer.original.bos_token_id], [tokenizer.original.eos_token_id]
+    frame, own = tokenizer.frame(paired=paired), tokenizer.original
+    if rules.are_first():
+        frame = Frame([own.bos_token_id], [own.eos_token_id] * 2 * paired, [own.eos_token_id])
     classes = {label: index for index, label in enumerate(labels)}
-    room = max_input - (4 if paired else 2)
+    room, unknown = max_input - sum(map(len, frame)), own.unk_token_id
 
     def encode(examples: Sequence[Example]) -> list[Encoded]:
-        firsts = tokenizer.encode([example.text for example in examples])
-        seconds = tokenizer.encode([example.pair for example in examples]) if paired else None
+        firsts = tokenizer.encode_starts([example.text for example in examples], room)
+        seconds = tokenizer.encode_starts([example.pair for example in examples] * paired, room)
         encoded = []
         for index, (example, first) in enumerate(zip(examples, firsts, strict=True)):
             second = seconds[index] if seconds else []
             kept_first, kept_second = share(len(first), len(second), room)
-            tokens = start + first[:kept_first] + end
-            tokens += end + second[:kept_second] + end if paired else []
+            tokens = frame.before + first[:kept_first] + frame.between
+            tokens += second[:kept_second] + frame.after
             targets = [classes[label] for label in example.targets[:1]]
-            encoded.append(Encoded(tokens, targets, input_cut=len(first) + len(second) > room))
+            longest = max(len(example.text), len(example.pair))
+            is_cut = len(first) + len(second) > room or longest > MAX_CHARACTERS
+            encoded.append(Encoded(tokens, targets, is_cut, unknown=tokens.count(unknown)))
         return encoded
 
     return encode

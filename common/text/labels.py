@@ -1,42 +1,50 @@
 """Find a classifier's labels, and check that validation has no others."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from common import parameters
 from common.errors import InputError
+from common.runtime import rules
 from common.text.corpus import Corpus
+from common.text.pipeline import spellings
 
 __all__ = ["choose"]
 
 MAX_LABELS = 100_000
 
 
-def _found_in(data: Corpus) -> set[str]:
-    found = set()
-    for example in data:
-        found.add(example.targets[0])
-        if len(found) > MAX_LABELS:
-            raise InputError(f"{data} has over {MAX_LABELS:,} labels. Check LABEL_COLUMN.")
-    return found
-
-
-def choose(train: Corpus, valid: Corpus, known: Sequence[str] = ()) -> list[str]:
+def choose(
+    train: Corpus, valid: Corpus, known: Sequence[str] = (), no_label: Sequence[str] = ()
+) -> list[str]:
     """Return the labels in the order of their classes: numbers by value, names by spelling.
+
+    From then on, both corpora give each label one spelling, and skip the rows that have none.
 
     Args:
         known: The checkpoint's own labels, which are kept if they cover the training data's.
+        no_label: The markers for no label. By default, the usual ones.
     """
-    found = _found_in(train)
+    train.classes.clear()
+    valid.classes.clear()
+    in_train, in_valid = _counts(train), _counts(valid)
+    classes = {} if rules.are_first() else spellings.resolve(in_train + in_valid, known, no_label)
+    for data in (train, valid):
+        data.classes.update({typed: own for typed, own in classes.items() if own != typed})
+    found, validated = (
+        {own for typed in counts if (own := classes.get(typed, typed))}
+        for counts in (in_train, in_valid)
+    )
     if valid.sources == train.sources:  # Holding out may have taken all of a rare label.
-        held = _found_in(valid)
-        if only_held := sorted(held - found):
+        if only_held := sorted(validated - found):
             print(f"These labels have no training row left: {', '.join(only_held)}")
-        found |= held
+        found |= validated
     if known and found <= set(known):
         labels = list(known)
     elif not train:
         raise InputError(
-            "This MODEL has no labels of its own. Set TRAIN_DATA, which supplies them."
+            "This MODEL has no labels of its own. Set TRAIN_DATA, which supplies them, or set "
+            "MODEL to the model folder of a run."
         )
     else:
         try:
@@ -46,13 +54,21 @@ def choose(train: Corpus, valid: Corpus, known: Sequence[str] = ()) -> list[str]
     if len(labels) < 2:
         raise InputError(f"{train} has the labels {labels}, and needs two. Check LABEL_COLUMN.")
 
-    allowed = set(labels)
-    for example in valid:
-        if (label := example.targets[0]) not in allowed:
-            unseen = sorted(_found_in(valid) - allowed)
-            raise InputError(
-                f"{valid}, row {example.id}, has the label {label!r}, which training never "
-                f"shows.{parameters.suggest(label, labels)} The unseen labels are {unseen[:20]}. "
-                "Add such rows to TRAIN_DATA, or take them out of VALID_DATA."
-            )
+    if unseen := sorted(validated - set(labels)):
+        example = next(example for example in valid if example.targets[0] in unseen)
+        raise InputError(
+            f"{valid}, row {example.id}, has the label {example.targets[0]!r}, which training "
+            f"never shows.{parameters.suggest(example.targets[0], labels)} The unseen labels are "
+            f"{unseen[:20]}. Add such rows to TRAIN_DATA, or take them out of VALID_DATA. If they "
+            "mean no label, put them in NO_LABEL."
+        )
     return labels
+
+
+def _counts(data: Corpus) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for example in data:
+        counts[example.targets[0]] += 1
+        if len(counts) > MAX_LABELS:
+            raise InputError(f"{data} has over {MAX_LABELS:,} labels. Check LABEL_COLUMN.")
+    return counts

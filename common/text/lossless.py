@@ -8,6 +8,7 @@ import json
 import string
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import tokenizers
 import transformers
@@ -16,6 +17,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 from common import parameters
 from common.data import parallel
 from common.errors import InputError
+from common.runtime import rules
 from common.text.pipeline.tokenizer import Tokenizer
 
 __all__ = ["choose"]
@@ -27,29 +29,32 @@ _WHITESPACE = ["\r\n", "\n\n", "\t\t", "\t\t\t", *(" " * width for width in (2, 
 _WHITESPACE_SCORE = -3.0  # Beats two of T5's single spaces, which a model would miscount.
 _MAX_NEW_CHARACTERS, _MIN_USES = 1000, 5
 _CHUNK_TEXTS = 1024
+# An input is unread if over this share of its tokens are unknown. `auto` bears so many of those.
+_MANY_UNKNOWN, _MOST_UNREAD = 0.03, 0.01
+_READ_CHARACTERS = 4096
 
 
 def choose(
-    own: Tokenizer, targets: Iterable[str], choice: str = "auto", tolerance: float = 0.0
+    own: Tokenizer,
+    targets: Iterable[str],
+    choice: str = "auto",
+    tolerance: float = 0.0,
+    inputs: Iterable[str] = (),
 ) -> Tokenizer:
-    """Return T5's `own` tokenizer if it can write `targets`, or else extend it, and say which.
+    """Return T5's `own` tokenizer if it suits the texts, or else extend it, and say which.
+
+    It must write `targets` exactly. `inputs` may lose their spacing, and a rare character.
 
     Args:
         choice: `checkpoint` and `extended` overrule `auto`.
         tolerance: The share of targets that `auto` lets be damaged.
     """
     choice = parameters.one_of("TOKENIZER", choice, ["auto", "checkpoint", "extended"])
-    total, lost, example = 0, 0, ""
     characters: Counter[str] = Counter()
-    for texts in parallel.chunked(targets, _CHUNK_TEXTS):
-        damaged = own.damaged(texts)
-        total, lost = total + len(texts), lost + len(damaged)
-        characters.update("".join(text for text, _ in damaged))
-        if damaged and not example:
-            example = f" For one, {damaged[0][0][:60]!r} comes back as {damaged[0][1][:60]!r}."
-    if total:
-        print(f"The tokenizer returns {total - lost:,} of {total:,} targets intact.{example}")
-    if choice == "checkpoint" or (choice == "auto" and lost <= tolerance * total):
+    suits = _share_unwritten(own, targets, characters) <= tolerance
+    if not rules.are_first():
+        suits &= _share_unread(own, inputs, characters) <= _MOST_UNREAD
+    if choice == "checkpoint" or (choice == "auto" and suits):
         return own
     frequent = characters.most_common(_MAX_NEW_CHARACTERS)
     extended = extend(own, [character for character, uses in frequent if uses >= _MIN_USES])
@@ -64,7 +69,10 @@ def extend(own: Tokenizer, characters: Iterable[str] = ()) -> Tokenizer:
         characters: These get tokens of their own, in place of several bytes.
     """
     original = own.original
-    model = json.loads(original.backend_tokenizer.to_str())["model"]
+    is_fast = hasattr(original, "backend_tokenizer")
+    model: Any = (
+        json.loads(original.backend_tokenizer.to_str())["model"] if is_fast else {"type": "Python"}
+    )
     if model["type"] != "Unigram":
         raise InputError(
             f"A {model['type']} tokenizer cannot be extended. Set TOKENIZER=checkpoint."
@@ -86,6 +94,39 @@ def for_tiny_roberta() -> Tokenizer:
     """Return a tokenizer of single characters, with RoBERTa's special ids."""
     roles = {"bos_token": "<s>", "pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
     return _build([(token, 0.0) for token in roles.values()], (), roles, "<s> $A </s>", "</s> $B")
+
+
+def _share_unwritten(own: Tokenizer, targets: Iterable[str], characters: Counter[str]) -> float:
+    """Return the share of `targets` that come back changed, and count their `characters`."""
+    total, lost, example = 0, 0, ""
+    for texts in parallel.chunked(targets, _CHUNK_TEXTS):
+        damaged = own.damaged(texts)
+        total, lost = total + len(texts), lost + len(damaged)
+        characters.update("".join(text for text, _ in damaged))
+        example = example or "".join(_for_one(*pair) for pair in damaged[:1])
+    if total:
+        print(f"The tokenizer returns {total - lost:,} of {total:,} targets intact.{example}")
+    return lost / max(total, 1)
+
+
+def _share_unread(own: Tokenizer, inputs: Iterable[str], characters: Counter[str]) -> float:
+    """Return the share of `inputs` with many unknown tokens, and count their `characters`."""
+    total, lost, example, unknown = 0, 0, "", own.original.unk_token_id
+    for texts in parallel.chunked((text[:_READ_CHARACTERS] for text in inputs), _CHUNK_TEXTS):
+        rows = zip(texts, own.encode(texts), strict=True)
+        unread = [text for text, ids in rows if ids.count(unknown) > _MANY_UNKNOWN * len(ids)]
+        total, lost = total + len(texts), lost + len(unread)
+        characters.update("".join(unread))
+        example = example or "".join(_for_one(*pair) for pair in own.damaged(unread[:1]))
+    if total:
+        print(
+            f"It reads {total - lost:,} of {total:,} inputs with few or no unknown tokens.{example}"
+        )
+    return lost / max(total, 1)
+
+
+def _for_one(text: str, returned: str) -> str:
+    return f" For one, {text[:60]!r} comes back as {returned[:60]!r}."
 
 
 def _build(

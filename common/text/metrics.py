@@ -3,12 +3,16 @@
 import itertools
 import re
 import string
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
 import pandas as pd
+import regex
 import sacrebleu
 import sklearn.metrics
+
+from common.runtime import rules
 
 __all__ = ["code", "free_text", "most_confused", "squad"]
 
@@ -16,6 +20,11 @@ References = Sequence[Sequence[str]]  # For each row, every answer that counts a
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLES = re.compile(r"\b(?:a|an|the)\b")
+# A character of the scripts that put no spaces between words, with its marks.
+_UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Line_Break=SA}ー]\p{M}*")
+_NOT_LATIN = regex.compile(r"[\p{L}--\p{Latin}]|[¡¿«»„‹›]", regex.V1)
+_NOT_ENGLISH = regex.compile(r"[\p{L}--\p{ASCII}]|[¡¿«»„‹›]", regex.V1)
+_FOREIGN_ROWS = 0.05  # English text has a foreign name in fewer rows than this.
 
 
 def squad_words(text: str) -> list[str]:
@@ -28,16 +37,32 @@ def squad_words(text: str) -> list[str]:
     return _ARTICLES.sub(" ", text.lower().translate(_NO_PUNCTUATION)).split()
 
 
+def words_of_any_script(text: str) -> list[str]:
+    """Return `squad_words` without any punctuation. Unspaced scripts go by character.
+
+    Example:
+        >>> words_of_any_script("«ঢাকা।» 北京。")
+        ['ঢাকা', '北', '京']
+    """
+    text = unicodedata.normalize("NFC", text).replace("\u200b", " ")
+    # The Tibetan and Ethiopic marks stand in place of a space.
+    bare = regex.sub(r"\p{P}", "", regex.sub("[་፡]", " ", text))
+    return squad_words(_UNSPACED.sub(r" \g<0> ", bare))
+
+
 def squad(references: References, predictions: Sequence[str]) -> dict[str, float]:
     """Return exact match and F1, each against a row's best reference.
 
     The rules are those of SQuAD 2.0 if any row's reference is the empty text, which means
     no answer, and otherwise those of 1.1. They differ only on answers that have no words.
+    References that are not English are split by `words_of_any_script`.
     """
+    is_english = rules.are_first() or _share_with(_NOT_ENGLISH, references) < _FOREIGN_ROWS
+    split = squad_words if is_english else words_of_any_script
     version_2 = any(not any(answers) for answers in references)
     exact = overlap = 0.0
     for answers, prediction in zip(references, predictions, strict=True):
-        said, wanted = squad_words(prediction), [squad_words(answer) for answer in answers]
+        said, wanted = split(prediction), [split(answer) for answer in answers]
         if version_2:
             wanted = [words for words in wanted if words] or [[]]
         exact += said in wanted
@@ -56,7 +81,7 @@ def free_text(
     pairs = zip(references, predictions, strict=True)
     return {
         "exact_match": sum(said in answers for answers, said in pairs) / len(predictions),
-        "bleu": min(sacrebleu.BLEU(force=True).corpus_score(predictions, streams).score / 100, 1),
+        "bleu": min(_bleu_for(references).corpus_score(predictions, streams).score / 100, 1),
         "chrf": sacrebleu.CHRF(whitespace=whitespace).corpus_score(predictions, streams).score
         / 100,
     }
@@ -81,6 +106,20 @@ def most_confused(predictions: pd.DataFrame, count: int = 8) -> pd.DataFrame:
     sizes = predictions["reference"].value_counts()
     table["share"] = table["rows"] / sizes[table["reference"]].to_numpy()
     return table.sort_values("rows", ascending=False, kind="stable", ignore_index=True).head(count)
+
+
+def _share_with(pattern: regex.Pattern[str], references: References) -> float:
+    return sum(any(map(pattern.search, answers)) for answers in references) / len(references)
+
+
+def _bleu_for(references: References) -> sacrebleu.BLEU:
+    """Return BLEU with the one of sacreBLEU's tokenizers that suits the references' script."""
+    if rules.are_first() or _share_with(_NOT_LATIN, references) < _FOREIGN_ROWS:
+        return sacrebleu.BLEU(force=True)
+    text = "".join(answers[0] for answers in references)
+    unspaced, chinese = len(_UNSPACED.findall(text)), len(regex.findall(r"\p{Han}", text))
+    name = "intl" if unspaced < len(text) / 10 else "zh" if chinese > 0.9 * unspaced else "char"
+    return sacrebleu.BLEU(force=True, tokenize=name, effective_order=True)
 
 
 def _f1(wanted: Sequence[str], said: Sequence[str]) -> float:

@@ -20,6 +20,7 @@ __all__ = ["of", "table"]
 
 _CHUNK_ROWS = 1024
 _SHOWN_IDS = 3
+_MOST_UNKNOWN = 0.02
 
 
 @dataclass
@@ -30,7 +31,7 @@ class Survey:
         lengths: How many of the rows in use have each input length.
         sizes: How many round to each shape.
         tokens: Of their inputs and targets together.
-        events: How many rows were skipped or truncated, by reason.
+        events: How many rows were skipped, truncated or flawed, by reason.
         first_ids: A few rows for each of those reasons.
         unused: The numbers of the training rows that truncation has made useless.
         checksum: Of the ids of every row in use, in order.
@@ -91,7 +92,7 @@ def of(data: corpus.Corpus, encode: encoding.Encoder, *, training: bool) -> Surv
         training: Count a row for each target, and skip rows whose answer was cut off.
             Otherwise they stay, and count against the model.
     """
-    found, numbers = Survey(training), itertools.count()
+    found, numbers, unknown = Survey(training), itertools.count(), 0
     items = parallel.progress(
         data.training_rows() if training else data.items(), None, "rows", after_seconds=20
     )
@@ -112,9 +113,11 @@ def of(data: corpus.Corpus, encode: encoding.Encoder, *, training: bool) -> Surv
                 f"<{len(row.tokens) + len(row.targets) + 1}i", *row.tokens, -1, *row.targets
             )
             found.checksum = zlib.crc32(ids, found.checksum)
-            for part, cut in (("input", row.input_cut), ("target", row.target_cut)):
-                if cut:
-                    found.note(f"used: {part} truncated", example.id)
+            flaws = {"input truncated": row.input_cut, "target truncated": row.target_cut}
+            flaws |= {"input has unknown tokens": row.unknown > 0, example.flaw: bool(example.flaw)}
+            for flaw in itertools.compress(flaws, flaws.values()):
+                found.note(f"used: {flaw}", example.id)
+            unknown += row.unknown
             lengths = len(row.tokens), len(row.targets)
             found.lengths[lengths[0]] += 1
             found.sizes[padding.Shape(*map(padding.rounded, lengths))] += 1
@@ -123,6 +126,11 @@ def of(data: corpus.Corpus, encode: encoding.Encoder, *, training: bool) -> Surv
         raise InputError(
             f"{data} has no usable row: {dict(found.events) or 'there are none'}. Check "
             f"{data.sources[0].parameter}, its columns and MAX_INPUT_TOKENS."
+        )
+    if (share := unknown / max(sum(found.lengths.elements()), 1)) > _MOST_UNKNOWN:
+        print(
+            f"WARNING: {share:.0%} of the input tokens of {data} are unknown to the tokenizer, so "
+            "the model cannot read that text. Choose a MODEL that knows its script."
         )
     if training and found.rows > (most := corpus.SHUFFLE_ROWS * corpus.MAX_SWEEPS):
         print(f"Rows are shuffled {most:,} at a time. If {data} is sorted, shuffle it first.")

@@ -10,6 +10,7 @@ import transformers
 
 from common import hub, outputs, runtime, weights
 from common.files import json_files
+from common.runtime import rules
 from common.text import lossless
 from common.text.model import t5
 from common.text.pipeline import tokenizer
@@ -17,6 +18,7 @@ from common.text.pipeline.tokenizer import Tokenizer
 
 __all__ = ["build_model", "export", "open_checkpoint"]
 
+_ARCHITECTURES = {"t5": "T5ForConditionalGeneration", "mt5": "MT5ForConditionalGeneration"}
 _COPIES = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
 _LEFT_OUT = {"decoder.*.EncDecAttention.relative_attention_bias.weight": "T5 never uses it"}
 _ROW_MULTIPLE = 128  # A TPU's tile.
@@ -51,14 +53,17 @@ def open_checkpoint(model: str, *, pretrained: bool = True) -> PretrainedT5:
         config = transformers.T5Config(**_TINY, decoder_start_token_id=0)
         return PretrainedT5(model, None, config, lossless.for_tiny_t5())
     folder = hub.locate(model, with_weights=pretrained)
-    config = hub.read_config(folder, ["t5"])
+    config = hub.read_config(folder, list(_ARCHITECTURES))
     if getattr(config, "decoder_start_token_id", None) is None:
         config.decoder_start_token_id = config.pad_token_id
     # transformers 5 overwrites the first of these settings, and transformers 4 lacks the second.
     settings = json_files.read_object(folder / "config.json")
     tied = settings.get("tie_word_embeddings", True)
-    scaled = settings.get("scale_decoder_outputs", tied)
+    scaled = config.model_type == "t5" and settings.get("scale_decoder_outputs", tied)
     own = tokenizer.load(folder, config, None if pretrained else lossless.for_tiny_t5)
+    if (end := own.frame().after) and config.eos_token_id not in end and not rules.are_first():
+        print(f"The tokenizer ends a text with id {end[-1]}, so that is where generation stops.")
+        config.eos_token_id = end[-1]
     return PretrainedT5(model, folder if pretrained else None, config, own, tied, scaled)
 
 
@@ -107,8 +112,8 @@ def build_model(
 
 
 def export(model: t5.T5, chosen: Tokenizer, folder: Path) -> None:
-    """Write a folder that `T5ForConditionalGeneration` and `AutoTokenizer` load offline."""
-    hub.write_config(model.config, "T5ForConditionalGeneration", folder)
+    """Write a folder that `AutoModelForSeq2SeqLM` and `AutoTokenizer` load offline."""
+    hub.write_config(model.config, _ARCHITECTURES[model.config.model_type], folder)
     settings = json_files.read_object(folder / "config.json")
     settings["tie_word_embeddings"] = model.head is model.embedding
     settings["scale_decoder_outputs"] = model.scaled

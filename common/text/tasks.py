@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from common import parameters
-from common.files import json_files, tables
-from common.text.pipeline import sources
+from common.files import columns, json_files, tables
 
 __all__ = ["apps", "apps_input", "classification", "pairs", "squad", "squad_input"]
+
+Cells = dict[str, Any]
 
 _QUESTION = "question: {} context: "
 _OTHER_COLUMNS = "For columns of your own, set TASK='pairs', INPUT_COLUMN and TARGET_COLUMN."
@@ -23,6 +24,7 @@ class Example(NamedTuple):
         needed: How many characters of `text` must survive truncation for the row to be
             worth training on.
         group: Rows that share one are held out together. Empty means the text.
+        flaw: What is odd about a row that is used all the same.
     """
 
     id: str
@@ -32,6 +34,7 @@ class Example(NamedTuple):
     references: tuple[str, ...] = ()
     needed: int = 0
     group: str = ""
+    flaw: str = ""
 
 
 class Skipped(NamedTuple):
@@ -48,9 +51,9 @@ class UnusableRowError(Exception):
 class Task(NamedTuple):
     """The columns to read, and how to turn a row's id and cells into an example."""
 
-    required: tables.Columns
-    optional: tables.Columns
-    convert: Callable[[str, sources.Cells], Iterator[Example | Skipped]]
+    required: columns.Columns
+    optional: columns.Columns
+    convert: Callable[[str, Cells], Iterator[Example | Skipped]]
     advice: str = ""  # What to add to the error for a missing column.
 
 
@@ -68,7 +71,7 @@ def apps_input(question: str, starter_code: str = "") -> str:
 def squad() -> Task:
     """Questions on a context. The target of one that has no answer is the empty text."""
 
-    def convert(row_id: str, cells: sources.Cells) -> Iterator[Example]:
+    def convert(row_id: str, cells: Cells) -> Iterator[Example]:
         question, context = _filled(cells, "question"), _filled(cells, "context")
         answers = _answers(cells.get("answers"), context)
         needed = len(_QUESTION.format(question))
@@ -76,7 +79,9 @@ def squad() -> Task:
             needed += answers[0][1] + len(answers[0][0])
         references = tuple(dict.fromkeys(text for text, _ in answers)) or ("",)
         text = squad_input(question, context)
-        yield Example(row_id, text, "", references[:1], references, needed, context)
+        is_absent = bool(answers) and answers[0][0] not in context
+        flaw = "answer not in its context" * is_absent
+        yield Example(row_id, text, "", references[:1], references, needed, context, flaw)
 
     return Task(_named("question", "context", "answers"), _named("id"), convert, _OTHER_COLUMNS)
 
@@ -85,7 +90,7 @@ def apps(max_solutions: int) -> Task:
     """Programming problems, each with up to `max_solutions` targets."""
     parameters.at_least(1, MAX_SOLUTIONS=max_solutions)
 
-    def convert(row_id: str, cells: sources.Cells) -> Iterator[Example | Skipped]:
+    def convert(row_id: str, cells: Cells) -> Iterator[Example | Skipped]:
         text = apps_input(_filled(cells, "question"), _text(cells.get("starter_code")))
         listed = _nested(cells.get("solutions"), "solutions") or []
         if not isinstance(listed, list):
@@ -104,7 +109,7 @@ def apps(max_solutions: int) -> Task:
 def pairs(input_column: str, target_column: str, prefix: str = "") -> Task:
     """Any two columns. `prefix` goes before every input, exactly as it is written."""
 
-    def convert(row_id: str, cells: sources.Cells) -> Iterator[Example]:
+    def convert(row_id: str, cells: Cells) -> Iterator[Example]:
         text = prefix + _filled(cells, "INPUT_COLUMN", "input")
         targets = (_filled(cells, "TARGET_COLUMN", "target"),)
         yield Example(row_id, text, "", targets, targets)
@@ -120,7 +125,7 @@ def classification(text_column: str, label_column: str | None, pair_column: str 
         label_column: None reads unlabelled rows, and keeps even those with no text.
     """
 
-    def convert(row_id: str, cells: sources.Cells) -> Iterator[Example]:
+    def convert(row_id: str, cells: Cells) -> Iterator[Example]:
         text, pair = _text(cells.get("TEXT_COLUMN")), _text(cells.get("PAIR_COLUMN"))
         if label_column is None:
             yield Example(row_id, text, pair)
@@ -136,7 +141,7 @@ def classification(text_column: str, label_column: str | None, pair_column: str 
     return Task(required, _named("id"), convert)
 
 
-def row_id(cells: sources.Cells, fallback: str) -> str:
+def row_id(cells: Cells, fallback: str) -> str:
     """Return the row's own id, if it has one."""
     try:
         return _text(cells.get("id")) or fallback
@@ -144,26 +149,18 @@ def row_id(cells: sources.Cells, fallback: str) -> str:
         return fallback
 
 
-def _named(*names: str) -> tables.Columns:
+def _named(*names: str) -> columns.Columns:
     return {name: [name] for name in names}
 
 
 def _text(value: Any) -> str:
-    """Return a cell as text: a missing value is empty, and the number 1.0 is `1`."""
-    if isinstance(value, str):
-        try:
-            value.encode()
-        except UnicodeError:  # JSON can spell half of a surrogate pair.
-            raise UnusableRowError("text that is not valid Unicode") from None
-        return value
-    if isinstance(value, list | dict | bytes):
-        raise UnusableRowError(f"a {type(value).__name__} in place of text")
-    if value is None or value != value:
-        return ""
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    try:
+        return tables.as_text(value)
+    except ValueError as error:
+        raise UnusableRowError(str(error)) from None
 
 
-def _filled(cells: sources.Cells, field: str, name: str = "") -> str:
+def _filled(cells: Cells, field: str, name: str = "") -> str:
     if not (text := _text(cells.get(field))).strip():
         raise UnusableRowError(f"empty {name or field}")
     return text

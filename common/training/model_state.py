@@ -62,5 +62,6 @@ def diverged(what: str) -> FloatingPointError:
     """Return the error that ends a run whose numbers have overflowed."""
     return FloatingPointError(
         f"{what}, so this model is not saved. Lower LEARNING_RATE, or set PRECISION='float32', "
-        "and run again: it goes on from the last checkpoint, if there is one."
+        "and run all cells again. That goes on from a checkpoint only if the loss was still "
+        "sound after it, and otherwise starts afresh."
     )

@@ -8,6 +8,11 @@ import pytest
 from tests import support
 from tests.releases import pin, surface
 
+# Defaults that gave a wrong result. With `bn`, other languages' text went through Bengali's rules.
+CORRECTIONS = {
+    "ab351d8": ["/notebooks/01_speech_records/LANGUAGE was \"str = 'bn'\" and is \"str = 'auto'\""]
+}
+
 
 @pytest.fixture(scope="module")
 def today():
@@ -18,7 +23,7 @@ def today():
 def test_nothing_released_has_gone_or_changed(release, today):
     released = json.loads((release / "surface.json").read_text())
     assert all(released.values())
-    assert list(surface.breaks(released, today)) == []
+    assert list(surface.breaks(released, today)) == CORRECTIONS.get(release.name, [])
 
 
 @pytest.mark.parametrize(

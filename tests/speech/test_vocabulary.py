@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from common.errors import InputError
 from common.speech import vocabulary
 from common.speech.model import ctc, head
+from common.speech.pipeline import vocabulary_files
 from common.speech.vocabulary import Vocabulary
 from tests.speech.helpers import save_tokenizer
 
@@ -62,7 +63,7 @@ def test_added_tokens_past_the_head_are_dropped_and_other_mismatches_refused(tmp
     save_tokenizer(tmp_path, ["|", "a", "b", "[UNK]", "[PAD]"])  # transformers adds two more.
 
     def load(size):
-        return vocabulary.load(tmp_path, SimpleNamespace(vocab_size=size, pad_token_id=4))
+        return vocabulary_files.load(tmp_path, SimpleNamespace(vocab_size=size, pad_token_id=4))
 
     assert (len(load(5)), len(load(7)), load(5).blank_id) == (5, 7, 4)
     assert load(5).decode([1, 0, 2]) == "a b"

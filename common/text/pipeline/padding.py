@@ -18,6 +18,7 @@ class Encoded(NamedTuple):
 
     Attributes:
         answer_lost: Truncation took what the target depends on.
+        unknown: How many of `tokens` stand for text that the tokenizer lacks.
     """
 
     tokens: list[int]
@@ -25,6 +26,7 @@ class Encoded(NamedTuple):
     input_cut: bool = False
     target_cut: bool = False
     answer_lost: bool = False
+    unknown: int = 0
 
 
 class Shape(NamedTuple):

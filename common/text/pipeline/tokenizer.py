@@ -2,14 +2,29 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 import transformers
 
+from common import hub
 from common.errors import InputError
+from common.files import json_files
+from common.runtime import rules
 
 _FILES = ("tokenizer.json", "spiece.model", "sentencepiece.bpe.model", "merges.txt")
+_BYTE_CLASS = "ByT5Tokenizer"  # It needs no file.
+# A tokenizer takes over a hundred bytes for each character that it is given.
+FIRST_CHARACTERS, MAX_CHARACTERS = 2**16, 2**20
+_SPARE_TOKENS = 64  # A cut can change the tokens just before it.
+
+
+class Frame(NamedTuple):
+    """The special tokens that go before a text, between the two of a pair, and after."""
+
+    before: list[int]
+    between: list[int]
+    after: list[int]
 
 
 class Tokenizer:
@@ -37,17 +52,34 @@ class Tokenizer:
         encodings = self._core.encode_batch_fast(list(texts), add_special_tokens=False)
         return [encoding.ids for encoding in encodings]
 
+    def encode_starts(self, texts: Sequence[str], num_tokens: int) -> list[list[int]]:
+        """Return the ids of each text. Of a long one there may be only some past `num_tokens`."""
+        rows = self.encode([text[:FIRST_CHARACTERS] for text in texts])
+        for place, text in enumerate(texts):
+            # White space and unknown characters can make few tokens of much text.
+            if len(text) > FIRST_CHARACTERS and len(rows[place]) < num_tokens + _SPARE_TOKENS:
+                rows[place] = self.encode([text[:MAX_CHARACTERS]])[0]
+        return rows
+
     def decode(self, rows: Sequence[Sequence[int]]) -> list[str]:
         """Return the text of each row of ids, without its special tokens."""
         return self._core.decode_batch([list(row) for row in rows])
 
+    def frame(self, *, paired: bool = False) -> Frame:
+        """Return the special tokens that transformers puts around a text, or a pair."""
+        ids, is_special = self._framed("a", "a" if paired else None)
+        first, last = is_special.index(0), len(ids) - is_special[::-1].index(0)
+        inside = [ids[place] for place in range(first, last) if is_special[place]]
+        return Frame(ids[:first], inside, ids[last:])
+
     def characters_kept(self, text: str, num_tokens: int) -> int:
         """Return how much of `text` its first `num_tokens` tokens cover."""
-        offsets = self._core.encode(text, add_special_tokens=False).offsets[:num_tokens]
-        return max((end for _, end in offsets), default=0)
+        encoding = self._core.encode(text[:MAX_CHARACTERS], add_special_tokens=False)
+        return max((end for _, end in encoding.offsets[:num_tokens]), default=0)
 
     def damaged(self, texts: Sequence[str]) -> list[tuple[str, str]]:
         """Return each text that does not survive encoding and decoding, and what it becomes."""
+        texts = [text[:FIRST_CHARACTERS] for text in texts]
         returned = self.decode(self.encode(texts))
         return [pair for pair in zip(texts, returned, strict=True) if pair[0] != pair[1]]
 
@@ -55,11 +87,43 @@ class Tokenizer:
         """Write the files that `transformers.AutoTokenizer` loads."""
         self.original.save_pretrained(folder)
 
+    def _framed(self, text: str, pair: str | None) -> tuple[list[int], list[int]]:
+        encoding = self._core.encode(text, pair)
+        return encoding.ids, encoding.special_tokens_mask
+
+
+class PythonTokenizer(Tokenizer):
+    """One that transformers has only in Python, such as ByT5's. Calls do not change it."""
+
+    def __init__(self, original: Any) -> None:
+        self.original, self._size = original, len(original)
+        self._special = set(original.all_special_ids)
+
+    def __len__(self) -> int:
+        return self._size
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """Return the ids of each text."""
+        return [self.original.convert_tokens_to_ids(self.original.tokenize(text)) for text in texts]
+
+    def decode(self, rows: Sequence[Sequence[int]]) -> list[str]:
+        """Return the text of each row of ids, without its special tokens."""
+        kept = ([int(n) for n in row if n < self._size and n not in self._special] for row in rows)
+        return [self.original.decode(row, clean_up_tokenization_spaces=False) for row in kept]
+
+    def characters_kept(self, text: str, num_tokens: int) -> int:
+        """Return how much of `text` its first `num_tokens` tokens cover."""
+        return len(self.decode([self.encode_starts([text], num_tokens)[0][:num_tokens]])[0])
+
+    def _framed(self, text: str, pair: str | None) -> tuple[list[int], list[int]]:
+        found = self.original(text, pair, return_special_tokens_mask=True)
+        return found["input_ids"], found["special_tokens_mask"]
+
 
 def load(folder: Path, config: Any, fallback: Callable[[], Tokenizer] | None = None) -> Tokenizer:
     """Return the tokenizer in `folder`, or if there is none, that of `fallback`."""
-    # Given none of these files, transformers would invent an empty tokenizer.
-    if not any((folder / name).is_file() for name in _FILES):
+    # Given none of its files, transformers would invent an empty tokenizer.
+    if not _holds_one(folder, config):
         if fallback:
             print(f"{folder} holds no tokenizer, so text is split into characters.")
             return fallback()
@@ -68,10 +132,10 @@ def load(folder: Path, config: Any, fallback: Callable[[], Tokenizer] | None = N
             "choose another MODEL."
         )
     try:
-        original = transformers.AutoTokenizer.from_pretrained(
-            folder, local_files_only=True, trust_remote_code=False
+        original = hub.read_tokenizer(folder, transformers.AutoTokenizer)
+        loaded = (Tokenizer if hasattr(original, "backend_tokenizer") else PythonTokenizer)(
+            original
         )
-        loaded = Tokenizer(original)
     except Exception as error:  # The Rust library raises plain Exceptions.
         raise InputError(
             f"The tokenizer in {folder} cannot be loaded ({str(error)[:200]}). Add its "
@@ -83,3 +147,14 @@ def load(folder: Path, config: Any, fallback: Callable[[], Tokenizer] | None = N
             f"{config.vocab_size} embeddings. Choose another MODEL."
         )
     return loaded
+
+
+def _holds_one(folder: Path, config: Any) -> bool:
+    if any((folder / name).is_file() for name in _FILES):
+        return True
+    path = folder / "tokenizer_config.json"
+    named = json_files.read_object(path).get("tokenizer_class") if path.is_file() else None
+    named = named or getattr(config, "tokenizer_class", None)
+    # Only a folder that names its class can have BERT's or PhoBERT's kind of file.
+    has_words = bool(named) and (folder / "vocab.txt").is_file()
+    return (named == _BYTE_CLASS or has_words) and not rules.are_first()

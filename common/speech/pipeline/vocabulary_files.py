@@ -1,0 +1,108 @@
+"""Read and write a vocabulary as the files of a transformers tokenizer."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from common import hub
+from common.errors import InputError
+from common.files import json_files
+from common.runtime import rules
+from common.speech import languages
+from common.speech.vocabulary import SPECIAL, Vocabulary
+
+_LOST = "\ufffd"  # Stands for a character that an older record stored as its unknown token.
+_PHONEME_CLASS = "Wav2Vec2PhonemeCTCTokenizer"
+
+
+def load(folder: Path, config: Any) -> Vocabulary | None:
+    """Return a checkpoint's vocabulary, sized to its head, or None if it has none."""
+    path = folder / "vocab.json"
+    if not path.is_file():
+        return None
+    import transformers
+
+    own = read_tokens(path, "MODEL")
+    own_settings = folder / "tokenizer_config.json"
+    named = (
+        json_files.read_object(own_settings).get("tokenizer_class")
+        if own_settings.is_file()
+        else None
+    )
+    named = named or getattr(config, "tokenizer_class", None)
+    phonemes = named == _PHONEME_CLASS and not rules.are_first()
+    if phonemes:
+        kind = transformers.Wav2Vec2PhonemeCTCTokenizer
+        tokenizer = hub.read_tokenizer(folder, kind, do_phonemize=False)
+    else:
+        tokenizer = hub.read_tokenizer(folder, transformers.Wav2Vec2CTCTokenizer)
+    tokens = {number: token for token, number in tokenizer.get_vocab().items()} | own
+    size = config.vocab_size
+    # Tokenizers often add start and end tokens that the head never scored. Those can go.
+    if any(number not in tokens for number in range(size)) or any(
+        number >= size and (number == config.pad_token_id or not SPECIAL.fullmatch(token))
+        for number, token in own.items()
+    ):
+        raise InputError(
+            f"{path} has {len(own)} tokens ({len(tokens)} with the added ones), but the model has "
+            f"{size} outputs. Set MODEL to a folder whose tokenizer and weights belong together."
+        )
+    if config.pad_token_id not in range(size):
+        raise InputError(
+            f"{folder / 'config.json'} has pad_token_id {config.pad_token_id}, but the CTC blank "
+            f"must be one of the model's {size} outputs. Check MODEL."
+        )
+    ordered = tuple(tokens[number] for number in range(size))
+    delimiters = [str(tokenizer.word_delimiter_token), "|", " "]
+    delimiter = next((token for token in delimiters if token in ordered), "|")
+    stored = getattr(config, "speech", None) or {}
+    return Vocabulary(
+        ordered,
+        config.pad_token_id,
+        delimiter,
+        not phonemes and bool(tokenizer.do_lower_case),
+        language=str(stored.get("language", languages.UNDETERMINED)),
+        phonemes=phonemes,
+        ends_with_delimiter=stored.get("ends_with_delimiter"),
+    )
+
+
+def settings(vocabulary: Vocabulary) -> dict[str, Any]:
+    """Return what a tokenizer has no place for, which an export keeps in its config as `speech`."""
+    return {"language": vocabulary.language, "ends_with_delimiter": vocabulary.ends_with_delimiter}
+
+
+def tokenizer(vocabulary: Vocabulary, folder: Path) -> Any:
+    """Write `vocab.json` into `folder`, and return the transformers tokenizer for it."""
+    import transformers
+
+    tokens, path = vocabulary.tokens, folder / "vocab.json"
+    path.write_text(json.dumps({token: number for number, token in enumerate(tokens)}))
+    blank = tokens[vocabulary.blank_id]
+    roles = {
+        "pad_token": blank,
+        "unk_token": next((token for token in tokens if as_text(token) == _LOST), blank),
+        "bos_token": "<s>" if "<s>" in tokens else None,
+        "eos_token": "</s>" if "</s>" in tokens else None,
+        "word_delimiter_token": vocabulary.delimiter,
+    }
+    if not vocabulary.phonemes:
+        lower = vocabulary.do_lower_case
+        return transformers.Wav2Vec2CTCTokenizer(str(path), do_lower_case=lower, **roles)
+    roles |= {} if vocabulary.delimiter in tokens else {"word_delimiter_token": None}
+    return transformers.Wav2Vec2PhonemeCTCTokenizer(str(path), do_phonemize=False, **roles)
+
+
+def read_tokens(path: Path, parameter: str) -> dict[int, str]:
+    """Return the tokens of a `vocab.json`, by id."""
+    stored = json_files.read_object(path, parameter)
+    if not stored or not all(isinstance(number, int) for number in stored.values()):
+        raise InputError(f"{path} does not map each token to one id. Check {parameter}.")
+    return {number: token for token, number in stored.items()}
+
+
+def as_text(token: str) -> str:
+    """Return what a stored token stands for in a transcript."""
+    if SPECIAL.fullmatch(token):
+        return _LOST if token[1:-1].lower() == "unk" else ""
+    return " " if token == "|" else token
