@@ -10,9 +10,9 @@ import pandas as pd
 import pytest
 import safetensors.numpy
 
-from common import runtime
+from common import checkpoints, outputs, runtime
 from common.errors import InputError
-from common.files import fingerprints
+from common.files import divergence, fingerprints
 from common.runtime import compilation_cache
 from tests import support
 from tests.resumable import results, run, saved_steps
@@ -179,3 +179,72 @@ def test_a_tpus_programs_travel_with_a_resumed_run(tmp_path, monkeypatch):
     )
     assert "cache_misses" in first and "cache_hits" not in first
     assert "cache_hits" in second and "cache_misses" not in second
+
+
+def diverge(folder, wrecked_at):
+    """Leave finite but useless weights in the checkpoints, and then overflow."""
+    rates = iter([0.1] * (wrecked_at - 1) + [1e4] * 99)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(FloatingPointError, match="LEARNING"):
+        set_rate = lambda own, *_, **__: own._tracker.set_rate(next(rates))  # noqa: E731
+        patch.setattr("common.callbacks.ReduceOnPlateau.on_train_batch_begin", set_rate)
+        run(folder, every=1, poison=wrecked_at + 3)
+
+
+def test_after_divergence_the_wrecked_weights_are_never_resumed(tmp_path, whole, capsys):
+    diverge(folder := tmp_path / "run", wrecked_at=2)
+    assert saved_steps(folder) == [2, 3, 4]
+    with pytest.raises(InputError, match=r"had diverged by its checkpoints\. Clear RESUME_FROM"):
+        run(tmp_path / "next", resume_from=folder)
+    run(folder)
+    assert "Resuming" not in capsys.readouterr().out and results(folder) == whole
+    assert saved_steps(folder / "previous/1") == [2, 3, 4]
+
+
+def test_a_checkpoint_from_before_the_damage_is_resumed(half, whole, capsys):
+    losses = [np.nan, 2, 2, 1, 1, 1, 1, 50, 90, np.inf]
+    pd.DataFrame({"step": range(10), "loss": losses}).to_csv(half / "history.csv", index=False)
+    run(half)
+    assert "Resuming after step 2" in capsys.readouterr().out and results(half) == whole
+    assert saved_steps(half / "previous/1") == [4, 6]
+
+
+def test_weights_that_overflow_before_any_loss_count_as_divergence(tmp_path, monkeypatch):
+    monkeypatch.setattr("tests.resumable.SCORES", [9, 5, np.nan])
+    with pytest.raises(FloatingPointError, match="scores at step 4"):
+        run(tmp_path)
+    assert divergence.losses_if_diverged(tmp_path).index.tolist() == [1, 2, 3, 4]
+
+
+def test_what_the_user_put_in_the_model_folder_stays(half, whole):
+    (half / "model/lm").mkdir()
+    for name in ("model/README.md", "model/lm/5gram.bin", "checkpoints/.notes"):
+        (half / name).write_text("mine")
+    run(half)
+    assert results(half) == whole
+    assert list(contents(half).values()).count(b"mine") == 3
+
+
+def test_the_disk_must_hold_two_checkpoints_and_an_export(tmp_path, monkeypatch):
+    store, usage = checkpoints.Store(tmp_path, {}), shutil.disk_usage(tmp_path)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=9 * 10**9))
+    store.check_room(4 * 10**9, 10**9)
+    with pytest.raises(InputError, match=r"needs 9.1 GB.*room for 9 GB.*OUTPUT_DIR"):
+        store.check_room(4 * 10**9, 11 * 10**8)
+
+
+@pytest.mark.parametrize("name", ["kernel.npy", "predictions.csv", "metrics.json", "history.csv"])
+def test_a_full_disk_at_any_output_leaves_the_results_in_agreement(half, whole, monkeypatch, name):
+    before, flush = results(half), outputs.flush
+
+    def fails_at_that_file(path):
+        if name in path.name or any(path.rglob(name)):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        flush(path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(outputs, "flush", fails_at_that_file)
+        with pytest.raises(InputError, match=r"cannot be written: No space left.*OUTPUT_DIR"):
+            run(half)
+    assert results(half)[1:] == before[1:] and not list(half.glob(".*partial"))
+    run(half)
+    assert results(half) == whole

@@ -25,6 +25,20 @@ def test_a_run_cannot_replace_its_own_input(tmp_path):
         outputs.prepare(tmp_path, ["model"], [tmp_path / "model"])
 
 
+def test_an_exported_file_that_the_user_has_edited_is_kept_beside_the_new_one(tmp_path):
+    def export():
+        with outputs.replacing_together(tmp_path) as staged:
+            (staged / "model").mkdir()
+            (staged / "model/config.json").write_text("ours")
+
+    export()
+    (tmp_path / "model/config.json").write_text("edited")
+    export()
+    export()
+    found = {path.name: path.read_text() for path in tmp_path.glob("model/*")}
+    assert found == {"config.json": "ours", "config.json.1.bak": "edited"}
+
+
 def test_a_failed_write_keeps_the_previous_folder(tmp_path):
     (model := tmp_path / "model").mkdir()
     (model / "weights").write_text("good")

@@ -143,7 +143,7 @@ class Vocabulary:
     def _parts(self, piece: str) -> str:
         """Return the decomposed form of `piece` if the vocabulary has all of its parts."""
         parts = unicodedata.normalize("NFD", piece)
-        return parts if all(part in self._ids for part in parts) else ""
+        return parts if not self.phonemes and all(part in self._ids for part in parts) else ""
 
     def _split(self, text: str) -> list[str]:
         pieces: list[str] = []

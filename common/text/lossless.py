@@ -4,12 +4,14 @@ T5's own folds all whitespace into one space and has no `{`, `<` or backslash. T
 no normaliser, and spell any character that they lack as its UTF-8 bytes.
 """
 
+import itertools
 import json
 import string
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import tokenizers
 import transformers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
@@ -18,7 +20,7 @@ from common import parameters
 from common.data import parallel
 from common.errors import InputError
 from common.runtime import rules
-from common.text.pipeline.tokenizer import Tokenizer
+from common.text.pipeline.tokenizer import MOST_UNKNOWN, Tokenizer
 
 __all__ = ["choose"]
 
@@ -30,7 +32,7 @@ _WHITESPACE_SCORE = -3.0  # Beats two of T5's single spaces, which a model would
 _MAX_NEW_CHARACTERS, _MIN_USES = 1000, 5
 _CHUNK_TEXTS = 1024
 # An input is unread if over this share of its tokens are unknown. `auto` bears so many of those.
-_MANY_UNKNOWN, _MOST_UNREAD = 0.03, 0.01
+_MANY_UNKNOWN, _MOST_UNREAD = 0.1, 0.01
 _READ_CHARACTERS = 4096
 
 
@@ -53,7 +55,7 @@ def choose(
     characters: Counter[str] = Counter()
     suits = _share_unwritten(own, targets, characters) <= tolerance
     if not rules.are_first():
-        suits &= _share_unread(own, inputs, characters) <= _MOST_UNREAD
+        suits &= _can_read(own, inputs, characters)
     if choice == "checkpoint" or (choice == "auto" and suits):
         return own
     frequent = characters.most_common(_MAX_NEW_CHARACTERS)
@@ -109,20 +111,26 @@ def _share_unwritten(own: Tokenizer, targets: Iterable[str], characters: Counter
     return lost / max(total, 1)
 
 
-def _share_unread(own: Tokenizer, inputs: Iterable[str], characters: Counter[str]) -> float:
-    """Return the share of `inputs` with many unknown tokens, and count their `characters`."""
-    total, lost, example, unknown = 0, 0, "", own.original.unk_token_id
+def _can_read(own: Tokenizer, inputs: Iterable[str], characters: Counter[str]) -> bool:
+    """Return whether `inputs` have few unknown tokens, and count those inputs' `characters`."""
+    counts, example = [], ""
     for texts in parallel.chunked((text[:_READ_CHARACTERS] for text in inputs), _CHUNK_TEXTS):
-        rows = zip(texts, own.encode(texts), strict=True)
-        unread = [text for text, ids in rows if ids.count(unknown) > _MANY_UNKNOWN * len(ids)]
-        total, lost = total + len(texts), lost + len(unread)
-        characters.update("".join(unread))
-        example = example or "".join(_for_one(*pair) for pair in own.damaged(unread[:1]))
-    if total:
-        print(
-            f"It reads {total - lost:,} of {total:,} inputs with few or no unknown tokens.{example}"
-        )
-    return lost / max(total, 1)
+        rows, unknown_id = own.encode(texts), own.original.unk_token_id
+        unknown, tokens = np.array([(ids.count(unknown_id), len(ids)) for ids in rows]).T
+        is_unread = unknown > _MANY_UNKNOWN * tokens
+        counts.append([len(texts), is_unread.sum(), tokens.sum(), unknown.sum()])
+        characters.update("".join(itertools.compress(texts, unknown)))
+        if is_unread.any() and not example:
+            first = is_unread.argmax()
+            example = _for_one(texts[first], own.decode([rows[first]])[0])
+    if not counts:
+        return True
+    total, unread, tokens, unknown = np.sum(counts, axis=0)
+    print(
+        f"It reads {total - unread:,} of {total:,} inputs well, and {unknown / max(tokens, 1):.1%} "
+        f"of their tokens are unknown.{example}"
+    )
+    return bool(unread <= _MOST_UNREAD * total and unknown <= MOST_UNKNOWN * tokens)
 
 
 def _for_one(text: str, returned: str) -> str:

@@ -14,13 +14,13 @@ from common.errors import InputError
 from common.files.fingerprints import Fingerprint
 from common.text import corpus, encoding
 from common.text.pipeline import padding
+from common.text.pipeline.tokenizer import MOST_UNKNOWN
 from common.text.tasks import Example, Skipped
 
 __all__ = ["of", "table"]
 
 _CHUNK_ROWS = 1024
 _SHOWN_IDS = 3
-_MOST_UNKNOWN = 0.02
 
 
 @dataclass
@@ -127,7 +127,7 @@ def of(data: corpus.Corpus, encode: encoding.Encoder, *, training: bool) -> Surv
             f"{data} has no usable row: {dict(found.events) or 'there are none'}. Check "
             f"{data.sources[0].parameter}, its columns and MAX_INPUT_TOKENS."
         )
-    if (share := unknown / max(sum(found.lengths.elements()), 1)) > _MOST_UNKNOWN:
+    if (share := unknown / max(sum(found.lengths.elements()), 1)) > MOST_UNKNOWN:
         print(
             f"WARNING: {share:.0%} of the input tokens of {data} are unknown to the tokenizer, so "
             "the model cannot read that text. Choose a MODEL that knows its script."

@@ -2,10 +2,12 @@ import csv
 import io
 
 import openpyxl
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from common import outputs
 from common.errors import InputError
 from common.files import tables
 
@@ -74,10 +76,40 @@ def test_what_a_csv_writer_wrote_comes_back(tmp_path_factory, sentences, delimit
         (b"id,sentence,Sentence\n1,a,b\n", "two columns"),
         (b"id,sentence\n1,a\n2,one, two\n", "line 3, has 3 cells"),
         (b'id,sentence\n1,"open\n2,b\n', "line 2: a quoted cell is not closed"),
-        (b"id,sentence\n1,a\n2,caf\xe9\n", "line 3, is not UTF-8"),
     ],
 )
 def test_errors_name_the_file_the_cause_and_the_parameter(tmp_path, content, message):
     (path := tmp_path / "table.csv").write_bytes(content)
     with pytest.raises(InputError, match=rf"table\.csv.*{message}.*TABLE"):
         read(path)
+
+
+@pytest.mark.parametrize(
+    ("rows", "is_warned"), [("x\n2,b\n3,c", True), ("Hi,\n\nAll well.\nAl", False)]
+)
+def test_stray_quotes_that_swallow_rows_are_named(tmp_path, capsys, rows, is_warned):
+    (path := tmp_path / "table.csv").write_text(f'id,sentence\n0,a\n1,"{rows}"\n4,d\n')
+    assert read(path) == [["0", "a"], ["1", rows], ["4", "d"]]
+    warning = "table.csv, line 3, opens a quote that closes on line 5"
+    assert (warning in (printed := capsys.readouterr().out)) == bool(printed) == is_warned
+
+
+@pytest.mark.parametrize("name", ["table.xlsx", "table.csv"])
+def test_excels_escaped_carriage_return_is_undone(tmp_path, name):
+    table = pd.DataFrame({"id": ["a_x0041_"], "sentence": ["one_x000D_\ntwo"]})
+    if name.endswith("csv"):
+        table.to_csv(tmp_path / name, index=False)
+    else:
+        table.to_excel(tmp_path / name, index=False, engine="openpyxl")
+    assert read(tmp_path / name) == [["a_x0041_", "one\r\ntwo"]]
+
+
+def test_a_report_has_a_workbook_in_which_text_stays_text(tmp_path):
+    texts = ["আমি", "=1+1", "{=1+1}", "007", "http://example.invalid", "a\x07b"]
+    outputs.write_for_spreadsheet(tmp_path / "a.csv", pd.DataFrame({"id": 0.5, "sentence": texts}))
+    assert not (tmp_path / "a.csv").read_bytes().startswith(b"\xef\xbb\xbf")
+    assert read(tmp_path / "a.xlsx") == [["0.5", text] for text in texts]
+    rows = list(openpyxl.load_workbook(tmp_path / "a.xlsx").active.rows)[1:]
+    assert {(rate.data_type, text.data_type, text.hyperlink) for rate, text in rows} == {
+        ("n", "s", None)
+    }

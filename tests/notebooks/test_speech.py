@@ -1,5 +1,7 @@
 """Notebooks 00 to 03, executed by papermill."""
 
+import json
+
 import jiwer
 import numpy as np
 import pandas as pd
@@ -8,6 +10,7 @@ import pytest
 import soundfile
 import transformers
 
+from benchmarks import cells
 from common.speech import corpus, reader, recordings, samples
 from tests import support
 from tests.speech import helpers
@@ -75,6 +78,8 @@ def test_training_without_pytorch_is_the_same_on_both_backends(tmp_path):
     assert scores["examples"] == predictions["id"].nunique() == 24
     pairs = predictions["reference"].tolist(), predictions["prediction"].tolist()
     assert (scores["wer"], scores["cer"]) == (jiwer.wer(*pairs), jiwer.cer(*pairs))
+    given = pd.read_csv(samples.VALID_TABLE, sep="\t")["sentence"].tolist(), pairs[1]
+    assert (scores["raw_wer"], scores["raw_cer"]) == (jiwer.wer(*given), jiwer.cer(*given))
     assert "'too short for its transcript': 1" in jax.printed
     assert jax.pictures == 3
     support.load_strictly(transformers.Wav2Vec2ForCTC, jax.output / "model")
@@ -142,7 +147,7 @@ def test_a_submission_with_a_language_model_and_its_errors_for_cleaning(tmp_path
     ]
     assert (scores["examples"], scores["tuning_examples"]) == (12, 11)
     assert scores["wer"] == scores["beam_wer"] and scores["greedy_levenshtein"] > 0
-    assert run.pictures == 2
+    assert run.pictures == 2 and len(list(run.output.glob("*.xlsx"))) == 2
 
     errors = run.csv("clip_errors.csv")
     limit, exclude = errors["cer"].median(), [str(run.output / "clip_errors.csv")]
@@ -151,6 +156,27 @@ def test_a_submission_with_a_language_model_and_its_errors_for_cleaning(tmp_path
         set(cleaned["id"][cleaned["reason"] == "excluded"])
         == set(errors["id"][errors["cer"] > limit])
         != set()
+    )
+
+
+def test_assamese_stays_assamese_from_the_table_to_the_submission(tmp_path, real_data):
+    table = str(real_data / "common_voice/as/validated.tsv")
+    printed = cells.Run("01", tmp_path / "records", {"TRAIN_TABLE": table, "WORKERS": 1}).finish()
+    assert "Language: as (Assamese), from the table's locale" in printed
+    small = {"MODEL": "tiny", "STEPS": 0, "NUM_BUCKETS": 1}
+    cells.Run("02", tmp_path / "run", small | {"TRAIN_DATA": str(tmp_path / "records")}).finish()
+    small = {"MODEL": str(tmp_path / "run/model"), "NUM_BUCKETS": 1, "TUNE_FRACTION": 0}
+    printed = cells.Run("03", tmp_path / "out", small | {"TABLE": table, "WORKERS": 1}).finish()
+    assert "Language: as (Assamese), from the model" in printed and "WARNING" not in printed
+
+    given = corpus.read(table)["sentence"].tolist()
+    scored = "".join(pd.read_csv(tmp_path / "out/clip_errors.csv")["reference"])
+    assert 0 < scored.count("ৰ") == "".join(given).count("ৰ")
+    said = pd.read_csv(tmp_path / "out/submission.csv", na_filter=False)["sentence"].tolist()
+    scores = json.loads((tmp_path / "out/metrics.json").read_text())
+    assert (scores["raw_wer"], scores["raw_cer"]) == (
+        jiwer.wer(given, said),
+        jiwer.cer(given, said),
     )
 
 

@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 import transformers
 
+from benchmarks import cells
 from common import paths
 from common.runtime import tpu_compiler
 from tests import support
@@ -107,3 +108,19 @@ def test_preflight_ends_the_notebook_well_and_trains_nothing(tmp_path, optimised
     assert [path.name for path in run.output.glob("[!.]*")] == ["preflight.json"]
     fits, said = (True, "It fits") if tpu_compiler.is_installed() else (None, "is unchecked")
     assert run.json("preflight.json")["fits"] is fits and said in run.printed
+
+
+def test_with_only_test_data_the_classifier_predicts_with_its_own_head(tmp_path):
+    model = support.ROOT / "tests/stored/releases/ab351d8/runs/05_roberta_classifier/model"
+    (tmp_path / "test.csv").write_text("id,text\na,1 May 1999\nb,no date\n")
+    run = NotebookRun("05", tmp_path, MODEL=str(model), TEST_DATA="test.csv")
+    assert [path.name for path in run.output.glob("[!.]*")] == ["test_predictions.csv"]
+    assert "samples" not in run.printed and "Newly initialised" not in run.printed
+    expected = transformers.pipeline("text-classification", str(model))(["1 May 1999", "no date"])
+    found = run.csv("test_predictions.csv")
+    assert found["prediction"].tolist() == [each["label"] for each in expected]
+    np.testing.assert_allclose(found["confidence"], [e["score"] for e in expected], atol=1e-4)
+    with pytest.raises(RuntimeError, match="no labels of its own"):
+        cells.Run(
+            "05", tmp_path / "b", {"MODEL": "tiny", "TEST_DATA": f"{tmp_path}/test.csv"}
+        ).finish()

@@ -64,6 +64,8 @@ def test_a_released_notebook_trains_on_from_a_released_model(release, name, run,
 def test_a_released_run_resumes_as_it_did_then(notebook, run, stored):
     printed = cells.Run(notebook, stored, run["parameters"] | {"STEPS": pin.RESUMED_STEPS}).finish()
     assert "Resuming after step 2" in printed and not (stored / "previous").exists()
+    is_speech = stored.name.startswith("02")
+    assert ("lack the original text" in printed) == is_speech
     losses = pd.read_csv(stored / "history.csv")["loss"][1:]
     np.testing.assert_allclose(losses, run["resumed_losses"], rtol=1e-3)
 

@@ -8,7 +8,7 @@ import soundfile
 import tensorflow as tf
 
 from common.errors import InputError
-from common.speech import audio, reader, samples
+from common.speech import audio, corpus, reader, samples, writer
 from tests.speech.helpers import tone, write_clips, write_records
 
 
@@ -106,3 +106,25 @@ def test_older_records_need_the_right_vocabulary(tmp_path):
         reader.index(tmp_path)
     with pytest.raises(InputError, match="record 1, holds id 29, but its vocabulary has 2"):
         reader.index(tmp_path, vocabularies=[small])
+
+
+def test_records_keep_their_language_and_the_text_as_given(tmp_path):
+    write_clips(tmp_path, ["a.wav"])
+    (tmp_path / "t.csv").write_text("path,sentence\na.wav,Işık  [noise] var.")
+    write_records(tmp_path / "out", tmp_path / "t.csv", language="Turkish")
+    clip = reader.index(tmp_path / "out").iloc[0]
+    assert clip[["text", "raw_text", "language"]].tolist() == [
+        "Işık var.",
+        "Işık  [noise] var.",
+        "tr",
+    ]
+
+
+def test_the_size_is_estimated_before_anything_is_written(speech_records, tmp_path, monkeypatch):
+    clips = corpus.read(samples.TRAIN_TABLE, samples.VALID_TABLE)
+    written = sum(path.stat().st_size for path in speech_records.rglob("*.tfrecord"))
+    assert writer.check_room(clips, tmp_path, workers=1) == pytest.approx(written, rel=0.1)
+    usage = shutil.disk_usage(tmp_path)._replace(free=int(written / 2.5))
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    with pytest.raises(InputError, match="Multiply NUM_PARTS by 3"):
+        writer.check_room(clips, tmp_path, workers=1)

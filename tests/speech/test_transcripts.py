@@ -1,4 +1,5 @@
 import bnunicodenormalizer
+import regex
 
 from common.speech import transcripts
 
@@ -6,6 +7,8 @@ from common.speech import transcripts
 def test_real_sentences_equal_a_plain_call_for_each_word(real_data):
     text = (real_data / "bn_text/openslr53_sentences.txt").read_text()
     sentences = [line for line in text.splitlines()[:500] if not transcripts._FOREIGN.search(line)]
+    # The plain call deletes a mark between two letters, which would make ১/৪ into ১৪.
+    sentences = [line for line in sentences if not regex.search(r"\w[/’]\w", line)]
     plain = bnunicodenormalizer.Normalizer()
     expected = [
         " ".join(filter(None, (plain(word)["normalized"] for word in sentence.split())))

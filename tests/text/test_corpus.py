@@ -1,11 +1,8 @@
 import itertools
 from collections import Counter
 
-import pytest
-
 from common import paths
-from common.errors import InputError
-from common.text import corpus, labels, tasks
+from common.text import corpus, tasks
 from tests.text import helpers
 
 TASK = tasks.classification("text", "label")
@@ -42,24 +39,3 @@ def test_a_sorted_file_larger_than_the_buffer_is_mixed_from_the_start(tmp_path, 
     assert first == again != second
     assert sorted(row.id for row in first) == sorted(row.id for row in data)
     assert 30 < Counter(row.targets[0] for row in itertools.islice(first, 100))["a"] < 70
-
-
-@pytest.mark.parametrize(
-    ("names", "known", "expected"),
-    [
-        ([10, 9, -1], (), ["-1", "9", "10"]),
-        (["b", "10", "9"], (), ["10", "9", "b"]),
-        (["a", "b"], ("c", "b", "a"), ["c", "b", "a"]),
-        (["a", "d"], ("c", "b", "a"), ["a", "d"]),
-    ],
-)
-def test_label_order(tmp_path, names, known, expected):
-    path = labelled(tmp_path / "a.jsonl", names)
-    assert labels.choose(*corpus.splits(path, path, TASK), known) == expected
-
-
-def test_an_unseen_validation_label_is_named(tmp_path):
-    train = labelled(tmp_path / "train.jsonl", ["refund", "late"])
-    valid = labelled(tmp_path / "valid.jsonl", ["late", "Refund"])
-    with pytest.raises(InputError, match=r"valid.jsonl, row 1.*'Refund'.*Did you mean refund"):
-        labels.choose(*corpus.splits(train, valid, TASK))

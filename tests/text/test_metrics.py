@@ -2,6 +2,7 @@ import math
 
 import pandas as pd
 import pytest
+import sacrebleu
 
 from common.text import metrics
 
@@ -48,3 +49,44 @@ def test_classes_by_hand():
 def test_wrong_indentation_costs_code_some_chrf():
     texts = [["def f():\n    return 1"]], ["def f():\n   return 1"]
     assert metrics.code(*texts)["chrf"] < metrics.free_text(*texts)["chrf"] == 1
+
+
+@pytest.mark.parametrize(
+    ("answer", "said", "exact", "f1"),
+    [
+        ("北京大学", "在北京。", 0, 4 / 7),
+        ("東京タワー", "「東京タワー」", 1, 1),
+        ("แมวดำ", "แมว", 0, 6 / 8),
+        ("ঢাকা শহর", "ঢাকা শহর।", 1, 1),
+        ("القاهرة، مصر", "القاهرة", 0, 2 / 3),
+        ("¿Cuándo?", "«cuándo»", 1, 1),
+    ],
+)
+def test_f1_in_other_scripts_by_hand(answer, said, exact, f1):
+    assert metrics.squad([[answer]], [said]) == pytest.approx({"exact_match": exact, "f1": f1})
+
+
+def test_english_with_a_rare_foreign_name_keeps_squads_own_rules():
+    found = metrics.squad([["“大都”"], *[["cat"]] * 29], ["大都", *["cat"] * 29])
+    assert found["f1"] == pytest.approx(29 / 30)
+
+
+def test_the_reported_chinese_predictions_have_a_bleu_of_1(real_data):
+    rows = pd.read_json(real_data / "reported/chinese_bleu/pairs.jsonl", lines=True)
+    found = metrics.free_text([[text] for text in rows["reference"]], rows["prediction"].tolist())
+    assert found["bleu"] == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("wanted", "said", "tokenizer"),
+    [
+        ("他每天晚上跑步 100 米。", "他每天晚上走 100 米。", "zh"),
+        ("今日はいい天気ですね。", "今日はいい天気だね。", "char"),
+        ("วันนี้อากาศดีมาก", "วันนี้อากาศดี", "char"),
+        ("আমি আজ সকালে ভাত খাই।", "আমি আজ সকালে ভাত খাই", "intl"),
+        ("Die Tür ist heute “offen”.", "Die Tür ist heute offen.", "13a"),
+    ],
+)
+def test_bleu_takes_the_tokenizer_of_the_script(wanted, said, tokenizer):
+    expected = sacrebleu.corpus_bleu([said], [[wanted]], tokenize=tokenizer).score / 100
+    assert 0.3 < metrics.free_text([[wanted]], [said])["bleu"] == pytest.approx(expected)

@@ -16,6 +16,7 @@ _FILES = ("tokenizer.json", "spiece.model", "sentencepiece.bpe.model", "merges.t
 _BYTE_CLASS = "ByT5Tokenizer"  # It needs no file.
 # A tokenizer takes over a hundred bytes for each character that it is given.
 FIRST_CHARACTERS, MAX_CHARACTERS = 2**16, 2**20
+MOST_UNKNOWN = 0.02  # Of a corpus's tokens. In English Wikipedia, T5 has a tenth of that.
 _SPARE_TOKENS = 64  # A cut can change the tokens just before it.
 
 

@@ -1,5 +1,6 @@
 import itertools
 import json
+import shutil
 import tempfile
 import tracemalloc
 from pathlib import Path
@@ -11,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from common.errors import InputError
+from common.motion import semantic_map
 from common.motion.lyft import masks, scenes, storage, tracks
 from tests.motion import helpers
 
@@ -133,3 +135,14 @@ def test_memory_does_not_grow_with_the_scenes(tmp_path):
         return most
 
     assert peak(1000) < 1.1 * peak(250)
+
+
+@pytest.mark.parametrize("given_dir", [None, "", "semantic_map"])
+def test_meta_json_is_found_where_the_archive_puts_it(tmp_path, given_dir):
+    root = shutil.copytree(helpers.SCENES.parent, tmp_path / "lyft")
+    (root / "meta.json").rename(root / "semantic_map/meta.json")
+    named = "" if given_dir is None else root / given_dir
+    assert semantic_map.folder_for(root / "scenes/train.zarr", named) == root
+    moved, usual = helpers.maker(root / "scenes/validate.zarr"), helpers.maker()
+    row = usual.rows(0)[0]
+    np.testing.assert_array_equal(moved.example(0, row)["image"], usual.example(0, row)["image"])

@@ -93,6 +93,25 @@ def test_only_short_targets_go_without_keys_and_values():
     assert [t5.projecting_pays(small, 200, size) for size in (8, 32, 64, None)] == [0, 0, 1, 1]
 
 
+def test_mt5_matches_transformers_before_and_after_export(tmp_path):
+    config = transformers.MT5Config(**t5_pretrained._TINY, num_decoder_layers=1)
+    reference = support.random_model(transformers.MT5ForConditionalGeneration, config)
+    reference.lm_head.weight = torch.nn.Parameter(0.1 * torch.randn_like(reference.shared.weight))
+    reference.save_pretrained(tmp_path)
+    t5_pretrained.open_checkpoint("tiny").tokenizer.save(tmp_path)
+    model, checkpoint = helpers.load_t5(tmp_path)
+    (folder := tmp_path / "export").mkdir()
+    t5_pretrained.export(model, checkpoint.tokenizer, folder)
+
+    row, target = helpers.random_ids(9, 5)
+    logits = compiled.function(model, model)(
+        {**helpers.as_batch([row], 9), "targets": np.int32([target])}
+    )
+    for theirs in (reference, support.load_strictly(transformers.AutoModelForSeq2SeqLM, folder)):
+        expected = theirs(**helpers.as_torch([row]), labels=torch.tensor([target])).logits
+        np.testing.assert_allclose(logits, expected.detach(), atol=1e-4)
+
+
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(("buckets", "reach"), [(32, 128), (8, 12), (64, 256)])
 def test_position_buckets_match_transformers(buckets, reach, causal):

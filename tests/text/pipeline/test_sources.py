@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from common.errors import InputError
+from common.files import delimited
 from common.text import corpus, tasks
 from tests.text import helpers
 
@@ -19,6 +20,8 @@ WRITERS = {
     "a.jsonl": lambda table, path: table.to_json(path, orient="records", lines=True),
     "lines.json": lambda table, path: table.to_json(path, orient="records", lines=True),
     "list.json": lambda table, path: table.to_json(path, orient="records", indent=1),
+    "a.csv.gz": lambda table, path: table.to_csv(path, index=False, lineterminator="\r\n"),
+    "a.jsonl.zip": lambda table, path: table.to_json(path, orient="records", lines=True),
     "a.parquet": lambda table, path: table.to_parquet(path, row_group_size=2),
 }
 TEXTS = st.text(st.sampled_from('aক,"\t\n\\{} \u2028'), min_size=1).filter(str.strip)
@@ -167,3 +170,29 @@ def test_other_columns_under_the_default_task_point_to_pairs(tmp_path):
     (tmp_path / "a.csv").write_text("english,bengali\nrice,ভাত\n")
     with pytest.raises(InputError, match=r"no column 'question'.*TASK='pairs'"):
         corpus.read(tmp_path, tasks.squad(), "TRAIN_DATA")
+
+
+def test_nested_columns_in_every_format(tmp_path, real_data):
+    path = real_data / "reported/nested_translation/train.jsonl"
+    rows = [json.loads(line) for line in path.read_text().splitlines()]
+    pd.DataFrame(rows).to_parquet(tmp_path / "a.parquet")
+    features = datasets.Features(translation=datasets.Translation(["en", "de"]))
+    dataset = datasets.Dataset.from_list(rows, features)
+    for data in (path, tmp_path / "a.parquet", dataset, dataset.to_iterable_dataset()):
+        found = corpus.read(data, tasks.pairs("translation.en", "Translation.DE"), "X")
+        assert [(row.text, *row.targets) for row in found] == [
+            (row["translation"]["en"], row["translation"]["de"]) for row in rows
+        ]
+    assert len(rows) == 4
+
+
+@pytest.mark.parametrize("name", [*WRITERS, "a.xlsx", "dataset"])
+def test_the_cell_limit_holds_in_every_format(tmp_path, monkeypatch, name):
+    table = pd.DataFrame({"text": ["a"] * 40 + ["a" * 200], "label": "x"})
+    if name == "dataset":
+        data = datasets.Dataset.from_pandas(table)
+    else:
+        WRITERS.get(name, lambda table, path: table.to_excel(path))(table, data := tmp_path / name)
+    monkeypatch.setattr(delimited, "MAX_CELL_CHARACTERS", 199)
+    with pytest.raises(InputError, match=r"line 4[12], has a cell of over 199 char.*TRAIN_DATA"):
+        read(data)

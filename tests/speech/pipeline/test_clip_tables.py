@@ -1,0 +1,109 @@
+"""Notebooks 01 and 03 pair each sentence with its own clip, or say why they cannot."""
+
+import gzip
+
+import pandas as pd
+import pytest
+
+from common.errors import InputError
+from common.speech import audio, corpus, recordings
+
+SENTENCES = ["one", "two", "three"]
+FILES = ["1.wav", "2.wav", "3.wav"]
+
+
+def for_records(table, **named):
+    clips = corpus.read(table, valid_fraction=0, **named)
+    return list(map(audio.find, clips["path"], clips["folders"])), clips["sentence"].tolist()
+
+
+def for_inference(table, **named):
+    clips = recordings.read([], table, **named)
+    return clips["file"].tolist(), clips["sentence"].tolist()
+
+
+@pytest.fixture(params=[for_records, for_inference])
+def read(request, tmp_path):
+    for name in [*FILES, "a.wav", "b.wav", "c.wav"]:
+        (tmp_path / name).touch()
+
+    def names_and_sentences(table, **named):
+        if isinstance(table, dict):
+            pd.DataFrame(table).to_csv(table := tmp_path / "table.csv", index=False)
+        files, sentences = request.param(table, **named)
+        return [file and file.name for file in files], sentences
+
+    return names_and_sentences
+
+
+@pytest.mark.parametrize("column", ["file_name", "Filename", "audio_filepath", "my recording"])
+def test_a_column_of_files_beats_ids_that_happen_to_fit(read, capsys, column):
+    assert read({"id": [0, 1, 2], column: FILES, "text": SENTENCES}) == (FILES, SENTENCES)
+    assert f"from column {column!r}, and the sentences from 'text'" in capsys.readouterr().out
+
+
+def test_ids_serve_when_no_other_column_finds_a_clip(read):
+    assert read({"id": [1, 2, 3], "file": "book.txt", "text": SENTENCES}) == (FILES, SENTENCES)
+
+
+def test_two_columns_of_clips_need_a_choice(read):
+    table = {"noisy": ["a.wav", "b.wav", "c.wav"], "clean": FILES, "said": SENTENCES}
+    with pytest.raises(
+        InputError, match=r"'noisy' and 'clean' name different clips\. Set AUDIO_COL"
+    ):
+        read(table, sentence_column="said")
+    for column in ("Clean", "2"):
+        assert read(table, audio_column=column, sentence_column="said") == (FILES, SENTENCES)
+
+
+@pytest.mark.parametrize(
+    ("table", "parameter"),
+    [({"clip": [1], "text": "a"}, "AUDIO_COLUMN"), ({"path": FILES, "said": "a"}, "SENTENCE_COL")],
+)
+def test_a_missing_column_names_its_parameter(tmp_path, table, parameter):
+    pd.DataFrame(table).to_csv(tmp_path / "table.csv", index=False)
+    with pytest.raises(InputError, match=f"Set {parameter}") as error:
+        corpus.read(tmp_path / "table.csv")
+    assert "rename" not in str(error.value).lower()
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.jsonl", "a.jsonl.gz", "manifest.json"])
+def test_parquet_and_json_with_a_nested_path(read, tmp_path, name):
+    clips = [{"bytes": None, "path": file} for file in FILES]
+    table = pd.DataFrame({"id": [0, 1, 2], "audio": clips, "transcription": SENTENCES})
+    if name.endswith("parquet"):
+        table.to_parquet(tmp_path / name)
+    else:
+        table.to_json(tmp_path / name, orient="records", lines=True)
+    assert read(tmp_path / name) == (FILES, SENTENCES)
+
+
+def test_audio_inside_a_table_is_named_as_the_cause(read, tmp_path):
+    clips = [{"bytes": b"RIFF", "path": "z.wav"}]
+    pd.DataFrame({"audio": clips, "text": ["a"]}).to_parquet(tmp_path / "a.parquet")
+    with pytest.raises(InputError, match="stored inside a table"):
+        read(tmp_path / "a.parquet")
+
+
+@pytest.mark.parametrize(
+    ("lines", "files", "sentences"),
+    [
+        (
+            ['z|"In 1, 2, 3,|"In one, two, three,', 'x|he said."|he said."'],
+            [None, "x.wav"],
+            ['"In one, two, three,', 'he said."'],
+        ),
+        (["1.wav\tone", "2.wav\ttwo"], FILES[:2], SENTENCES[:2]),
+        (['1,"one, two",7', "2,two,8"], FILES[:2], ["one, two", "two"]),
+    ],
+)
+def test_a_table_without_a_header_keeps_its_first_row(read, tmp_path, lines, files, sentences):
+    (tmp_path / "wavs").mkdir()
+    (tmp_path / "wavs/x.wav").touch()
+    (path := tmp_path / "metadata.csv.gz").write_bytes(gzip.compress("\n".join(lines).encode()))
+    assert read(path) == (files, sentences)
+
+
+def test_the_reported_table_without_a_header(read, real_data):
+    table = real_data / "reported/table_no_header/metadata.csv"
+    assert read(table) == (["clip.wav"], ["open the window"])
