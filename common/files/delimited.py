@@ -47,7 +47,9 @@ def read(file: TextFile, score: columns.Score, is_row: columns.IsRow | None) -> 
     rows = [place for place, cells in splits if is_row and not best.score and is_row(cells)]
     # LJSpeech's layout may start with a clip that is missing. Another may have a header of its own.
     if rows := [place for place in rows if place[0] == best.position or place[2] == "|"]:
-        best = _Layout(0, best.position, *max(rows)[1:])
+        _, width, delimiter = max(rows)
+        below_title = max(at for (at, size, own), _ in splits if own == delimiter and size > 1)
+        best = _Layout(0, below_title, width, delimiter)
         yield 0, columns.numbered(best.width)
     skip, width, delimiter = -best.position, best.width, best.delimiter
     if width == 1:

@@ -5,6 +5,7 @@ import functools
 import gzip
 import io
 import itertools
+import string
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
@@ -24,7 +25,8 @@ _CODE_PAGES = (
     *(f"cp{number}" for number in (874, 932, 949, *range(1250, 1259))),
     *("gb18030", "big5hkscs", "mac-roman"),
 )
-_BLOCK_BYTES, _SAMPLED_BLOCKS = 2**16, 4
+_BLOCK_BYTES, _SAMPLED_BLOCKS = 2**16, 16
+_PLAIN = string.printable.encode()
 # zipfile raises RuntimeError for a password, and for a compression that it lacks.
 _ARCHIVE_ERRORS = (zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError, RuntimeError)
 
@@ -58,11 +60,15 @@ class TextFile:
     @functools.cached_property
     def encoding(self) -> str:
         """Its codec."""
+        # Lines of plain ASCII say nothing of the encoding, and would drown out those that do.
         with self.opened() as file:
-            blocks = iter(lambda: file.read(_BLOCK_BYTES), b"")
-            # ASCII is the same in every code page, and a table may start with megabytes of it.
-            telling = itertools.filterfalse(bytes.isascii, blocks)
-            sample = b"".join([next(blocks, b""), *itertools.islice(telling, _SAMPLED_BLOCKS)])
+            blocks = iter(lambda: file.read(_BLOCK_BYTES) + file.readline(_BLOCK_BYTES), b"")
+            some = (
+                next(blocks, b""),
+                *itertools.islice(filter(_is_telling, blocks), _SAMPLED_BLOCKS),
+            )
+        lines = b"".join(some).splitlines(keepends=True)
+        sample = b"".join([*lines[:3], *filter(_is_telling, lines[3:])])
         pages = [self._code_page] if self._code_page else _CODE_PAGES
         try:
             found = chardet.detect(
@@ -125,11 +131,19 @@ class TextFile:
             ) from None
 
     def _show_code_page(self, number: int, line: str) -> None:
+        if not self._code_page and "\ufffd" not in line.encode(self.encoding).decode(
+            errors="replace"
+        ):
+            raise InputError(
+                f"{self.path} mixes encodings: line {number} is UTF-8, and a later one is not. Set "
+                f"ENCODING to utf-8 to find that line, or to the file's code page, or check "
+                f"{self.parameter}."
+            )
         start = max(next(n for n, character in enumerate(line) if not character.isascii()) - 30, 0)
         self.remark(
             f"{self.path} is not UTF-8, and is read as {self.encoding}. Line {number} then has "
-            f"{line[start : start + 80].strip()!r}. If that is garbled, set ENCODING: to a code "
-            "page such as cp1252, or to utf-8 to find a damaged line."
+            f"{line[start : start + 80].strip()!r}. If that is garbled, set ENCODING to the "
+            "right code page, such as cp1252."
         )
 
     @functools.cached_property
@@ -157,6 +171,10 @@ class TextFile:
                 f"{self.path} cannot be unpacked ({error}). Download it again, or check "
                 f"{self.parameter}."
             ) from None
+
+
+def _is_telling(content: bytes) -> bool:
+    return bool(content.translate(None, _PLAIN))
 
 
 def _is_notice(name: str) -> bool:

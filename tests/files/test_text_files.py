@@ -23,8 +23,9 @@ def text_of(path, code_page=""):
         ("cp1252", "text;label\nLe café était très bon, déjà;oui\nIt’s “fine” – £5;non\n"),
         (
             "cp1252",
-            "text,label\n" + "a plain row of English,1\n" * 20_000 + "It’s a café – “£5”,0\n",
+            "text,label\n" + "a plain row of English,1\n" * 20_000 + "Le café était très bon,0\n",
         ),
+        ("cp1250", "path,sentence\n" + "3f9a0c71.wav,1\n" * 999 + "a.wav,Zażółć gęślą jaźń\n"),
         ("cp1251", "текст,метка\nПривет как дела,да\nЭто очень плохо,нет\n"),
         ("cp1254", "text,label\nIşık çok parlak,1\nBugün İzmir sıcak,0\n"),
         ("cp932", "text,label\n今日は天気がいいですね,1\n"),
@@ -59,6 +60,12 @@ def test_a_code_page_can_be_named_and_leaves_unicode_alone(tmp_path, capsys):
         text_of(path, "utf-8")
     with pytest.raises(InputError, match="ENCODING='ansi 7' is not a known"):
         text_of(path, "ansi 7")
+
+
+def test_utf_8_with_one_damaged_line_is_not_taken_for_a_code_page(tmp_path):
+    (path := tmp_path / "a.csv").write_bytes(("text\n" + "আমি ভাত খাই\n" * 9).encode() + b"\xe9\n")
+    with pytest.raises(InputError, match=r"a\.csv mixes encodings: line 2 is UTF-8.*ENCODING"):
+        text_of(path)
 
 
 def zipped(path, names):

@@ -63,8 +63,8 @@ def test_a_small_model_beats_constant_velocity_on_the_samples(tmp_path, optimise
 def test_with_only_test_data_it_writes_the_submission_and_nothing_else(tmp_path):
     runs = support.ROOT / "tests/stored/releases/ab351d8/runs"
     given = {"TEST_DATA": str(runs / "06_lyft_records"), "BATCH_SIZE": 4}
-    model = {"MODEL": str(runs / "07_lyft_resnet/model")}
-    assert "samples" not in cells.Run("07", folder := tmp_path / "a", given | model).finish()
+    folder, model = tmp_path / "a", {"MODEL": str(runs / "07_lyft_resnet/model")}
+    assert "samples" not in cells.Run("07", folder, given | model).finish()
     assert [path.name for path in folder.glob("[!.]*")] == ["submission.csv"]
     found, then = (submission.read(f / "submission.csv") for f in (folder, runs / "07_lyft_resnet"))
     np.testing.assert_allclose(found.offsets, then.offsets, atol=1e-3)

@@ -49,6 +49,7 @@ def test_the_reported_files_have_two_classes(real_data):
     ("names", "rows"),
     [
         (["1.0", "1.0", "1", "0,0", "0"], ["1", "1", "1", "0", "0"]),
+        (["1", "1.000e+00", "１", "#DIV/0!", "0"], ["1", "1", "1", None, "0"]),
         (["Spam", "spam", "spam ", "ham"], ["spam", "spam", "spam", "ham"]),
         (["caf\u00e9", "caf\u00e9", "cafe\u0301", "tea"], ["café", "café", "café", "tea"]),
         (["TRUE", True, True, False], ["True", "True", "True", "False"]),
@@ -73,6 +74,7 @@ def test_what_is_surely_the_same_is_merged_and_the_unlabelled_skipped(
         (["not spam", "not_spam"], "'not spam' and 'not_spam'"),
         (["cafe", "café"], "'cafe' and 'café'"),
         (["1", "True"], "'1' and 'True'"),
+        (["0", "1", "about 1"], "['about 1'] count as classes"),
         (["NA", "EU"], "['NA'] count as classes"),
         (["-1", "0", "1"], "['-1'] count as classes"),
     ],

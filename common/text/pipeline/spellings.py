@@ -6,10 +6,14 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 # What spreadsheets, databases and data frames write for a missing value.
-_MARKERS = ("nan", "<na>", "n/a", "#n/a", "null", "\\n", "?", "-", "--", "unlabeled", "unlabelled")
+_MARKERS = (
+    *("#value!", "#ref!", "#div/0!", "#name?", "#num!", "#null!"),
+    *("nan", "<na>", "n/a", "#n/a", "null", "\\n", "?", "-", "--", "unlabeled", "unlabelled"),
+)
 # These are also the names of classes, so they count as markers only among numbers.
 _DOUBTFUL = ("na", "none", "nil", "unknown", "missing", ".")
-_WHOLE = re.compile(r"(0|-?[1-9][0-9]*)(?:\.0+|,00?)?")
+_WHOLE = re.compile(r"(0|-?[1-9][0-9]*)(?:\.0+(?:[eE]\+0+)?|,00?)?")
+_WIDE_DIGITS = str.maketrans("０１２３４５６７８９", "0123456789")
 _SHOWN = 5
 
 
@@ -68,12 +72,16 @@ def _warn(labels: Sequence[str], *, has_markers: bool) -> None:
             f"WARNING: these are different classes, but may be one spelled two ways: "
             f"{_listed(alike)}. If so, spell them alike in LABEL_COLUMN."
         )
-    doubtful = [label for label in labels if label.casefold() in _DOUBTFUL]
     numbers = [_number(label) for label in labels]
+    words = [label for label, number in zip(labels, numbers, strict=True) if number is None]
+    are_strays = len(words) < len(labels) / 2
+    doubtful = [label for label in words if are_strays or label.casefold() in _DOUBTFUL]
     if [number for number in numbers if number is None or number < 0] == [-1] and 0 in numbers:
         doubtful.append(labels[numbers.index(-1)])
     if doubtful and not has_markers:
-        print(f"WARNING: {doubtful} count as classes. If any means no label, put it in NO_LABEL.")
+        print(
+            f"WARNING: {doubtful[:_SHOWN]} count as classes. If any means no label, put it in NO_LABEL."
+        )
 
 
 def _groups(labels: Iterable[str], key: Callable[[str], object]) -> list[list[str]]:
@@ -110,7 +118,8 @@ def _similar(label: str) -> object:
 
 
 def _whole(label: str) -> str:
-    return found[1] if (found := _WHOLE.fullmatch(label)) else ""
+    found = _WHOLE.fullmatch(label.translate(_WIDE_DIGITS))
+    return found[1] if found else ""
 
 
 def _number(label: str) -> float | None:

@@ -89,7 +89,7 @@ def test_audio_inside_a_table_is_named_as_the_cause(read, tmp_path):
     ("lines", "files", "sentences"),
     [
         (
-            ['z|"In 1, 2, 3,|"In one, two, three,', 'x|he said."|he said."'],
+            ["Chapter one", 'z|"In 1, 2, 3,|"In one, two, three,', 'x|he said."|he said."'],
             [None, "x.wav"],
             ['"In one, two, three,', 'he said."'],
         ),
