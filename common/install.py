@@ -10,7 +10,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -25,6 +25,7 @@ __all__ = ["missing"]
 DISTRIBUTION = "tpu-notebooks"
 _PROTECTED = ("jax", "jaxlib", "libtpu", "numpy", "tensorflow", "tensorflow-cpu", "tensorflow-tpu")
 _ONLY_FOR_BUNDLES = ("uv", "wheel")
+_LOADED_EARLY = ("chardet",)  # `requests` imports it, and a kernel may have imported that.
 # Several distributions provide each of these modules, and any one will do.
 _MODULES = {
     "opencv-python-headless": "cv2",
@@ -72,11 +73,18 @@ def missing(source: str = "") -> None:
         for pins in (untouched, protected):
             if (result := _pip([*options, *names], pins)).returncode == 0:
                 importlib.invalidate_caches()
+                _forget(upgraded.intersection(_LOADED_EARLY))
                 return
     raise InputError(
         f"pip could not install {', '.join(names)}:\n{result.stderr[-1500:]}\nTurn the internet "
         "on, or attach the wheels that `tpu-notebooks kaggle` writes, or set INSTALL_FROM to them."
     )
+
+
+def _forget(packages: Collection[str]) -> None:
+    """Have the next import of these load the version that was just installed."""
+    for name in [name for name in sys.modules if name.partition(".")[0] in packages]:
+        del sys.modules[name]
 
 
 def _installed() -> dict[str, str]:

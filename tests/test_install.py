@@ -35,3 +35,13 @@ def test_only_what_is_missing_is_installed_and_the_image_is_pinned(tmp_path, mon
     present["numpy"] = "1.26.4"
     with pytest.raises(InputError, match=r"has numpy 1\.26\.4.*could break the TPU"):
         install.missing()
+
+
+def test_an_old_chardet_that_the_kernel_has_loaded_gives_way_to_the_new_one(monkeypatch):
+    present = install._installed() | {"chardet": "5.2.0"}
+    monkeypatch.setattr(install, "_installed", lambda: present)
+    monkeypatch.setattr(install, "_pip", lambda *call: types.SimpleNamespace(returncode=0))
+    loaded = dict.fromkeys(("chardet", "chardet.enums", "requests"))
+    monkeypatch.setattr(install, "sys", types.SimpleNamespace(modules=loaded))
+    install.missing()
+    assert list(loaded) == ["requests"]

@@ -130,10 +130,15 @@ def _candidates(
         for place, cells in first.items()
         if sum(map(audio.has_suffix, cells)) > len(cells) / 2
     ]
+
+    def stems(place: int) -> list[str]:
+        return list(map(audio.clip_id, first[place]))
+
     ids_of_files = [own for own in called(ids) if own[0] in like_files]
-    if not (ranked := [*called(FILE_COLUMNS), *ids_of_files, like_files, *called(ids)]) or not any(
-        ranked
-    ):
+    # Ids that differ from the files' names would fit other rows' clips by chance.
+    other_ids = [own for own in called(ids) if all(stems(p) == stems(*own) for p in like_files)]
+    ranked = [*called(FILE_COLUMNS), *ids_of_files, like_files, *other_ids]
+    if not any(ranked):
         table.find({"AUDIO_COLUMN": [*FILE_COLUMNS[:3], "id"]})
     return list(filter(None, ranked))
 
@@ -158,11 +163,10 @@ def _reachable(table: tables.UserTable, ranked: list[list[int]], folders: Sequen
         if working:
             return working.popitem()[1]
     best = ranked[0][0]
-    inside = any(name.endswith((".bytes", ".array")) for name in table.header)
+    is_inside = any(name.endswith((".bytes", ".array")) for name in table.header)
+    note = " Audio that is stored inside a table is not read: write it out as files." * is_inside
     raise InputError(
         f"The clips of {path}, such as {rows[0].cells[str(best)].strip()!r}, are not in "
         f"{' or '.join(map(str, folders))}. Set AUDIO_DIR to the folder that holds them, or "
-        f"AUDIO_COLUMN if {table.header[best]!r} is not their column."
-        + " Audio that is stored inside a table is not read: write it out as files."
-        * inside
+        f"AUDIO_COLUMN if {table.header[best]!r} is not their column.{note}"
     )

@@ -78,10 +78,8 @@ def _warn(labels: Sequence[str], *, has_markers: bool) -> None:
     doubtful = [label for label in words if are_strays or label.casefold() in _DOUBTFUL]
     if [number for number in numbers if number is None or number < 0] == [-1] and 0 in numbers:
         doubtful.append(labels[numbers.index(-1)])
-    if doubtful and not has_markers:
-        print(
-            f"WARNING: {doubtful[:_SHOWN]} count as classes. If any means no label, put it in NO_LABEL."
-        )
+    if (shown := doubtful[:_SHOWN]) and not has_markers:
+        print(f"WARNING: {shown} count as classes. If any means no label, put it in NO_LABEL.")
 
 
 def _groups(labels: Iterable[str], key: Callable[[str], object]) -> list[list[str]]:

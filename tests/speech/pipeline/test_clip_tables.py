@@ -46,6 +46,13 @@ def test_ids_serve_when_no_other_column_finds_a_clip(read):
     assert read({"id": [1, 2, 3], "file": "book.txt", "text": SENTENCES}) == (FILES, SENTENCES)
 
 
+def test_ids_do_not_stand_in_for_other_files_that_are_missing(read):
+    table = {"id": [1, 2, 3], "file_name": [f"/old/{name}" for name in FILES], "text": SENTENCES}
+    assert read(table) == (FILES, SENTENCES)
+    with pytest.raises(InputError, match=r"such as '/old/1\.wav', are not in"):
+        read(table | {"id": [0, 1, 2]})
+
+
 def test_two_columns_of_clips_need_a_choice(read):
     table = {"noisy": ["a.wav", "b.wav", "c.wav"], "clean": FILES, "said": SENTENCES}
     with pytest.raises(
