@@ -10,7 +10,7 @@ import pandas as pd
 
 HISTORY = "history.csv"
 MARK = "diverged"  # A column of the history that only such a run has.
-_WINDOW, _MOST_RISE = 10, 2
+_WINDOW, _MOST_RISE, _EXPLOSION = 10, 2, 10
 
 
 def losses_if_diverged(folder: Path) -> pd.Series | None:
@@ -27,12 +27,17 @@ def was_sound(losses: pd.Series, step: int) -> bool:
     """Return whether training went on well from the weights that `step` left.
 
     The next ten losses must typically be no higher than the first, and at most twice the best.
+    None of the ten that lead up to them may have exploded: wrecked weights get some batches right.
 
     Example:
         >>> losses = pd.Series([4, 3, 2, 2, 2, 2, 90, np.inf], index=range(1, 9))
         >>> was_sound(losses, 2), was_sound(losses, 5)
         (True, False)
+        >>> was_sound(pd.Series([0.7, 3e5, 0, 0, np.inf], index=range(1, 6)), 2)
+        False
     """
     after = losses.loc[step + 1 : step + _WINDOW]
+    if losses.loc[step + 2 - _WINDOW : step + 1].max() > _EXPLOSION * losses.iloc[0]:
+        return False
     best = losses.rolling(_WINDOW, min_periods=1).median().min()
     return bool(len(after) and after.median() <= min(losses.iloc[0], _MOST_RISE * best) < np.inf)
