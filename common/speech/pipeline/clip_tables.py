@@ -8,6 +8,7 @@ from typing import NamedTuple
 from common.errors import InputError
 from common.files import columns, tables, text_files
 from common.speech import audio
+from common.speech.pipeline import stored_clips
 
 FILE_COLUMNS = (
     *("path", "file_name", "file", "file_path", "audio_path", "audio_filepath", "audio_file"),
@@ -44,8 +45,9 @@ def read(
 ) -> ClipTable:
     """Return a table's rows, and print which columns hold the clips and the sentences.
 
-    The clips' column is the first of these that names clips which exist: one with a usual
-    name for files; the only one whose cells end as audio files do; the ids.
+    Unless the table holds the audio itself, the clips' column is the first of these that names
+    clips which exist: one with a usual name for files; the only one whose cells end as audio
+    files do; the ids.
 
     Args:
         choice: Unless the table `needs_sentences`, its sentence column is only tried first.
@@ -65,7 +67,7 @@ def read(
     file = text_files.TextFile(path, parameter, choice.code_page)
     table = tables.UserTable(file, wanted, is_row)
     first = _first_cells(table)
-    if not any(first.values()):
+    if not any(first.values()) and not stored_clips.column(table, ""):
         raise InputError(f"{path} has a header but no rows. Check {parameter}.")
 
     is_headerless = table.header == columns.numbered(len(table.header))
@@ -75,16 +77,23 @@ def read(
     found = table.find(asked, others) if needs_sentences else table.find({}, {**asked, **others})
     if "SENTENCE_COLUMN" in found:
         found["sentence"] = found.pop("SENTENCE_COLUMN")
-    named = choice.audio_column or "1" * is_headerless
-    found["name"] = _reachable(table, _candidates(table, first, named, ids), places)
+    if source := stored_clips.column(table, choice.audio_column):
+        names, folder = stored_clips.unpack(table, source)
+        others_of = table.rows(found) if found else (tables.Row(0, {}) for _ in names)
+        pairs = zip(others_of, names, strict=True)
+        rows = [tables.Row(line, cells | {"name": name}) for (line, cells), name in pairs]
+        places = (folder,)
+    else:
+        named = choice.audio_column or "1" * is_headerless
+        found["name"] = _reachable(table, _candidates(table, first, named, ids), places)
+        rows, source = list(table.rows(found)), table.header[found["name"]]
 
-    header = table.header
-    told = f"the sentences from {header[found['sentence']]!r}" if "sentence" in found else ""
+    told = f"the sentences from {table.header[found['sentence']]!r}" if "sentence" in found else ""
     print(
         f"{path.name}{', which has no header' * is_headerless}: the clips are from column "
-        f"{header[found['name']]!r}, and {told or 'there are no sentences'}."
+        f"{source!r}, and {told or 'there are no sentences'}."
     )
-    return ClipTable(list(table.rows(found)), places)
+    return ClipTable(rows, places)
 
 
 def _first_cells(table: tables.UserTable) -> dict[int, list[str]]:
@@ -163,10 +172,8 @@ def _reachable(table: tables.UserTable, ranked: list[list[int]], folders: Sequen
         if working:
             return working.popitem()[1]
     best = ranked[0][0]
-    is_inside = any(name.endswith((".bytes", ".array")) for name in table.header)
-    note = " Audio that is stored inside a table is not read: write it out as files." * is_inside
     raise InputError(
         f"The clips of {path}, such as {rows[0].cells[str(best)].strip()!r}, are not in "
         f"{' or '.join(map(str, folders))}. Set AUDIO_DIR to the folder that holds them, or "
-        f"AUDIO_COLUMN if {table.header[best]!r} is not their column.{note}"
+        f"AUDIO_COLUMN if {table.header[best]!r} is not their column."
     )

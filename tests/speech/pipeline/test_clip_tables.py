@@ -85,11 +85,20 @@ def test_parquet_and_json_with_a_nested_path(read, tmp_path, name):
     assert read(tmp_path / name) == (FILES, SENTENCES)
 
 
-def test_audio_inside_a_table_is_named_as_the_cause(read, tmp_path):
-    clips = [{"bytes": b"RIFF", "path": "z.wav"}]
-    pd.DataFrame({"audio": clips, "text": ["a"]}).to_parquet(tmp_path / "a.parquet")
-    with pytest.raises(InputError, match="stored inside a table"):
-        read(tmp_path / "a.parquet")
+@pytest.mark.parametrize("reader", [for_records, for_inference])
+def test_audio_inside_a_table_is_written_out(tmp_path, monkeypatch, reader):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    names = ["../../z.wav", "other/z.mp3", None]
+    clips = [{"bytes": text.encode(), "path": n} for text, n in zip(SENTENCES, names, strict=True)]
+    table = pd.DataFrame({"path": "/stale/z.wav", "audio": clips, "text": SENTENCES})
+    table.to_parquet(tmp_path / "a.parquet")
+    files, sentences = reader(tmp_path / "a.parquet")
+    assert [file.read_text() for file in files] == sentences == SENTENCES
+    assert files[0].name == "z.wav" and len({file.stem for file in files}) == 3
+    assert {file.parent.parent for file in files} == {tmp_path / "cache/tpu-notebooks/clips"}
+
+    table[["audio"]].to_parquet(tmp_path / "a.parquet")
+    assert [file.read_text() for file in for_inference(tmp_path / "a.parquet")[0]] == SENTENCES
 
 
 @pytest.mark.parametrize(
