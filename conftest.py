@@ -1,5 +1,6 @@
 """Start the runtime before any test or doctest imports Keras, and decide what may skip."""
 
+import math
 import os
 import shutil
 import tempfile
@@ -10,7 +11,7 @@ import hypothesis
 import matplotlib
 import pytest
 
-from common import runtime
+from common import progress, runtime
 from common.runtime import rules, tpu_compiler
 
 NO_COMPILER = "The TPU compiler (libtpu) is not installed."
@@ -22,6 +23,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     matplotlib.use("Agg")
+    progress._LINE_AFTER_SECONDS = math.inf  # What a test prints must not depend on its pace.
     hypothesis.settings.register_profile(
         "seeded",
         derandomize=True,

@@ -1,12 +1,13 @@
 """Compile a function of a model, and place its batch, on either backend."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
-from common import runtime
+from common import progress, runtime
 from common.models import keras_internals
 from common.models.backends import replicas
 from common.runtime import processes
@@ -28,6 +29,7 @@ class Function:
 
     def __init__(self, model: keras.Model, step: Callable[[Any], Any]) -> None:
         self._variables, self._step = model.variables, step
+        self._shapes: set[tuple[Any, ...]] = set()
         if keras.backend.backend() == "tensorflow":
             self._run = _for_tensorflow(step)
             return
@@ -41,7 +43,11 @@ class Function:
 
     def __call__(self, batch: Any) -> Any:
         """Return the step's results as NumPy arrays."""
-        return keras.tree.map_structure(keras.ops.convert_to_numpy, self._run(batch))
+        shapes = tuple(np.shape(part) for part in keras.tree.flatten(batch))
+        is_known = shapes in self._shapes
+        self._shapes.add(shapes)
+        with contextlib.nullcontext() if is_known else progress.waiting("Compiling a new shape"):
+            return keras.tree.map_structure(keras.ops.convert_to_numpy, self._run(batch))
 
     def program(self, name: str, batch: Any) -> Program:
         """Return what a call on `batch` would compile."""
@@ -59,8 +65,8 @@ def function(model: keras.Model, step: Callable[[Any], Any]) -> Function:
     """Compile `step(batch)`, which may call `model`, to run over all devices.
 
     Unlike `model.predict`, this takes batches of several lengths, can reduce its result
-    on the device, works across processes, and cannot leave the model without weights
-    when it fails. Each new shape compiles once. The weights are read afresh on every call.
+    on the device, and works across processes. Each new shape compiles once. The weights are
+    read afresh on every call.
 
     Returns:
         A function from a nest of arrays to a nest of NumPy arrays, all rows first.

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import keras
 
-from common import compiled, outputs, paths, runtime
+from common import compiled, outputs, paths, progress, runtime
 from common.runtime import tpu_compiler
 from common.training import model_state
 
@@ -106,6 +106,7 @@ def training_step(model: keras.Model, batch: Any) -> compiled.Program:
     return compiled.Program(_TRAIN, lambda *both: model.train_step(*both)[::-1], state, batch)
 
 
+@progress.waiting("Lowering")
 def lower(program: compiled.Program) -> tpu_compiler.Exported:
     """Lower a program for a TPU. One that uses anything which a TPU lacks raises an error."""
     import jax
@@ -134,7 +135,9 @@ def _compile(
     results = tpu_compiler.measure(list(map(lower, programs)), machine.num_devices)
     print(f"Compiling {len(programs)} programs for a {machine.preflight}.\n{_HEADER}")
     rows = []
-    for program, result in zip(programs, results, strict=True):
+    for program, result in zip(
+        progress.track(programs, "Compiling", "programs"), results, strict=True
+    ):
         # The optimizer's state stays on the chips while the other programs run.
         gib = (result.pop("bytes") + (0 if program.name == _TRAIN else optimizer_bytes)) / _GIB
         row = {"step": program.name, "shape": _describe(program), "memory_gib": round(gib, 3)}

@@ -14,6 +14,7 @@ from typing import Any
 import nbformat
 import papermill
 
+from common import progress
 from common.runtime import hardware
 
 NOTEBOOKS = Path(__file__).absolute().parent.parent / "notebooks"
@@ -22,7 +23,7 @@ PICTURES = {"speech_plots.alignment(": "ctc_alignment.png", "evaluator(shown)": 
 
 
 def tidy(notebook: Any) -> None:
-    """Drop what differs from run to run, and leave only the last state of progress bars."""
+    """Drop what differs from run to run, such as the lines of progress."""
     notebook.metadata = {name: notebook.metadata[name] for name in ("kernelspec", "language_info")}
     for cell in notebook.cells:
         cell.metadata = {"tags": cell.metadata["tags"]} if cell.metadata.get("tags") else {}
@@ -36,9 +37,10 @@ def tidy(notebook: Any) -> None:
                 merged.append(output)
         for output in merged:
             if "text" in output:
-                output.text = "\n".join(s.rpartition("\r")[2] for s in output.text.split("\n"))
+                lines = output.text.splitlines(keepends=True)
+                output.text = "".join(s for s in lines if not s.startswith(progress.MARK))
         if merged:
-            cell.outputs = merged
+            cell.outputs = [output for output in merged if output.get("text") != ""]
 
 
 def save_pictures(notebook: Any) -> None:

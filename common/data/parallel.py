@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import os
 import signal
-import sys
 import threading
 import time
 from collections import deque
@@ -14,7 +13,6 @@ from typing import Any, TypeVar
 
 import joblib
 from joblib.externals import loky
-from tqdm import tqdm
 
 from common.errors import InputError
 
@@ -66,14 +64,6 @@ def ordered_map(
                 in_hand.popleft()
         print("A worker died. Its work is being done again.")
         yield from _one_at_a_time(function, deque(itertools.chain(*in_hand)), if_fatal)
-
-
-def progress(
-    items: Iterable[Item], total: int | None, unit: str, *, after_seconds: float = 0
-) -> Iterable[Item]:
-    """Show a text progress bar, which needs no widgets and so works in every log."""
-    style = {"file": sys.stdout, "mininterval": 2, "ncols": 80}
-    return tqdm(items, total=total, unit=f" {unit}", delay=after_seconds, **style)
 
 
 def chunked(items: Iterable[Item], size: int) -> Iterator[list[Item]]:

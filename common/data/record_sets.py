@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from common import outputs, paths
+from common import outputs, paths, progress
 from common.data import records
 from common.errors import DamagedShardError, InputError
 from common.files import claims
@@ -47,7 +47,7 @@ def read(
     shards = _find(sources, kind, split, parameter, skip_bad)
     total = sum(shard.path.stat().st_size for shard in shards if shard.path.is_file())
     opened, bad = [], []
-    for shard in shards:
+    for shard in progress.track(shards, f"Opening {parameter}", "shards"):
         try:
             _check_size(shard)
             opened.append(open_shard(shard.path, skip_bad or total <= VERIFIED_BYTES))

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from common import progress
 from common.errors import InputError
 from common.runtime import hardware
 
@@ -38,7 +39,8 @@ def mirror(url: str, parameter: str) -> Path:
             stats = dict(zip(files, pool.map(tf.io.gfile.stat, files), strict=True))
             wanted = {name: stat for name, stat in stats.items() if not _is_copied(name, stat)}
             _check_room(url, sum(stat.length for stat in wanted.values()), parameter)
-            list(pool.map(functools.partial(_copy, tf.io.gfile), wanted, wanted.values()))
+            copied = pool.map(functools.partial(_copy, tf.io.gfile), wanted, wanted.values())
+            list(progress.track(copied, f"Copying {url}", "files", len(wanted)))
     except tf.errors.OpError as error:
         raise InputError(
             f"{parameter}={url!r} cannot be read ({error.message[:200]}). {note} Check "
