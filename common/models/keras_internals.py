@@ -4,14 +4,19 @@ A new Keras can break this file without notice, so pyproject.toml bounds its ver
 `make test` tries the file on both the oldest and the newest that it allows.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
+import numpy as np
 
 from common.models import backends
 
 Tensor = Any
+_STATE_GROUPS = tuple(
+    f"{kind}_variables" for kind in ("trainable", "non_trainable", "optimizer", "metrics")
+)
 
 
 class BuiltModel(keras.Model):
@@ -21,6 +26,13 @@ class BuiltModel(keras.Model):
         """Under a TensorFlow strategy, Keras would take batches here and never train on them."""
         if getattr(self, "optimizer", None) and not self.optimizer.built:
             self.optimizer.build(self.trainable_variables)
+
+    def _get_jax_state(self, **groups: bool) -> Any:
+        """Note what `fit` takes from the variables. Keras does so only after a step has worked."""
+        state = super()._get_jax_state(**groups)
+        if groups.get("purge_model_variables"):
+            self._jax_state = dict(zip(filter(groups.get, _STATE_GROUPS), state, strict=True))
+        return state
 
 
 class ReduceThenClipAdamW(keras.optimizers.AdamW):
@@ -58,6 +70,74 @@ def sync_state(model: keras.Model) -> None:
         model.jax_state_sync()
 
 
+def is_mid_step(model: keras.Model) -> bool:
+    """Return whether a JAX step has used up the model's arrays, and Keras lacks the new ones."""
+    held = getattr(model, "_jax_state", None) or {}
+    is_out = not getattr(model, "_jax_state_synced", True)
+    return is_out and any(map(_is_deleted, held.get("trainable_variables", [])))
+
+
+def lost_variables(model: keras.Model) -> list[keras.Variable]:
+    """Return the variables whose arrays a JAX step used up before it failed."""
+    return [variable for variable in _all_variables(model) if _is_deleted(variable._value)]
+
+
+@contextlib.contextmanager
+def keeping_weights(model: keras.Model) -> Iterator[None]:
+    """Guard `predict` or `evaluate`, which on JAX hand the weights over for their step to reuse."""
+    if keras.backend.backend() != "jax":
+        yield
+        return
+    sync_state(model)
+    variables = [*model.variables, *model.metrics_variables]
+    copies = [variable.value.copy() for variable in variables]
+    try:
+        yield
+    except BaseException:
+        model._jax_state, model._jax_state_synced = None, True
+        for variable, value in zip(variables, copies, strict=True):
+            variable.assign(value)
+        raise
+
+
+def move_to_host(model: keras.Model) -> None:
+    """Free the device memory of a model and its optimizer, and keep their values."""
+    if keras.backend.backend() == "jax":
+        sync_state(model)
+        for variable in _all_variables(model):
+            if variable._value is not None and not _is_deleted(variable._value):
+                variable._value = np.array(variable._value)
+        model._jax_state = None
+
+
+def move_to_devices(model: keras.Model) -> None:
+    """Undo `move_to_host`."""
+    for variable in _all_variables(model):
+        if isinstance(variable._value, np.ndarray):
+            variable.assign(variable._value)
+
+
+def is_optimizer_outdated(model: keras.Model) -> bool:
+    """Return whether the optimizer was built for other weights than those that now train."""
+    built_for = map(id, model.optimizer._trainable_variables)
+    return model.optimizer.built and list(built_for) != list(map(id, model.trainable_variables))
+
+
+def reset_optimizer(model: keras.Model) -> None:
+    """Make a model's optimizer as it was before its first step, in place."""
+    optimizer = model.optimizer
+    config, rate = optimizer.get_config(), rate_or_schedule(optimizer)
+    config |= {} if isinstance(rate, keras.Variable) else {"learning_rate": rate}
+    # A configuration leaves out the choices that name variables.
+    kept = {n: v for n, v in vars(optimizer).items() if n.startswith(("_exclude_from", "_fast"))}
+    vars(optimizer).clear()
+    type(optimizer).__init__(optimizer, **config)
+    vars(optimizer).update(kept)
+    model.train_function = None
+    if getattr(model, "_compiled_trainable_state", None):
+        model._compiled_trainable_state = {layer: layer.trainable for layer in all_layers(model)}
+
+
 def jax_mesh() -> Any:
     """Return the JAX mesh of the present `keras.distribution`."""
     return keras.distribution.distribution().device_mesh.backend_mesh
@@ -91,3 +171,12 @@ def patch_replica_datasets(change: Callable[[Any], Any]) -> None:
 
     if create := getattr(iterators, "_create_device_dataset", None):
         iterators._create_device_dataset = lambda *arguments: change(create(*arguments))
+
+
+def _all_variables(model: keras.Model) -> list[keras.Variable]:
+    optimizer = getattr(model, "optimizer", None)
+    return [*model.variables, *model.metrics_variables, *(optimizer.variables if optimizer else [])]
+
+
+def _is_deleted(value: Any) -> bool:
+    return hasattr(value, "is_deleted") and value.is_deleted()

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 from common import parameters
@@ -104,6 +105,34 @@ class Model(keras_internals.BuiltModel):
                 f"{type(optimizer).__name__} would clip each replica's gradient before they are "
                 "added. Use training.AdamW, or set CLIP_NORM=0."
             )
+
+    def fit(self, *arguments: Any, **options: Any) -> Any:
+        """Train as Keras does. A `runs.Run` among the callbacks first arranges the others."""
+        keras_internals.move_to_devices(self)
+        if isinstance(listed := options.get("callbacks"), list | tuple):
+            for callback in listed:
+                if hasattr(callback, "arrange"):
+                    options["callbacks"] = callback.arrange(listed)
+        return super().fit(*arguments, **options)
+
+    def predict(self, x: Any, *arguments: Any, **options: Any) -> Any:
+        """Predict as Keras does, but leave the model its weights if that fails."""
+        if self.padded and isinstance(x, np.ndarray):
+            values, lengths = self.padded
+            raise InputError(
+                f"This model takes a dict, with padded rows as {values!r} and their true lengths "
+                f"as {lengths!r}, and was given an array. To try it on your own input, call the "
+                "notebook's evaluator as its last cells do."
+            )
+        keras_internals.move_to_devices(self)
+        with keras_internals.keeping_weights(self):
+            return super().predict(x, *arguments, **options)
+
+    def evaluate(self, *arguments: Any, **options: Any) -> Any:
+        """Evaluate as Keras does, but leave the model its weights if that fails."""
+        keras_internals.move_to_devices(self)
+        with keras_internals.keeping_weights(self):
+            return super().evaluate(*arguments, **options)
 
     def train_step(self, *arguments: Any) -> Any:
         """Make one update from one global batch."""

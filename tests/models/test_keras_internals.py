@@ -83,14 +83,57 @@ def on_replicas():
 
 
 def test_every_method_that_we_override_is_one_that_keras_calls():
+    from keras.src.backend.jax import trainer as jax_trainer
     from keras.src.backend.tensorflow import optimizer, trainer
     from keras.src.optimizers import base_optimizer
 
-    source = "".join(map(inspect.getsource, (optimizer, trainer, base_optimizer)))
+    source = "".join(map(inspect.getsource, (optimizer, trainer, jax_trainer, base_optimizer)))
     kinds = keras_internals.BuiltModel, keras_internals.ReduceThenClipAdamW
     names = [n for kind in kinds for n, m in vars(kind).items() if inspect.isfunction(m)]
-    assert len(names) == 3
+    assert len(names) == 4
     assert all(f"def {name}(" in source and f"self.{name}(" in source for name in names)
+
+
+@pytest.mark.both_backends
+@pytest.mark.parametrize("method", ["fit", "evaluate", "predict"])
+@pytest.mark.parametrize("good_batches", [0, 3])
+def test_no_error_leaves_a_model_without_weights(method, good_batches):
+    def batches():
+        yield from [BATCH] * good_batches
+        yield from itertools.repeat(({"y": BATCH[0]["x"]}, *BATCH[1:]))
+
+    (model := Slope()).compile(keras.optimizers.SGD(0.0))
+    with pytest.raises(Exception, match=r"'x'|structure"):
+        getattr(model, method)(
+            batches(), verbose=0, **{"shuffle": False} if method == "fit" else {}
+        )
+    assert model.get_weights() == [1]
+    assert model.train_on_batch(*BATCH, return_dict=True)["batch_loss"] == 1
+
+
+def test_a_model_that_left_the_devices_trains_on():
+    with support.devices(2):
+        (model := Slope()).compile(keras.optimizers.SGD(0.25, momentum=0.5))
+        for _ in range(2):
+            model.fit((each for each in [BATCH]), steps_per_epoch=1, shuffle=False, verbose=0)
+            keras_internals.move_to_host(model)
+            assert all(type(each.value) is np.ndarray for each in model.optimizer.variables)
+    assert model.get_weights() == [1 - 0.25 - (0.25 + 0.125)]
+
+
+@pytest.mark.both_backends
+def test_a_reset_optimizer_takes_its_first_step_again():
+    model = Slope()
+    model.compile(training.AdamW(0.1, fast_variables=[model.weight], fast_factor=3, weight_decay=0))
+    for expected in (0.7, 0.4):  # Adam's first step is its rate.
+        model.train_on_batch(*BATCH)
+        assert model.optimizer.iterations.numpy() == 1
+        assert model.weight.numpy() == pytest.approx(expected, rel=1e-4)
+        assert not keras_internals.is_optimizer_outdated(model)
+        model.trainable = False
+        assert keras_internals.is_optimizer_outdated(model)
+        model.trainable = True
+        keras_internals.reset_optimizer(model)
 
 
 def test_layers_are_found_at_any_depth():
