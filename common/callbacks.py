@@ -1,42 +1,30 @@
 """Watch a `fit` that is counted in steps: validate, keep the best, save, slow down and stop.
 
-`Tracker` holds all the state. The other callbacks only read it, so list it first.
+`Tracker` says when each part in `common.training` acts. The other callbacks only read it, so
+list it first. The notebooks use `runs.Run`, which is a `Tracker` made from their parameters.
 """
 
 import contextlib
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import keras
 import pandas as pd
 
-from common import checkpoints, outputs, parameters
+from common import checkpoints, outputs, parameters, progress
 from common.errors import InputError
-from common.files import claims, divergence
+from common.files import claims
 from common.models import keras_internals
 from common.runtime import processes
-from common.training import averaging, feeding, model_state, stopping
+from common.training import averaging, feeding, live_curves, model_state, rates, results, stopping
+from common.training.scoreboard import Evaluation, Scoreboard, check_monitor
 
 __all__ = ["EarlyStopping", "Evaluation", "ReduceOnPlateau", "Tracker"]
 
 MAX_UNSAVED_SECONDS = 1800
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    """One pass over the validation data.
-
-    Attributes:
-        metrics: Flat numbers, `examples` among them.
-        predictions: A row for each example.
-    """
-
-    metrics: dict[str, float]
-    predictions: pd.DataFrame
 
 
 class Tracker(keras.callbacks.Callback):
@@ -61,7 +49,7 @@ class Tracker(keras.callbacks.Callback):
         max_hours: Stop in time to save, validate and export. See `stopping.Deadline`.
 
     Attributes:
-        stale: For each validation, how many in a row had brought no improvement by then.
+        first_step: Where the present optimizer took over: 0, unless this is a later stage.
         stop_rules: If any of these says so, the run is over.
     """
 
@@ -92,30 +80,45 @@ class Tracker(keras.callbacks.Callback):
         self._average, self._store = average, store
         # The weights are stored as they are, as the best, and twice over in the optimizer.
         self._deadline = stopping.Deadline(max_hours, 4 * model_state.size(model.weights))
-        self._interruption = stopping.Interruption()
+        self._interruption = stopping.Interruption(lambda: keras_internals.is_mid_step(model))
         self._meter = feeding.ThroughputMeter(None)
         self._started = self._step_began = self._saved = time.monotonic()
-        self._best_weights: model_state.Arrays = {}
-        self._rows: list[dict[str, float]] = []
+        self._board = Scoreboard()
         self._rate: Callable[[int], float] = lambda step: math.nan
-        self._baseline: Evaluation | None = None
         self._is_exported = False
         self._cut_short = ""
-        self.step = 0
-        self.best_step = 0
-        self.best: Evaluation | None = None
-        self.stale: list[int] = []
+        self.first_step = 0
         self.stop_rules: list[Callable[[], bool]] = []
+
+    @property
+    def step(self) -> int:
+        """The steps taken."""
+        return self._board.step
+
+    @property
+    def best(self) -> Evaluation | None:
+        """The best validation so far."""
+        return self._board.best
+
+    @property
+    def best_step(self) -> int:
+        """The step of the best validation."""
+        return self._board.best_step
+
+    @property
+    def stale(self) -> list[int]:
+        """For each validation, how many in a row had brought no improvement by then."""
+        return self._board.stale
 
     @property
     def history(self) -> pd.DataFrame:
         """A row for each step, with metrics on those that were validated."""
-        return pd.DataFrame(self._rows)
+        return pd.DataFrame(self._board.rows)
 
     @property
     def latest(self) -> dict[str, float]:
         """The last row of the history, if there is one."""
-        return dict(self._rows[-1]) if self._rows else {}
+        return dict(self._board.rows[-1]) if self._board.rows else {}
 
     @property
     def remaining(self) -> int:
@@ -127,67 +130,48 @@ class Tracker(keras.callbacks.Callback):
         keras_internals.sync_state(self.model)
         self._cut_short = ""
         processes.from_leader(lambda: claims.lock(self._folder))
-        if self._store and (checkpoint := self._store.load()):
-            self._resume(checkpoint)
+        self._load()
         if self._store and self.remaining:
             state = [*model_state.variables(self.model).values(), *self.model.weights]
             self._store.check_room(model_state.size(state), model_state.size(self.model.weights))
         elif self.step:
-            print(f"This run ended at step {self.step}. To train on, raise STEPS or PATIENCE.")
-            self._save()
-        return self._baseline or self.validate()
+            self._end_at_once()
+        return self._board.baseline or self.validate()
 
     @contextlib.contextmanager
     def feeding(self, batches: Iterable[Any]) -> Iterator[Any]:
-        """Give `batches` for `fit`, and print its pace. An interrupt then stops it cleanly."""
-        self._meter = feeding.ThroughputMeter(getattr(self.model, "padded", None))
-        with self._interruption.caught(), self._meter.measuring(batches) as stream:
-            yield stream
-        print(self._meter)
+        """Give `batches` for `fit`, and show its progress. An interrupt then stops it cleanly."""
+        self._meter = meter = feeding.ThroughputMeter(getattr(self.model, "padded", None))
+        task = progress.Activity(
+            "Training",
+            self.steps,
+            "steps",
+            count=lambda: self.step,
+            note=lambda: "compiling a new shape" * meter.is_compiling,
+            picture=lambda: live_curves.as_html(self._board.rows, self.monitor, self.steps),
+        )
+        with self._interruption.caught(), progress.showing(task), meter.measuring(batches) as given:
+            yield given
+        print(meter)
 
     def validate(self) -> Evaluation:
         """Score the model now, and keep it if it is the best so far."""
         keras_internals.sync_state(self.model)
         scored = self._average.applied() if self._average else contextlib.nullcontext()
-        with self._deadline.timing("validation"), scored, self._marking_divergence():
+        marking = results.marking_divergence(self._folder, self._board)
+        with self._deadline.timing("validation"), scored, marking:
             return self._validate()
-
-    def _validate(self) -> Evaluation:
-        evaluation = self._evaluate()
-        metrics = {name: value for name, value in evaluation.metrics.items() if name != "examples"}
-        if not self._rows:
-            self._baseline = evaluation
-            self._add_row(math.nan, math.nan)
-        self._rows[-1] |= metrics
-
-        scores = "  ".join(f"{name} {metrics[name]:.4f}" for name in self._printed or metrics)
-        if self.step or not self.steps:
-            if not all(map(math.isfinite, metrics.values())):
-                raise model_state.diverged(f"The scores at step {self.step} are {scores}")
-            score = self._sign * metrics[self.monitor]
-            best = self._sign * self.best.metrics[self.monitor] if self.best else math.inf
-            patient = score < best or self._warming_up(evaluation.metrics)
-            self.stale.append(0 if patient else self.stale[-1] + 1)
-            if score <= best:  # Of two equal models, the one that has trained for longer.
-                self._best_weights = model_state.read(model_state.weights(self.model), self.step)
-                self.best, self.best_step = evaluation, self.step
-                self._write_best(evaluation)
-                scores += "  (best)"
-        self._write_history()
-        print(f"step {self.step:>6}  validation  {scores}")
-        return evaluation
 
     def restore_best(self) -> Evaluation:
         """Put the best weights back in the model, and return their evaluation."""
-        if not self._rows or self.monitor not in self._rows[-1]:
+        if self.monitor not in self.latest:
             self.validate()
         assert self.best is not None
-        if not self._is_best_in_place():
-            model_state.restore(model_state.weights(self.model), self._best_weights)
+        model_state.restore(model_state.weights(self.model), self._board.best_weights)
         if not self._is_exported:
-            self._write_best(self.best)
+            self._write_best()
         print(f"Kept the model of step {self.best_step}.")
-        baseline = self._rows[0].get(self.monitor, math.nan)
+        baseline = self._board.rows[0].get(self.monitor, math.nan)
         if self._sign * baseline < self._sign * self.best.metrics[self.monitor]:
             print(f"Its {self.monitor} is worse than it was before training ({baseline:.4f}).")
         if self._cut_short and self._store:
@@ -207,12 +191,7 @@ class Tracker(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         """Read the learning rate now: on JAX, the optimizer is out of reach during `fit`."""
-        schedule = keras_internals.rate_or_schedule(self.model.optimizer)
-        if isinstance(schedule, keras.optimizers.schedules.LearningRateSchedule):
-            self._rate = lambda step: float(schedule(step))
-        else:
-            rate = float(schedule.numpy())
-            self._rate = lambda step: rate
+        self._rate = rates.Rates(self.model.optimizer)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         """Start the step's clock."""
@@ -220,29 +199,17 @@ class Tracker(keras.callbacks.Callback):
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         """Record the step. Then validate, save and stop, each if it is time."""
-        loss, rate = float(logs["batch_loss"]), self._rate(self.step)
-        self._meter.step_took(took := time.monotonic() - self._step_began)
-        self._deadline.note("step", took)
-        self.step += 1
-        self._add_row(loss, rate)
-        if not math.isfinite(loss):
-            self._write_history()
-            raise model_state.diverged(f"The loss is {loss} at step {self.step}")
-        due = self.step % self.every == 0 or self.step == self.steps
-        if due or self.step == 1 or self.step % max(self.steps // 10, 1) == 0:
-            seconds = self._rows[-1]["seconds"]
-            print(f"step {self.step:>6}  loss {loss:.4f}  rate {rate:.1e}  {seconds:.0f} s")
-        if due:
+        self._record(float(logs["batch_loss"]))
+        self._interruption.act_on_second_press()
+        if due := self._is_due():
             self.validate()
-
         late, interrupted, unsaved = processes.largest(
             self._deadline.is_near(),
             self._interruption.requested,
             time.monotonic() - self._saved > MAX_UNSAVED_SECONDS,
         )
         if self.remaining and (late or interrupted):
-            limit = f"the limit of {self._deadline.hours:g} hours (MAX_HOURS) is near"
-            self._cut_short = "it was interrupted" if interrupted else limit
+            self._cut_short = "it was interrupted" if interrupted else str(self._deadline)
             self.model.stop_training = True
         if self._store and self._store.every:
             due, unsaved = self.step % self._store.every == 0, False
@@ -251,76 +218,104 @@ class Tracker(keras.callbacks.Callback):
         if due or unsaved or self._cut_short or not self.remaining:
             self._save()
 
+    def _is_due(self) -> bool:
+        return (self.step - self.first_step) % self.every == 0 or self.step == self.steps
+
+    def _record(self, loss: float) -> None:
+        rate = self._rate(self.step - self.first_step)
+        self._meter.step_took(took := time.monotonic() - self._step_began)
+        self._deadline.note("step", took)
+        self._board.step += 1
+        self._add_row(loss, rate)
+        if not math.isfinite(loss):
+            results.write_history(self._folder, self._board)
+            raise model_state.diverged(f"The loss is {loss} at step {self.step}")
+        if self._is_due() or self.step == 1 or self.step % max(self.steps // 10, 1) == 0:
+            seconds = self.latest["seconds"]
+            print(f"step {self.step:>6}  loss {loss:.4f}  rate {rate:.1e}  {seconds:.0f} s")
+
     def _add_row(self, loss: float, rate: float) -> None:
         seconds = round(time.monotonic() - self._started, 3)
-        self._rows.append(
-            {"step": self.step, "loss": loss, "learning_rate": rate, "seconds": seconds}
-        )
+        row = {"step": self.step, "loss": loss, "learning_rate": rate, "seconds": seconds}
+        self._board.rows.append(row)
 
-    def _write_history(self, **marks: int) -> None:
-        outputs.write_csv(self._folder / divergence.HISTORY, self.history.assign(**marks))
+    def _validate(self) -> Evaluation:
+        board, evaluation = self._board, self._evaluate()
+        check_monitor(self.monitor, evaluation.metrics)
+        metrics = {name: value for name, value in evaluation.metrics.items() if name != "examples"}
+        if not board.rows:
+            board.baseline = evaluation
+            self._add_row(math.nan, math.nan)
+        board.rows[-1] |= metrics
 
-    @contextlib.contextmanager
-    def _marking_divergence(self) -> Iterator[None]:
-        """Leave word for the next run if scores or weights overflow, though no loss has."""
-        try:
-            yield
-        except FloatingPointError:
-            self._write_history(**{divergence.MARK: 1})
-            raise
+        printed = dict.fromkeys([*(self._printed or metrics), self.monitor])
+        scores = "  ".join(f"{name} {metrics[name]:.4f}" for name in printed)
+        if self.step or not self.steps:
+            if not all(map(math.isfinite, metrics.values())):
+                raise model_state.diverged(f"The scores at step {self.step} are {scores}")
+            excused = self._warming_up(evaluation.metrics)
+            if board.judge(evaluation, self.monitor, self._sign, excused=excused):
+                board.best_weights = model_state.read(model_state.weights(self.model), self.step)
+                board.best, board.best_step = evaluation, self.step
+                self._write_best()
+                scores += "  (best)"
+        results.write_history(self._folder, board)
+        print(f"step {self.step:>6}  validation  {scores}")
+        return evaluation
 
     def _is_best_in_place(self) -> bool:
         return self.best_step == self.step and not self._average
 
-    def _write_best(self, evaluation: Evaluation) -> None:
-        def write() -> None:
-            with outputs.replacing_together(self._folder) as folder:
-                (folder / "model").mkdir()
-                self._export(folder / "model")
-                outputs.write_csv(folder / "predictions.csv", evaluation.predictions)
-                scores = {**evaluation.metrics, "step": self.best_step}
-                outputs.write_json(folder / "metrics.json", scores)
-
-        processes.from_leader(write)
+    def _write_best(self) -> None:
+        with progress.waiting("Exporting the model"):
+            results.write_best(self._folder, self._board, self._export)
         self._is_exported = True
 
-    def _save(self) -> None:
+    def _end_at_once(self) -> None:
+        print(f"This run ended at step {self.step}. To train on, raise STEPS, EPOCHS or PATIENCE.")
+        self._save()
+
+    def _remembered(self) -> dict[str, Any]:
+        seconds = self._deadline.longest.get("validation", 0)
+        return self._board.as_json() | {"validation_seconds": seconds}
+
+    def _save(self, *, again: bool = False) -> None:
         if self._store is None:
             return
         keras_internals.sync_state(self.model)
-        with self._deadline.timing("save"), self._marking_divergence():
+        marking = results.marking_divergence(self._folder, self._board)
+        with self._deadline.timing("save"), marking, progress.waiting("Saving a checkpoint"):
             arrays = model_state.read(model_state.variables(self.model), self.step)
-            arrays |= {} if self._is_best_in_place() else self._best_weights
-            progress: dict[str, Any] = {
-                "history": self._rows,
-                "stale": self.stale,
-                "best_step": self.best_step,
-            }
-            progress |= {"best": _as_json(self.best), "baseline": _as_json(self._baseline)}
-            progress["validation_seconds"] = self._deadline.longest.get("validation", 0)
-            self._store.save(checkpoints.Checkpoint(self.step, arrays, progress))
+            arrays |= {} if self._is_best_in_place() else self._board.best_weights
+            checkpoint = checkpoints.Checkpoint(self.step, arrays, self._remembered())
+            self._store.save(checkpoint, again=again)
         self._saved = time.monotonic()
 
-    def _resume(self, checkpoint: checkpoints.Checkpoint) -> None:
-        step, arrays, progress = checkpoint
-        if step > self.steps:
+    def _load(self) -> None:
+        if not (self._store and (checkpoint := self._store.load())):
+            return
+        if checkpoint.step > self.steps:
             raise InputError(
-                f"STEPS={self.steps}, but the checkpoint is at step {step}. Raise STEPS, or to "
-                "start afresh, set another OUTPUT_DIR and no RESUME_FROM. To only evaluate, set "
-                "MODEL to that run's model folder as well."
+                f"STEPS={self.steps}, but the checkpoint is at step {checkpoint.step}. Raise "
+                "STEPS, or to start afresh, set another OUTPUT_DIR and no RESUME_FROM. To only "
+                "evaluate, set MODEL to that run's model folder as well."
             )
-        self._best_weights = {n: arrays.pop(n) for n in list(arrays) if n.startswith("best/")}
-        model_state.restore(model_state.variables(self.model), arrays)
-        self.step, self.best_step = step, progress["best_step"]
-        self._rows, self.stale = progress["history"], progress["stale"]
-        self.best, self._baseline = _from_json(progress["best"]), _from_json(progress["baseline"])
+        self._resume(checkpoint, model_state.variables(self.model))
+
+    def _resume(self, checkpoint: checkpoints.Checkpoint, variables: dict[str, Any]) -> None:
+        step, arrays, stored = checkpoint
+        best_weights = {n: arrays.pop(n) for n in list(arrays) if n.startswith("best/")}
+        model_state.restore(variables, arrays)
+        self._take_up(Scoreboard.from_json(step, stored, best_weights))
         if self._is_best_in_place():
-            self._best_weights = model_state.read(model_state.weights(self.model), step)
+            self._board.best_weights = model_state.read(model_state.weights(self.model), step)
+        self._deadline.note("validation", stored["validation_seconds"])
+
+    def _take_up(self, board: Scoreboard) -> None:
         # The folder may hold a later model than this best. It stays until one replaces it.
-        self._is_exported = False
-        self._started = time.monotonic() - self._rows[-1]["seconds"]
-        self._deadline.note("validation", progress["validation_seconds"])
-        self._write_history()
+        self._board, self._is_exported = board, False
+        self._started = time.monotonic() - self.latest["seconds"]
+        results.write_history(self._folder, board)
 
 
 class EarlyStopping(keras.callbacks.Callback):
@@ -365,17 +360,8 @@ class ReduceOnPlateau(keras.callbacks.Callback):
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         """Set the rate for the coming step."""
         plateaus = sum(1 for stale in self._tracker.stale if stale and stale % self._patience == 0)
-        warmth = min(1, (self._tracker.step + 1) / (self._warmup_steps + 1))
+        taken = self._tracker.step - self._tracker.first_step
+        warmth = min(1, (taken + 1) / (self._warmup_steps + 1))
         if (rate := self._peak * warmth * self._factor**plateaus) != self._rate or not batch:
             self._tracker.set_rate(rate)
             self._rate = rate
-
-
-def _as_json(evaluation: Evaluation | None) -> dict[str, Any] | None:
-    if evaluation is None:
-        return None
-    return {"metrics": evaluation.metrics, "predictions": evaluation.predictions.to_dict("list")}
-
-
-def _from_json(stored: dict[str, Any] | None) -> Evaluation | None:
-    return Evaluation(stored["metrics"], pd.DataFrame(stored["predictions"])) if stored else None

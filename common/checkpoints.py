@@ -4,7 +4,9 @@ A checkpoint is one safetensors file, which holds only numbers and takes its nam
 it is whole. Its tensor `state` is JSON; the others are the variables.
 """
 
+import contextlib
 import json
+import math
 import shutil
 import zlib
 from collections.abc import Mapping
@@ -15,7 +17,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from common import hub, outputs, paths, runtime
+from common import hub, outputs, parameters, paths, progress, runtime
 from common.errors import InputError
 from common.files import claims, divergence, json_files
 from common.files.fingerprints import Fingerprint
@@ -27,7 +29,9 @@ FORMAT_VERSION = 1
 MAX_KEPT = 3
 _PATTERN = "step-" + "[0-9]" * 9 + ".safetensors"
 # These are about where and how long a run goes, so changing them deserves no remark.
-_UNREMARKED = ("OUTPUT_DIR", "RESUME_FROM", "MAX_HOURS", "STEPS", "MODEL")
+_UNREMARKED = ("OUTPUT_DIR", "RESUME_FROM", "MAX_HOURS", "STEPS", "EPOCHS", "MODEL")
+
+State = dict[str, Any]  # All of a checkpoint but its variables.
 
 
 class Checkpoint(NamedTuple):
@@ -76,11 +80,43 @@ class Store:
 
     def load(self) -> Checkpoint | None:
         """Return the latest whole checkpoint, if there are any and they are of this run."""
-        return processes.from_leader(self._load)
+        with progress.waiting("Reading the checkpoint"):
+            return processes.from_leader(self._load)
 
-    def save(self, checkpoint: Checkpoint) -> None:
-        """Add a checkpoint, and drop the oldest ones that exceed the budget."""
-        processes.from_leader(lambda: self._save(checkpoint))
+    def peek(self) -> tuple[State | None, State | None]:
+        """Return the state of the latest checkpoint in the folder, and of that in `resume_from`.
+
+        No variable is read. The second must be of this run, and `differences` judges the first.
+        """
+
+        def read() -> tuple[State | None, State | None]:
+            files = _earlier(self._resume_from)
+            if (earlier := _latest_state(files)) and self.differences(earlier):
+                self._compare(files[-1], earlier)
+            return _latest_state(_sound(sorted(self.folder.glob(_PATTERN)))), earlier
+
+        return processes.from_leader(read)
+
+    def spare_latest(self) -> None:
+        """For a run that goes on without `load`: keep the latest until a later one is whole."""
+        self._good = max(self.folder.glob(_PATTERN), default=None)
+
+    def differences(self, state: State) -> list[str]:
+        """Say what of `must_match` a checkpoint with this state does not match."""
+        then, now = state["identity"], self._identity
+        return [
+            f"{name} was {then[name]['shown']} and is now {now[name]['shown']}"
+            for name in now
+            if name in then and not _is_same(name, then[name], now[name])
+        ]
+
+    def save(self, checkpoint: Checkpoint, *, again: bool = False) -> None:
+        """Add a checkpoint, and drop the oldest ones that exceed the budget.
+
+        Args:
+            again: Write it even if its step has one.
+        """
+        processes.from_leader(lambda: self._save(checkpoint, again))
 
     def check_room(self, size: int, export_bytes: int = 0) -> None:
         """Refuse to start a run that the disk cannot hold.
@@ -151,19 +187,13 @@ class Store:
         return None, None
 
     def _compare(self, path: Path, state: dict[str, Any]) -> None:
-        then, now = state["identity"], self._identity
-        differences = [
-            f"{name} was {then[name]['shown']} and is now {now[name]['shown']}"
-            for name in now
-            if name in then and not _is_same(name, then[name], now[name])
-        ]
         changes = [
             f"{name} from {state['settings'][name]!r} to {value!r}"
             for name, value in self._settings.items()
-            if name not in now and state["settings"].get(name, value) != value
+            if name not in self._identity and state["settings"].get(name, value) != value
         ]
         note = f"Changed since the checkpoint: {', '.join(changes)}." if changes else ""
-        if differences:
+        if differences := self.differences(state):
             raise InputError(
                 f"{path} is of a different run: {'; '.join(differences)}. Change that back, or to "
                 f"start afresh, set another OUTPUT_DIR and no RESUME_FROM. {note}".strip()
@@ -176,9 +206,9 @@ class Store:
                 "checkpoints.check_places before the data is read, so that it keeps them."
             )
 
-    def _save(self, checkpoint: Checkpoint) -> None:
+    def _save(self, checkpoint: Checkpoint, again: bool) -> None:
         path = self.folder / f"step-{checkpoint.step:09d}.safetensors"
-        if path == self._good:
+        if path == self._good and not again:
             return
         state = {"step": checkpoint.step, "progress": checkpoint.progress}
         state |= {"identity": self._identity, "settings": self._settings, "rules": rules.version}
@@ -226,10 +256,17 @@ class Store:
                 outputs.remove(path)
 
 
-def check_places(output_dir: paths.PathLike, resume_from: paths.PathLike) -> None:
+def check_places(
+    output_dir: paths.PathLike,
+    resume_from: paths.PathLike,
+    settings: Mapping[str, Any] | None = None,
+) -> None:
     """Refuse a mistaken or busy `OUTPUT_DIR`, or a mistaken `RESUME_FROM`.
 
     Call it before reading any data, which then follows the rules of the checkpoint to go on from.
+
+    Args:
+        settings: The notebook's parameters, which may show that `runs.Run` will start afresh.
     """
     folder = outputs.place(output_dir)
 
@@ -237,8 +274,10 @@ def check_places(output_dir: paths.PathLike, resume_from: paths.PathLike) -> Non
         if (folder / claims.LOCK).exists():
             claims.lock(folder)
         own = _sound(sorted(folder.glob(f"{outputs.CHECKPOINTS}/{_PATTERN}")))
-        latest = sorted([*own, *_earlier(resume_from)], key=lambda path: path.name, reverse=True)
-        return next(filter(None, map(_rules_of, latest)), rules.LATEST)
+        if settings and (state := _latest_state(own)) and _gives_way(state, settings):
+            own = []
+        state = _latest_state(sorted([*own, *_earlier(resume_from)], key=lambda path: path.name))
+        return state.get("rules", 1) if state else rules.LATEST
 
     rules.use(processes.from_leader(find_rules))
     if rules.are_first():
@@ -246,6 +285,21 @@ def check_places(output_dir: paths.PathLike, resume_from: paths.PathLike) -> Non
             "This run goes on from a checkpoint of release 0.1, so it keeps that release's labels "
             "and token ids. For today's corrections, start afresh in another OUTPUT_DIR."
         )
+
+
+def _gives_way(state: State, settings: Mapping[str, Any]) -> bool:
+    """Return whether the parameters alone show that a checkpoint of older rules is not wanted."""
+    if state.get("rules", 1) == rules.LATEST:
+        return False
+    then = state["settings"]
+    changed = {name for name in then if settings.get(name, then[name]) != then[name]}
+    steps = math.inf if settings["EPOCHS"] else settings["STEPS"]
+    if changed & {"BATCH_SIZE", "SEED"} or 0 < steps < state["step"]:
+        return True
+    if steps == state["step"] and changed.intersection(parameters.SHAPING):
+        return True
+    model = _comparable(hub.fingerprint(settings["MODEL"], pretrained=settings["PRETRAINED"]))
+    return state["identity"].get("MODEL", {}).get("compared", model) != model
 
 
 def _earlier(resume_from: paths.PathLike) -> list[Path]:
@@ -283,13 +337,15 @@ def _sound(files: list[Path]) -> list[Path]:
     return [path for path in files if last and path <= last]
 
 
-def _rules_of(path: Path) -> int | None:
-    """Return the version of the rules that a checkpoint follows, unless it is damaged."""
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            return json_files.parse(file.get_tensor("state").tobytes()).get("rules", 1)
-    except (safetensors.SafetensorError, OSError, AttributeError, ValueError):
-        return None
+def _latest_state(files: list[Path]) -> State | None:
+    """Return the state of the last of these checkpoints whose state can be read."""
+    for path in reversed(files):
+        unreadable = safetensors.SafetensorError, OSError, KeyError, TypeError, ValueError
+        with contextlib.suppress(*unreadable), safetensors.safe_open(path, "numpy") as file:
+            if int(file.metadata()[hub.FORMAT_KEY]) > FORMAT_VERSION:
+                return None  # Loading it says why.
+            return dict(json_files.parse(file.get_tensor("state").tobytes()))
+    return None
 
 
 def _is_same(name: str, then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:

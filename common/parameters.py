@@ -23,12 +23,21 @@ _NOT_NEGATIVE = (
     *("STEPS", "LEARNING_RATE", "NEW_HEAD_FACTOR", "CLIP_NORM", "EVALUATE_EVERY", "PATIENCE"),
     *("CHECKPOINT_EVERY", "CHECKPOINT_GB", "MAX_HOURS", "MAX_SECONDS", "MAX_CER"),
     *("WORKERS", "SHARD_MEGABYTES", "SEED", "CPU_DEVICES", "NUM_BUCKETS", "LM_WEIGHT"),
+    *("EPOCHS", "MAX_DEVICE_ROWS"),
 )
 _POSITIVE = ("BATCH_SIZE", "ACCUMULATION_STEPS", "PART", "NUM_PARTS", "BEAM_WIDTH")
 _FRACTIONS = (
     *("WARMUP_FRACTION", "VALID_FRACTION", "TUNE_FRACTION"),
     *("DROPOUT", "WEIGHT_DECAY", "AVERAGE_DECAY"),
 )
+# These change the model that a run ends with, though its checkpoints can go on under new values.
+SHAPING = (
+    *("LEARNING_RATE", "NEW_HEAD_FACTOR", "SCHEDULE", "WARMUP_FRACTION", "WEIGHT_DECAY"),
+    *("CLIP_NORM", "DROPOUT", "SPEC_AUGMENT", "AUGMENT_SPEED", "AUGMENT_GAIN_DB", "AUGMENT_NOISE"),
+    *("PRECISION", "MONITOR"),
+)
+# These change only the scores that a model gets.
+SCORING = ("DECODING", "BEAMS", "TOP_K", "TOP_P", "TEMPERATURE")
 
 
 def check(namespace: dict[str, Any]) -> dict[str, Any]:
@@ -40,12 +49,17 @@ def check(namespace: dict[str, Any]) -> dict[str, Any]:
     Returns:
         The value of every parameter.
     """
-    annotations = namespace.get("__annotations__", {})
-    declared = {name: kind for name, kind in annotations.items() if name.isupper()}
+    declared = declared_in(namespace)
     names = [*_injected_names(namespace.get("In", [])), *declared]
     values = checked({name: namespace.get(name) for name in names}, declared)
     namespace.update(values)
     return values
+
+
+def declared_in(namespace: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the type of each parameter of a notebook."""
+    annotations = namespace.get("__annotations__", {})
+    return {name: kind for name, kind in annotations.items() if name.isupper()}
 
 
 def checked(values: Mapping[str, Any], declared: Mapping[str, Any]) -> dict[str, Any]:

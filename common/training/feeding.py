@@ -47,6 +47,11 @@ class ThroughputMeter:
             f"{padding} {first}"
         )
 
+    @property
+    def is_compiling(self) -> bool:
+        """Whether the step in hand is the first of its shape. Any thread may ask."""
+        return any(tally.shape not in self._shapes for tally in list(self._handed)[:1])
+
     @contextlib.contextmanager
     def measuring(self, batches: Iterable[Any]) -> Iterator[Any]:
         """Give `batches` in the form that this backend's `fit` takes."""

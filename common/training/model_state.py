@@ -17,11 +17,16 @@ def variables(model: keras.Model) -> dict[str, keras.Variable]:
         optimizer.build(model.trainable_variables)
     # The learning rate is left out: the notebook's schedule sets it.
     own = [variable for variable in optimizer.variables if variable.name != "learning_rate"]
-    named = {f"model/{variable.path}": variable for variable in model.variables}
+    named = own_variables(model)
     named |= {f"optimizer/{variable.name}": variable for variable in own}
     if len(named) < len(model.variables) + len(own):
         raise ValueError("Two variables share a path. Give each layer a name of its own.")
     return named
+
+
+def own_variables(model: keras.Model) -> dict[str, keras.Variable]:
+    """Return those of `variables` that are not the optimizer's."""
+    return {f"model/{variable.path}": variable for variable in model.variables}
 
 
 def weights(model: keras.Model) -> dict[str, keras.Variable]:
@@ -51,6 +56,12 @@ def restore(named: Mapping[str, keras.Variable], arrays: Mapping[str, np.ndarray
         )
     for name, variable in named.items():
         variable.assign(arrays[name].astype(variable.dtype, copy=False))
+
+
+def put(model: keras.Model, arrays: Mapping[str, np.ndarray]) -> None:
+    """Restore what was read from this model's `own_variables` or `weights`."""
+    named = own_variables(model) | weights(model)
+    restore({name: named[name] for name in arrays}, arrays)
 
 
 def size(named: Sequence[keras.Variable]) -> int:

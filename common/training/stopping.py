@@ -3,15 +3,20 @@
 import contextlib
 import math
 import signal
+import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from common import runtime
 from common.runtime import hardware
 
 KAGGLE_HOURS = 8.5  # Kaggle ends a session at 9, and starting one takes some of that.
+_ANSWER = (
+    "Stopping after this step, to save, validate and export. Press stop again to give up the "
+    "steps since the last checkpoint."
+)
 _MARGIN = 1.5
 _SLOW_DISK_BYTES_A_SECOND = 10**8
 
@@ -20,7 +25,7 @@ class Deadline:
     """Knows how long ending a run takes, from having timed each part of it.
 
     Args:
-        hours: Since `runtime.setup`. 0 means no limit, or on Kaggle, Kaggle's.
+        hours: Since the session began. 0 means no limit, or on Kaggle, Kaggle's.
         stored_bytes: What ending the run writes, to go by until a save has been timed.
     """
 
@@ -28,6 +33,9 @@ class Deadline:
         self.hours = hours or (KAGGLE_HOURS if hardware.host() == "kaggle" else math.inf)
         self._guess = stored_bytes / _SLOW_DISK_BYTES_A_SECOND
         self.longest: dict[str, float] = {}
+
+    def __str__(self) -> str:
+        return f"the limit of {self.hours:g} hours for this session (MAX_HOURS) is near"
 
     def note(self, part: str, seconds: float) -> None:
         """Remember how long a `step`, a `validation` with its export, or a `save` took."""
@@ -49,25 +57,53 @@ class Deadline:
 
 
 class Interruption:
-    """Turns the first Ctrl-C or stop button into a request. The second acts as usual."""
+    """Turns the first Ctrl-C or stop button into a request. The second raises as usual.
 
-    def __init__(self) -> None:
-        self.requested = False
+    Args:
+        must_wait: Says that raising now would lose the model's weights.
+    """
+
+    def __init__(self, must_wait: Callable[[], bool]) -> None:
+        self._must_wait = must_wait
+        self.requested = self._is_overdue = False
+        self._presses = 0
 
     @contextlib.contextmanager
     def caught(self) -> Iterator[None]:
         """Catch interrupts for a while. Only the main thread receives any."""
-        self.requested = False
+        self.requested = self._is_overdue = False
+        self._presses = 0
         if threading.current_thread() is not threading.main_thread():
             yield
             return
-        previous = signal.signal(signal.SIGINT, self._handle)
+        # Python runs a handler only after a compilation or a step, but writes here at once.
+        reader, writer = socket.socketpair()
+        writer.setblocking(False)
+        listener = threading.Thread(target=self._answer, args=(reader,), daemon=True)
+        listener.start()
+        wakeup = signal.set_wakeup_fd(writer.fileno())
+        handler = signal.signal(signal.SIGINT, self._handle)
         try:
             yield
         finally:
-            signal.signal(signal.SIGINT, previous)
+            signal.signal(signal.SIGINT, handler)
+            signal.set_wakeup_fd(wakeup)
+            with reader, writer:
+                writer.shutdown(socket.SHUT_WR)
+                listener.join()
+
+    def act_on_second_press(self) -> None:
+        """Raise the interrupt that had to wait, if there is one."""
+        if self._is_overdue:
+            raise KeyboardInterrupt
+
+    def _answer(self, reader: socket.socket) -> None:
+        while number := reader.recv(1):
+            self._presses += number[0] == signal.SIGINT
+            if number[0] == signal.SIGINT and self._presses == 1:
+                print(f"{_ANSWER}\n", end="", flush=True)
 
     def _handle(self, number: int, frame: Any) -> None:
-        if self.requested:
-            raise KeyboardInterrupt
-        self.requested = True
+        self._is_overdue, self.requested = self.requested or self._presses > 1, True
+        if not self._must_wait():
+            self.act_on_second_press()
