@@ -1,0 +1,1 @@
+"""What each statement of a notebook read and wrote, for `common.kernel`."""
