@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from common import outputs
+from common import outputs, progress
 from common.motion import submission
 from common.motion.lyft import masks, scenes, tracks
 from common.motion.lyft.selection import Selection
@@ -26,7 +26,7 @@ def write(zarr: scenes.Zarr, chosen: Selection, folder: Path, *, with_scenes: bo
 
     def truths() -> Iterator[submission.Rows]:
         nonlocal kept_rows
-        for number in range(len(zarr)):
+        for number in progress.track(range(len(zarr)), "Chopping", "scenes"):
             scene = zarr[number]
             rows = chosen.rows(number, scene)
             flagged.append(rows + kept_rows)

@@ -21,6 +21,7 @@ from common.runtime import processes
 __all__ = [
     "as_training_batch",
     "blank",
+    "count",
     "dummy_batch",
     "for_training",
     "open_splits",
@@ -99,6 +100,11 @@ def open_splits(
     return train, valid, test
 
 
+def count(source: Source | None) -> int:
+    """Return the examples in one pass."""
+    return source.count() if source else 0
+
+
 def batches(
     source: Source, batch_size: int, seed: int | None = None, start: int = 0
 ) -> Generator[examples.Arrays, None, None]:
@@ -137,8 +143,8 @@ def as_training_batch(
 ) -> tuple[np.ndarray, examples.Arrays, np.ndarray]:
     """Return the images, the targets, and weights that add up to 1 over `shared_by` processes."""
     targets = {name: batch[f"target_{name}"] for name in ("positions", "availabilities")}
-    count = len(batch["image"])
-    return batch["image"], targets, np.full(count, 1 / count / shared_by, "float32")
+    size = len(batch["image"])
+    return batch["image"], targets, np.full(size, 1 / size / shared_by, "float32")
 
 
 def dummy_batch(geometry: Geometry, batch_size: int) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from keras import ops
 
-from common import batching, callbacks, compiled
+from common import batching, callbacks, compiled, progress
 from common.motion import data, submission
 from common.motion.examples import Arrays
 from common.motion.lyft import metrics, tracks
@@ -46,7 +46,9 @@ class Evaluator:
 
     def over(self, source: data.Source) -> Iterator[Arrays]:
         """Yield the source's batches in order, with their predictions."""
-        return map(self, data.batches(source, self._batch_size))
+        batches = data.batches(source, self._batch_size)
+        total = -(-source.count() // self._batch_size)
+        return map(self, progress.track(batches, "Predicting", "batches", total))
 
     def evaluate(self, source: data.Source) -> callbacks.Evaluation:
         """Score every row, beside the baselines.

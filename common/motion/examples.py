@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from common import progress
 from common.data import parallel
 from common.errors import InputError
 from common.files import fingerprints
@@ -143,6 +144,7 @@ class Maker:
             rows = np.random.default_rng(job.seed).permutation(rows)[job.picks]
         return [{**pack(self.example(job.scene, row)), "scene": job.scene} for row in rows]
 
+    @progress.waiting("Estimating the examples")
     def estimate(self) -> Estimate:
         """Count the rows of some scenes, and draw a few. The count is exact for a small zarr."""
         total = len(self.zarr)
@@ -169,6 +171,7 @@ class Maker:
         return latest[1]
 
 
+@progress.waiting("Opening the scenes and the map")
 def open_scenes(recipe: Recipe) -> Maker:
     """Return the maker for `recipe`, having checked that no file of its zarr is cut or missing."""
     maker = _maker(recipe)

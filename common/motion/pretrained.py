@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import transformers
 
-from common import hub, parameters, runtime, weights
+from common import hub, parameters, progress, runtime, weights
 from common.errors import InputError
 from common.files import json_files
 from common.motion.model import mapping, resnet
@@ -81,6 +81,7 @@ def check_trained(checkpoint: PretrainedResNet, modes: int = 0) -> None:
         )
 
 
+@progress.waiting("Building the model")
 def build_model(
     checkpoint: PretrainedResNet,
     geometry: Geometry,

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from common import outputs, parameters, record_writing
-from common.data import parallel, records, set_writer
+from common import outputs, parameters, progress, record_writing
+from common.data import records, set_writer
 from common.errors import InputError
 from common.files import fingerprints
 from common.motion import examples
@@ -64,7 +64,7 @@ def write(
 
     def make(done: int) -> Iterator[set_writer.Record]:
         made, left = examples.stream(jobs(done), workers), expected and max(expected - done, 0)
-        for features in parallel.progress(made, left, "rasters", after_seconds=20):
+        for features in progress.track(made, "Writing records", "rasters", left):
             summary = {name: features[name] for name in ("scene", "track_id")}
             yield set_writer.Record({**features, **shared_features}, summary)
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 
-from common import batching
+from common import batching, progress
 from common.data import records
 from common.errors import InputError
 from common.runtime import processes
@@ -29,7 +29,8 @@ def screen(
     clips: pd.DataFrame, tokens: Vocabulary, config: Any, max_seconds: float
 ) -> pd.DataFrame:
     """Add `labels`, `spare_frames`, `min_samples`, and `usable` or another `verdict`."""
-    labels = [np.array(tokens.labels(text), np.int32) for text in clips["text"]]
+    texts = progress.track(clips["text"], "Screening", "clips")
+    labels = [np.array(tokens.labels(text), np.int32) for text in texts]
     needed = np.array([ctc.frames_needed(row.tolist()) for row in labels], int)
     num_samples = clips["num_samples"].to_numpy()
     spare = wav2vec2.num_frames(config, num_samples) - needed

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from common import parameters, paths
+from common import parameters, paths, progress
 from common.errors import InputError
 from common.files import tables
 from common.speech import audio
@@ -26,6 +26,7 @@ _COLUMNS = ["path", "id", "sentence", "speaker", "locale", "folders", "split", "
 _VALID_NAMES = ("valid", "validation", "val", "dev")
 
 
+@progress.waiting("Reading the tables and finding the clips")
 def read(
     train_table: paths.Sources,
     valid_table: paths.Sources = (),

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import joblib
 import numpy as np
 
+from common import progress
 from common.errors import InputError
 from common.speech.ngram import beam_search, ngrams
 from common.speech.vocabulary import Vocabulary
@@ -154,7 +155,8 @@ class BeamSearch:
     def paths(self, clips: Iterable[np.ndarray], weight: float, bonus: float) -> list[np.ndarray]:
         """Search each clip's logits, on every core."""
         with ThreadPoolExecutor(joblib.cpu_count()) as pool:
-            return list(pool.map(lambda logits: self(logits, weight, bonus), clips))
+            found = pool.map(lambda logits: self(logits, weight, bonus), clips := list(clips))
+            return list(progress.track(found, "Searching", "clips", len(clips)))
 
     def _log_probabilities(self, logits: np.ndarray) -> np.ndarray:
         shares = np.exp(logits - logits.max(axis=-1, keepdims=True), dtype=np.float64)

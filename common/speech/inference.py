@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from common import batching, compiled
+from common import batching, compiled, progress
 from common.data import parallel
 from common.errors import InputError
 from common.speech import audio, batches, windows
@@ -42,11 +42,10 @@ def run(
 ) -> Logits:
     """Score every file, shortest first, so that a batch holds clips of about one length."""
     config, forward = model.config, compiled.function(model, model)
-    stated = list(
-        parallel.ordered_map(
-            windows.length_or_reason, files, workers=workers, chunk_size=512, if_fatal=audio.CRASHED
-        )
+    measured = parallel.ordered_map(
+        windows.length_or_reason, files, workers=workers, chunk_size=512, if_fatal=audio.CRASHED
     )
+    stated = list(progress.track(measured, "Measuring", "files", len(files)))
     reasons = {row: length for row, length in enumerate(stated) if isinstance(length, str)}
     lengths = {row: length for row, length in enumerate(stated) if isinstance(length, int)}
     _check_room(sum(lengths.values()) // cutter.stride * config.vocab_size * 4)
@@ -72,9 +71,7 @@ def run(
             yield window._replace(stop=stop)
 
     with tempfile.TemporaryFile() as file:
-        for batch in parallel.chunked(
-            parallel.progress(placed(), None, "windows", after_seconds=60), batch_size
-        ):
+        for batch in parallel.chunked(placed(), batch_size):
             waveforms = [window.samples for window in batch]
             length = next(size for size in buckets if size >= max(map(len, waveforms)))
             found = forward(batches.as_inputs(waveforms, (batch_size, length), normalise))
@@ -105,7 +102,8 @@ def _windows(
     )
     # Long files are streamed here, a window at a time.
     streamed = (windows.of_file(cutter, files[row]) for row in order[len(short) :])
-    for row, own in zip(order, itertools.chain(decoded, streamed), strict=True):
+    rows = progress.track(order, "Transcribing", "files")
+    for row, own in zip(rows, itertools.chain(decoded, streamed), strict=True):
         yield from ((row, window) for window in own)
 
 

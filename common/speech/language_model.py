@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from common import parameters, paths
+from common import parameters, paths, progress
 from common.errors import InputError
 from common.files import tables, text_files
 from common.speech import decoding, metrics, transcripts
@@ -41,6 +41,7 @@ def find(source: str) -> Path:
     return found[0]
 
 
+@progress.waiting("Reading LM_TEXT")
 def read_text(
     sources: paths.Sources,
     tokens: Vocabulary,
@@ -69,6 +70,7 @@ def read_text(
     return cleaned
 
 
+@progress.waiting("Counting n-grams")
 def build(sentences: Sequence[str], order: int, references: Sequence[str], folder: Path) -> Path:
     """Write a model of `sentences`, and warn if they take in any of the `references`."""
     known = set(sentences)
@@ -102,7 +104,9 @@ def tune(
 ) -> pd.DataFrame:
     """Return the `wer` and `cer` of each `weight` and `bonus` on a grid, best first."""
     rows = []
-    for weight, bonus in itertools.product(WEIGHTS, BONUSES):
+    for weight, bonus in progress.track(
+        list(itertools.product(WEIGHTS, BONUSES)), "Tuning", "pairs"
+    ):
         texts = [decoding.text(path, tokens) for path in search.paths(logits, weight, bonus)]
         scores = metrics.score(references, texts)
         rows.append({"weight": weight, "bonus": bonus, "wer": scores["wer"], "cer": scores["cer"]})

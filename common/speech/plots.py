@@ -1,4 +1,4 @@
-"""Pictures of clips and of CTC alignments.
+"""Pictures and players of clips, and pictures of CTC alignments.
 
 Matplotlib may lack a font for the language, so characters appear by their Unicode names.
 """
@@ -10,13 +10,14 @@ from typing import Any
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+from IPython.display import Audio, display
 
-from common.speech import audio
+from common.speech import audio, metrics, reader
 from common.speech.vocabulary import Vocabulary
 
-__all__ = ["alignment", "timeline", "tuning", "waveform"]
+__all__ = ["alignment", "play_worst", "timeline", "tuning", "waveform"]
 
-_MAX_TOKENS = 25
+_MAX_TOKENS, _MAX_PLAYED_SECONDS = 25, 30
 
 
 def waveform(samples: np.ndarray) -> None:
@@ -25,6 +26,18 @@ def waveform(samples: np.ndarray) -> None:
     axes.plot(np.arange(len(samples)) / audio.SAMPLE_RATE, samples, linewidth=0.4)
     axes.set(xlabel="Seconds", ylabel="Amplitude")
     plt.show()
+
+
+def play_worst(predictions: pd.DataFrame, clips: pd.DataFrame, count: int = 3) -> None:
+    """Give a player for each of the validation `clips` with the highest error rates.
+
+    Args:
+        predictions: From an evaluation of those clips.
+    """
+    for row in metrics.worst(predictions.reset_index(drop=True), count).itertuples():
+        print(f"{row.id}, CER {row.cer:.2f}\n  said:  {row.reference}\n  heard: {row.prediction}")
+        samples = reader.waveform(clips.iloc[row.Index])[: _MAX_PLAYED_SECONDS * audio.SAMPLE_RATE]
+        display(Audio(samples, rate=audio.SAMPLE_RATE, normalize=False))
 
 
 def alignment(logits: np.ndarray, tokens: Vocabulary) -> None:

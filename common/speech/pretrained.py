@@ -13,7 +13,7 @@ from typing import Any
 
 import transformers
 
-from common import hub, parameters, runtime, weights
+from common import hub, parameters, progress, runtime, weights
 from common.errors import InputError
 from common.files import json_files
 from common.runtime import rules
@@ -113,6 +113,7 @@ def own_vocabulary(checkpoint: PretrainedWav2Vec2) -> Vocabulary:
     return checkpoint.vocabulary
 
 
+@progress.waiting("Choosing the vocabulary")
 def choose_vocabulary(
     checkpoint: PretrainedWav2Vec2,
     texts: Sequence[str],
@@ -153,6 +154,7 @@ def choose_vocabulary(
     return new
 
 
+@progress.waiting("Building the model")
 def build_model(
     checkpoint: PretrainedWav2Vec2,
     tokens: Vocabulary,

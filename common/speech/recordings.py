@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from common import paths
+from common import paths, progress
 from common.files import tables
 from common.speech import audio
 from common.speech.pipeline import clip_tables
@@ -17,6 +17,7 @@ __all__ = ["read"]
 _COLUMNS = ["id", "path", "file", "sentence", "locale"]
 
 
+@progress.waiting("Finding the clips")
 def read(
     audio_dir: paths.Sources,
     table: paths.Sources = (),

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 import regex
 
+from common import progress
 from common.data import parallel
 from common.speech import languages
 from common.speech.raw import spelling
@@ -33,6 +34,7 @@ class Normalised(NamedTuple):
     changes: pd.DataFrame
 
 
+@progress.waiting("Normalising the transcripts")
 def normalise(sentences: Sequence[str], language: str, workers: int = 0) -> Normalised:
     """Normalise `sentences`, handling each distinct word once.
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from common import outputs, parameters, record_writing
+from common import outputs, parameters, progress, record_writing
 from common.data import parallel, records, set_writer
 from common.errors import InputError
 from common.files import fingerprints
@@ -112,7 +112,7 @@ def _records(
     if clips.empty:
         return
     results = _converted(clips, audio_format, workers)
-    shown = parallel.progress(results, len(clips), "clips", after_seconds=20)
+    shown = progress.track(results, "Writing records", "clips", len(clips))
     for result, clip in zip(shown, clips.itertuples(), strict=True):
         if isinstance(result, str):
             yield result

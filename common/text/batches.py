@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from common import batching
+from common import batching, progress
 from common.data import parallel
 from common.errors import InputError
 from common.runtime import processes
@@ -144,15 +144,17 @@ def in_order(
         step: Takes `tokens`, `num_tokens`, `targets`, `weights`, and `positions`: each
             row's place among the examples.
     """
-    pool_rows = POOL_BATCHES * batch_size
-    for number, pool in enumerate(parallel.chunked(examples, pool_rows)):
-        encoded = encode(pool)
-        results: dict[int, Any] = {}
-        for shape, rows in padding.plan(encoded, shapes, batch_size):
-            arrays = _assemble(encoded, rows, batch_size, shape)
-            arrays["positions"] = batching.fill(rows + number * pool_rows, batch_size, int)
-            results.update(zip(rows, step(arrays), strict=False))
-        yield from ((example, results[row]) for row, example in enumerate(pool))
+    pool_rows, done = POOL_BATCHES * batch_size, 0
+    with progress.showing(progress.Activity("Predicting", unit="rows", count=lambda: done)):
+        for number, pool in enumerate(parallel.chunked(examples, pool_rows)):
+            encoded = encode(pool)
+            results: dict[int, Any] = {}
+            for shape, rows in padding.plan(encoded, shapes, batch_size):
+                arrays = _assemble(encoded, rows, batch_size, shape)
+                arrays["positions"] = batching.fill(rows + number * pool_rows, batch_size, int)
+                results.update(zip(rows, step(arrays), strict=False))
+                done += len(rows)
+            yield from ((example, results[row]) for row, example in enumerate(pool))
 
 
 def _assemble(

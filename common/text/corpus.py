@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from common import progress
 from common.errors import InputError
 from common.files import columns, tables
 from common.text import tasks
@@ -170,11 +171,12 @@ def _rank(example: Example) -> bytes:
     return hashlib.blake2b((example.group or example.text).encode(), digest_size=8).digest()
 
 
+@progress.waiting("Splitting the data")
 def _hold_out(whole: Corpus) -> tuple[Corpus, Corpus]:
     """Take the groups with the lowest hashes: the same ones in any order, under any seed."""
     lowest: Counter[bytes] = Counter()
     total = 0
-    for example in whole:
+    for example in progress.track(whole, "Choosing rows to hold out", "rows"):
         total += 1
         lowest[_rank(example)] += 1
         if len(lowest) > 4 * MAX_HELD_OUT:

@@ -17,7 +17,7 @@ from common.text.encoding import Encoder
 from common.text.model import roberta, t5
 from common.text.pipeline import padding
 from common.text.pipeline.tokenizer import Tokenizer
-from common.text.tasks import Example
+from common.text.tasks import Example, Task
 
 __all__ = [
     "TEST_PREDICTIONS",
@@ -37,6 +37,7 @@ class GenerationEvaluator:
     Args:
         shapes: The lengths to pad to, from the survey of the rows to come.
         max_tokens: The most to generate for a row, the end token included.
+        task: Tells `answer` how the model's inputs are written.
     """
 
     def __init__(
@@ -49,8 +50,9 @@ class GenerationEvaluator:
         *,
         max_tokens: int,
         decoding: generation.Decoding,
+        task: Task | None = None,
     ) -> None:
-        self._tokenizer, self._encode = tokenizer, encode
+        self._tokenizer, self._encode, self._task = tokenizer, encode, task
         self._shapes, self._batch_size = shapes, batch_size
         self._generate = generation.Generator(model, max_tokens, decoding)
 
@@ -70,6 +72,10 @@ class GenerationEvaluator:
         shapes = self._shapes if own.tokens <= self._shapes[-1].tokens else [own]
         found = batches.in_order([example], self._encode, shapes, self._batch_size, self._write)
         return next(found)[1]
+
+    def answer(self, question: str, context: str = "") -> str:
+        """Return the output for a question, put as the task puts it. Only squad has a context."""
+        return self(self._task.prompt(question, context) if self._task else question)
 
     def evaluate(self, examples: Iterable[Example], score: Scorer) -> callbacks.Evaluation:
         """Score the generated text, and each target token given the true ones before it."""
@@ -109,11 +115,12 @@ class ClassificationEvaluator:
     def __init__(self, model: roberta.RobertaClassifier, encode: Encoder, batch_size: int) -> None:
         self._labels, self._encode, self._batch_size = model.config.id2label, encode, batch_size
         self._forward = compiled.function(model, lambda batch: ops.log_softmax(model(batch)))
+        self._shapes: padding.Shapes = []
 
     def evaluate(self, examples: Iterable[Example], shapes: padding.Shapes) -> callbacks.Evaluation:
         """Score every row. `confidence` is the probability of the predicted label."""
         classes = {label: index for index, label in self._labels.items()}
-        rows, loss = [], 0.0
+        rows, loss, self._shapes = [], 0.0, shapes
         for example, logs in self._log_probabilities(examples, shapes):
             rows.append((example.id, example.targets[0], *self._verdict(logs)))
             loss -= float(logs[classes[example.targets[0]]])
@@ -122,6 +129,17 @@ class ClassificationEvaluator:
         return callbacks.Evaluation(
             {"examples": len(rows), **scores, "validation_loss": loss / len(rows)}, table
         )
+
+    def classify(self, text: str, pair: str = "", count: int = 5) -> pd.Series:
+        """Return the probabilities of the `count` likeliest labels of a text, or of a pair."""
+        example = Example("", text, pair)
+        length = len(self._encode([example])[0].tokens)
+        # A shape that validation has compiled saves compiling another.
+        shapes = [shape for shape in self._shapes if shape.tokens >= length]
+        shapes = shapes or [padding.Shape(padding.rounded(length), 1)]
+        ((_, logs),) = self._log_probabilities([example], shapes)
+        labels = [self._labels[number] for number in range(len(logs))]
+        return pd.Series(np.exp(logs.astype(float)), labels, name="probability").nlargest(count)
 
     def write(self, examples: Iterable[Example], shapes: padding.Shapes, path: Path) -> None:
         """Stream `id`, `prediction` and `confidence` for unlabelled rows into a CSV file."""

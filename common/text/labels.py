@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from common import parameters
+from common import parameters, progress
 from common.errors import InputError
 from common.runtime import rules
 from common.text.corpus import Corpus
@@ -14,6 +14,7 @@ __all__ = ["choose"]
 MAX_LABELS = 100_000
 
 
+@progress.waiting("Finding the labels")
 def choose(
     train: Corpus, valid: Corpus, known: Sequence[str] = (), no_label: Sequence[str] = ()
 ) -> list[str]:

@@ -16,7 +16,7 @@ import tokenizers
 import transformers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
-from common import parameters
+from common import parameters, progress
 from common.data import parallel
 from common.errors import InputError
 from common.runtime import rules
@@ -36,6 +36,7 @@ _MANY_UNKNOWN, _MOST_UNREAD = 0.1, 0.01
 _READ_CHARACTERS = 4096
 
 
+@progress.waiting("Trying the tokenizer on the data")
 def choose(
     own: Tokenizer,
     targets: Iterable[str],

@@ -8,7 +8,7 @@ from typing import Any
 
 import transformers
 
-from common import hub, runtime, weights
+from common import hub, progress, runtime, weights
 from common.text import lossless
 from common.text.model.roberta import RobertaClassifier
 from common.text.pipeline import tokenizer
@@ -75,6 +75,7 @@ def open_checkpoint(model: str, *, pretrained: bool = True) -> PretrainedRoberta
     return PretrainedRoberta(model, folder, config, own, labels)
 
 
+@progress.waiting("Building the model")
 def build_model(
     checkpoint: PretrainedRoberta,
     labels: Sequence[str],

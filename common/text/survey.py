@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import pandas as pd
 
-from common import batching
+from common import batching, progress
 from common.data import parallel
 from common.errors import InputError
 from common.files.fingerprints import Fingerprint
@@ -93,9 +93,8 @@ def of(data: corpus.Corpus, encode: encoding.Encoder, *, training: bool) -> Surv
             Otherwise they stay, and count against the model.
     """
     found, numbers, unknown = Survey(training), itertools.count(), 0
-    items = parallel.progress(
-        data.training_rows() if training else data.items(), None, "rows", after_seconds=20
-    )
+    items = data.training_rows() if training else data.items()
+    items = progress.track(items, f"Tokenising {data}", "rows")
     for chunk in parallel.chunked(items, _CHUNK_ROWS):
         examples: list[Example] = []
         for item in chunk:

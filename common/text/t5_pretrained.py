@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import transformers
 
-from common import hub, outputs, runtime, weights
+from common import hub, outputs, progress, runtime, weights
 from common.files import json_files
 from common.runtime import rules
 from common.text import lossless
@@ -67,6 +67,7 @@ def open_checkpoint(model: str, *, pretrained: bool = True) -> PretrainedT5:
     return PretrainedT5(model, folder if pretrained else None, config, own, tied, scaled)
 
 
+@progress.waiting("Building the model")
 def build_model(
     checkpoint: PretrainedT5, chosen: Tokenizer, *, dropout: float | None = None, seed: int = 0
 ) -> t5.T5:

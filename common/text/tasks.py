@@ -55,6 +55,7 @@ class Task(NamedTuple):
     optional: columns.Columns
     convert: Callable[[str, Cells], Iterator[Example | Skipped]]
     advice: str = ""  # What to add to the error for a missing column.
+    prompt: Callable[[str, str], str] = lambda question, context: question  # For a typed input.
 
 
 def squad_input(question: str, context: str) -> str:
@@ -83,7 +84,8 @@ def squad() -> Task:
         flaw = "answer not in its context" * is_absent
         yield Example(row_id, text, "", references[:1], references, needed, context, flaw)
 
-    return Task(_named("question", "context", "answers"), _named("id"), convert, _OTHER_COLUMNS)
+    required = _named("question", "context", "answers")
+    return Task(required, _named("id"), convert, _OTHER_COLUMNS, squad_input)
 
 
 def apps(max_solutions: int) -> Task:
@@ -103,7 +105,8 @@ def apps(max_solutions: int) -> Task:
         yield from [Skipped(row_id, "solution past MAX_SOLUTIONS")] * (len(solutions) - len(kept))
 
     optional = {"id": ["problem_id", "id"], **_named("starter_code")}
-    return Task(_named("question", "solutions"), optional, convert, _OTHER_COLUMNS)
+    required = _named("question", "solutions")
+    return Task(required, optional, convert, _OTHER_COLUMNS, lambda text, _: apps_input(text))
 
 
 def pairs(input_column: str, target_column: str, prefix: str = "") -> Task:
@@ -115,7 +118,7 @@ def pairs(input_column: str, target_column: str, prefix: str = "") -> Task:
         yield Example(row_id, text, "", targets, targets)
 
     required = {"INPUT_COLUMN": [input_column], "TARGET_COLUMN": [target_column]}
-    return Task(required, _named("id"), convert)
+    return Task(required, _named("id"), convert, prompt=lambda text, _: prefix + text)
 
 
 def classification(text_column: str, label_column: str | None, pair_column: str = "") -> Task:

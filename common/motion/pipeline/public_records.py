@@ -63,6 +63,10 @@ class PublicRecords:
         frame = "along world axes" if "world_from_agent" in self.layout else "in the agent's frame"
         return f"{len(self.shards):,} public shards, with positions {frame}"
 
+    def count(self) -> int:
+        """Return the examples in one pass."""
+        return sum(shard.examples for shard in self.shards)
+
     def fingerprint(self) -> fingerprints.Fingerprint:
         """Return what identifies these examples."""
         return fingerprints.of_values(str(self), (shard.trailer for shard in self.shards))
@@ -103,7 +107,7 @@ class PublicRecords:
 
     def _groups(self, seed: int, seen: int) -> Iterator[tuple[list[str], int, int, int]]:
         """Yield shards to read together, their count, a seed, and how many to pass over."""
-        first, seen = divmod(seen, sum(shard.examples for shard in self.shards))
+        first, seen = divmod(seen, self.count())
         for epoch in itertools.count(first):
             generator = np.random.default_rng([seed, epoch])
             order = generator.permutation(len(self.shards))

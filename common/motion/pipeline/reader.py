@@ -1,6 +1,7 @@
 """Stream examples from our own records or straight from a zarr, parsing a batch at a time."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 
-from common import batching
+from common import batching, progress
 from common.data import parallel, records
 from common.errors import InputError
 from common.files import fingerprints
@@ -63,6 +64,10 @@ class Records:
 
     def __str__(self) -> str:
         return f"{len(self.index):,} records"
+
+    def count(self) -> int:
+        """Return the examples in one pass."""
+        return len(self.index)
 
     def fingerprint(self) -> fingerprints.Fingerprint:
         """Return what identifies these examples."""
@@ -121,6 +126,18 @@ class Scenes:
     @property
     def _rows(self) -> int:
         return round(self.rows_a_scene * len(self.places))
+
+    @functools.cached_property
+    def _counts(self) -> np.ndarray:
+        if self.keep:  # Only for a lone scene.
+            return np.array([len(self._rows_of(*self.places[0]))])
+        scenes = [(self.makers[zarr].recipe, number) for zarr, number in self.places]
+        with progress.waiting(f"Counting the agents of {len(scenes):,} scenes"):
+            return examples.count_rows(scenes, self.workers)
+
+    def count(self) -> int:
+        """Return the examples in one pass."""
+        return int(self._counts.sum())
 
     def fingerprint(self) -> fingerprints.Fingerprint:
         """Return what identifies these examples."""
@@ -184,10 +201,8 @@ class Scenes:
         """
         kept = self._rows_of(*self.places[0]) if self.keep else None  # Only for a lone scene.
         scenes = [(self.makers[zarr].recipe, number) for zarr, number in self.places]
-        counts = (
-            examples.count_rows(scenes, self.workers) if kept is None else np.array([len(kept)])
-        )
-        if not (total := int(counts.sum())):
+        counts = self._counts
+        if not (total := self.count()):
             raise InputError(f"{self.name} has no agent to train on. Check TRAIN_DATA and STRIDE.")
         parts = max(round(counts.mean() / examples.JOB_ROWS), 1)
         own, first = processes.own_rows(batch_size), start * batch_size

@@ -14,6 +14,7 @@ from typing import IO, Any, NamedTuple
 import numba
 import numpy as np
 
+from common import progress
 from common.errors import InputError
 
 START, END, UNKNOWN = "<s>", "</s>", "<unk>"
@@ -96,6 +97,7 @@ def is_binary(path: Path) -> bool:
         return file.read(len(_KENLM)) == _KENLM
 
 
+@progress.waiting("Reading the language model")
 def read(path: Path, parameter: str = "LM") -> NgramModel:
     """Return the model in an ARPA file, plain or gzipped."""
     with path.open("rb") as file:
