@@ -29,6 +29,7 @@ TRAINING_OUTPUTS = (
     *(CHECKPOINTS, COMPILED),
 )
 _NO_ROOM = tuple(map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)))
+_WEIGHTS, _DRIVES = ".safetensors", {"MyDrive", "My Drive", "Shareddrives"}
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -113,7 +114,8 @@ def replacing(path: Path) -> Iterator[Path]:
         with writing(path):
             yield partial
             flush(partial)
-            if path.is_dir():  # A rename cannot replace a folder.
+            # A rename cannot replace a folder, and would put a whole checkpoint in Drive's trash.
+            if path.is_dir() or (path.is_file() and path.suffix == _WEIGHTS and _is_on_drive(path)):
                 remove(old)
                 path.rename(old)
             partial.replace(path)
@@ -141,6 +143,8 @@ def replacing_together(folder: Path) -> Iterator[Path]:
                     continue
                 for part in sorted(new.iterdir()):
                     _keep_if_edited(target / part.name, part)
+                    if _is_on_drive(target) and (target / part.name).exists():
+                        (target / part.name).rename(staged / f".old-{part.name}")
                     part.replace(target / part.name)
     finally:
         remove(staged)
@@ -162,7 +166,14 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def remove(path: Path) -> None:
-    """Delete a file or folder of ours, if it exists."""
+    """Delete a file or folder of ours, if it exists.
+
+    On Drive it is emptied first, since the trash there counts against the user's storage.
+    """
+    if _is_on_drive(path):
+        for each in [path, *path.rglob("*")]:
+            if each.is_file() and not each.is_symlink():
+                os.truncate(each, 0)
     if path.is_dir():
         shutil.rmtree(path)
     else:
@@ -222,6 +233,10 @@ def flush(path: Path) -> None:
     for each in filter(Path.is_file, [path, *(path.rglob("*") if path.is_dir() else [])]):
         with each.open("r+b") as file:
             os.fsync(file.fileno())
+
+
+def _is_on_drive(path: Path) -> bool:
+    return hardware.host() == "colab" and not _DRIVES.isdisjoint(path.resolve().parts)
 
 
 def _keep_if_edited(old: Path, new: Path) -> None:

@@ -1,7 +1,8 @@
 # 07_lyft_resnet on Kaggle's v5e-8. Add TRAIN_DATA, VALID_DATA and TEST_DATA.
 MODEL: microsoft/resnet-50
 ACCELERATOR: tpu
-BATCH_SIZE: 128  # 16 rasters a chip.
+BATCH_SIZE: 128
+MAX_DEVICE_ROWS: 16  # So on Colab's one chip, the batch is 16 rasters.
 RASTER_SIZE: 224
 PIXEL_SIZE: 0.5
 HISTORY_FRAMES: 10  # 25 channels.

@@ -5,7 +5,7 @@ import math
 import os
 import platform
 import sys
-import time
+import warnings
 from dataclasses import dataclass
 
 from common import parameters
@@ -14,8 +14,10 @@ from common.runtime import (
     compilation_cache,
     hardware,
     jax_devices,
+    libtpu,
     processes,
     rules,
+    session,
     tensorflow_devices,
     tpu_compiler,
 )
@@ -24,7 +26,9 @@ __all__ = ["Runtime", "setup"]
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _HOW_TO_GET_A_TPU = (
-    "On Kaggle, choose Settings > Accelerator > TPU (it needs a verified account). "
+    "On Kaggle, choose Settings > Accelerator > TPU. If you did, the likely cause is an account "
+    "that is not verified, which gets a CPU without being told: verify your phone number and "
+    "identity in your account's settings. "
     "On Colab, choose Runtime > Change runtime type > TPU. "
     "To go on without one, set ACCELERATOR='auto'."
 )
@@ -63,6 +67,21 @@ class Runtime:
             f"Host:      {self.host} ({versions})"
         )
 
+    def batch_size(self, asked: int, max_device_rows: int, accumulation_steps: int = 1) -> int:
+        """Return the global batch: `asked`, unless a device would hold over `max_device_rows`.
+
+        Args:
+            max_device_rows: In each pass of a step. 0 means no limit.
+        """
+        size = min(asked, max_device_rows * self.num_devices * accumulation_steps or asked)
+        if size < asked:
+            print(
+                f"BATCH_SIZE={asked} is cut to {size}, since MAX_DEVICE_ROWS={max_device_rows} and "
+                f"the devices are {self.num_devices}. The same steps now see fewer rows."
+            )
+        print(f"Each device takes {self.rows_per_device(size, accumulation_steps)} rows a step.")
+        return size
+
     def rows_per_device(self, batch_size: int, accumulation_steps: int = 1) -> int:
         """Return each device's share of a global batch, or say why there is none."""
         parts = self.num_devices * accumulation_steps
@@ -76,9 +95,8 @@ class Runtime:
         return batch_size // self.num_devices
 
 
-# The result of the latest `setup`, and when it began. MAX_HOURS counts from then.
-active: Runtime | None = None
-started = time.monotonic()
+active: Runtime | None = None  # The result of the latest `setup`.
+started = session.began()  # MAX_HOURS counts from then, however often `setup` is called.
 
 
 def setup(
@@ -89,6 +107,7 @@ def setup(
     precision: str = "auto",
     seed: int = 0,
     preflight: str = "",
+    upgrade_libtpu: bool = False,
 ) -> Runtime:
     """Prepare this process for training, and print what was found.
 
@@ -103,9 +122,9 @@ def setup(
         seed: Seeds Python, NumPy and the backend.
         preflight: `v5e-8` or `v5e-1` builds the model on the CPU as that TPU would have
             it, for `common.preflight`.
+        upgrade_libtpu: On a TPU, first install the libtpu that this JAX asks for.
     """
-    global active, started
-    started = time.monotonic()
+    global active
     rules.use(rules.LATEST)
     backend = parameters.one_of("BACKEND", backend, ["jax", "tensorflow"])
     accelerator = parameters.one_of("ACCELERATOR", accelerator, ["auto", "tpu", "gpu", "cpu"])
@@ -121,10 +140,13 @@ def setup(
     if preflight:
         preflight = tpu_compiler.check(preflight, backend)
         accelerator, cpu_devices = "cpu", 1
-    if accelerator == "tpu" and not (hardware.tpu_devices() or hardware.tpu_variables()):
+    if accelerator == "tpu" and not hardware.has_tpu():
         raise InputError(f"ACCELERATOR='tpu', but this machine has no TPU. {_HOW_TO_GET_A_TPU}")
 
     _choose_backend(backend)
+    hardware.mend_tpu_variables()
+    if backend == "jax" and accelerator != "cpu" and hardware.has_tpu():
+        libtpu.prepare(upgrade=upgrade_libtpu)
     start = jax_devices.start if backend == "jax" else tensorflow_devices.start
     found, device_kind, num_devices = start(accelerator, max(cpu_devices, 1))
     _refuse_fallback(accelerator, found, backend)
@@ -155,6 +177,8 @@ def setup(
     print(active)
     if accelerator == "auto" and found == "cpu":
         print("No TPU or GPU is in use, so this runs on the CPU.")
+        if hardware.host() == "kaggle":
+            print("If you chose an accelerator, Kaggle may have withheld it: verify your account.")
         if hardware.has_nvidia_gpu():
             print(f"There is an NVIDIA GPU, but this build of {backend} has no CUDA support.")
     return active
@@ -167,10 +191,14 @@ def on_cpu() -> bool:
 
 def _choose_backend(backend: str) -> None:
     if "keras" in sys.modules and (current := sys.modules["keras"].backend.backend()) != backend:
-        raise InputError(
-            f"BACKEND={backend!r}, but Keras is already running on {current}. Restart the "
-            "kernel, and call runtime.setup before importing Keras."
-        )
+        if active or "common.models.keras_internals" in sys.modules:
+            raise InputError(
+                f"BACKEND={backend!r}, but Keras is already running on {current}. Restart the "
+                "kernel, and call runtime.setup before importing Keras."
+            )
+        # TensorFlow imports Keras even to write records. Nothing of ours holds that copy.
+        with warnings.catch_warnings(action="ignore"):
+            sys.modules["keras"].config.set_backend(backend)
     os.environ["KERAS_BACKEND"] = backend
     if not hardware.tpu_devices():
         # Without chips, an installed libtpu would ask a cloud metadata server about them.
@@ -191,7 +219,7 @@ def _refuse_fallback(asked: str, found: str, backend: str) -> None:
         evidence = (hardware.tpu_devices() or hardware.tpu_variables())[0]
         raise InputError(
             f"{evidence} points to a TPU, but JAX found only a {found.upper()}. Check that "
-            "libtpu matches JAX and that JAX_PLATFORMS is unset, or set ACCELERATOR='cpu'. "
+            "JAX_PLATFORMS is unset, or set UPGRADE_LIBTPU=True and restart the kernel. "
             + _HOW_TO_GET_A_TPU
         )
     if asked not in ("auto", found):

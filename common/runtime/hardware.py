@@ -4,6 +4,7 @@ Asking a framework instead can stall for minutes on a cloud metadata server.
 """
 
 import os
+import re
 from pathlib import Path
 
 _ROOT = Path("/")
@@ -12,6 +13,7 @@ _GOOGLE_PCI_VENDOR = "0x1ae0"
 # have the same vendor, so the vendor alone proves nothing.
 _TPU_PCI_DEVICES = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f"}
 _TPU_VARIABLES = ("TPU_ACCELERATOR_TYPE", "TPU_NAME", "TPU_WORKER_ID", "COLAB_TPU_1VM")
+_HOST = r"[\w.:/\[\]-]+"
 
 
 def tpu_devices() -> list[str]:
@@ -30,6 +32,21 @@ def tpu_variables() -> list[str]:
     return [name for name in _TPU_VARIABLES if os.environ.get(name)]
 
 
+def has_tpu() -> bool:
+    """Return whether there is any sign of a TPU."""
+    return bool(tpu_devices() or tpu_variables())
+
+
+def mend_tpu_variables() -> None:
+    """Clear warning text that Kaggle can leave where the TPU's hosts belong. It stops libtpu."""
+    for name in ("TPU_WORKER_HOSTNAMES", "TPU_WORKER_ADDRS"):
+        hosts = os.environ.get(name, "").strip()
+        if hosts and not all(re.fullmatch(_HOST, each.strip()) for each in hosts.split(",")):
+            print(f"{name} holds {hosts[:40]!r}, which is no list of hosts. Using this host alone.")
+            del os.environ[name]
+            os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
+
+
 def has_nvidia_gpu() -> bool:
     """Return whether an NVIDIA device file exists."""
     return any(_ROOT.glob("dev/nvidia[0-9]*"))
@@ -37,7 +54,7 @@ def has_nvidia_gpu() -> bool:
 
 def has_accelerator() -> bool:
     """Return whether there is any sign of a TPU or a GPU."""
-    return bool(tpu_devices() or tpu_variables() or has_nvidia_gpu())
+    return has_tpu() or has_nvidia_gpu()
 
 
 def kernel_variables() -> dict[str, str]:

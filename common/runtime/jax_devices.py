@@ -4,15 +4,13 @@ import contextlib
 import importlib.util
 
 from common.errors import InputError
-from common.runtime import hardware, processes, tensorflow_devices, tpu_compiler
+from common.runtime import hardware, processes, tensorflow_devices
 
 
 def start(accelerator: str, cpu_devices: int) -> tuple[str, str, int]:
     """Start JAX, and return its platform, the kind of its devices and their count."""
     import jax
 
-    if accelerator != "cpu" and (hardware.tpu_devices() or hardware.tpu_variables()):
-        tpu_compiler.enlarge_stack()
     # With no chips to drive, a libtpu that does not match JAX could only crash the kernel.
     is_bare = not hardware.has_accelerator()
     if accelerator == "cpu" or (is_bare and importlib.util.find_spec("libtpu")):
@@ -27,7 +25,8 @@ def start(accelerator: str, cpu_devices: int) -> tuple[str, str, int]:
     except RuntimeError as error:
         raise InputError(
             f"JAX could not start its devices: {error}\nOnly one process can hold a TPU, so "
-            "stop any other kernel, or set ACCELERATOR='cpu'."
+            "stop any other kernel. If libtpu is at fault, set UPGRADE_LIBTPU=True and restart "
+            "the kernel. Or set ACCELERATOR='cpu'."
         ) from error
     found = devices[0].platform
     if found == "cpu" and (present := jax.local_device_count()) != cpu_devices:
@@ -37,5 +36,6 @@ def start(accelerator: str, cpu_devices: int) -> tuple[str, str, int]:
         )
     if found == "gpu":
         # TensorFlow only feeds the data here, and would otherwise claim the GPU's memory.
-        tensorflow_devices.show([])
+        with contextlib.suppress(RuntimeError):  # An earlier notebook has started it.
+            tensorflow_devices.show([])
     return found, devices[0].device_kind, len(devices)

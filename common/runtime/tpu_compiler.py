@@ -121,12 +121,17 @@ def measure(programs: Sequence[Exported], chips: int) -> Iterator[dict[str, Any]
             )
 
 
-def how_to_install() -> str:
-    """Say which libtpu this JAX needs, and how to add it."""
+def requirement() -> str:
+    """Return the libtpu that this JAX was released with, as pip takes it."""
     stated = (
         re.match(r"libtpu\S*?(?=;|\s|$)", line) for line in importlib.metadata.requires("jax") or []
     )
-    wanted = next((match[0] for match in stated if match), "libtpu")
+    return next((match[0] for match in stated if match), "libtpu")
+
+
+def how_to_install() -> str:
+    """Say which libtpu this JAX needs, and how to add it."""
+    wanted = requirement()
     return (
         f"To compile for a TPU, JAX {importlib.metadata.version('jax')} needs {wanted}, on x86-64 "
         f"Linux. To add it and replace nothing, run `pip install --no-deps --target compiler "
