@@ -3,20 +3,30 @@
 import os
 import shutil
 import subprocess
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks import support
 
 
-def build(name: str, version: str, requirements: Sequence[str], *, reuse: bool = True) -> Path:
-    """Return the interpreter of an environment that holds `requirements`."""
+def build(
+    name: str, version: str, requirements: Sequence[str], *, reuse: bool = True, as_of: str = ""
+) -> Path:
+    """Return the interpreter of an environment that holds `requirements`.
+
+    Args:
+        as_of: A date. Nothing released after it is installed.
+    """
     folder = support.OUTPUTS / "environments" / name
     python, stamp, wanted = folder / "bin/python", folder / "built", f"{version} {requirements}"
     if not (reuse and stamp.is_file() and stamp.read_text() == wanted):
         subprocess.run([_find(version), "-m", "venv", "--clear", folder], check=True)
         # Most modules are never imported, so compiling them all would be wasted.
         install = [str(python), "-m", "pip", "install", "--quiet", "--no-compile", *requirements]
+        if as_of:
+            install = [sys.executable, "-m", "uv", "pip", "install", "--quiet", *requirements]
+            install += [f"--python={python}", f"--exclude-newer={as_of}"]
         subprocess.run(install, check=True, env=isolated())
         stamp.write_text(wanted)
     return python

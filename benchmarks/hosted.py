@@ -1,11 +1,12 @@
 """Run every notebook with the package versions of Kaggle's and Colab's TPU images.
 
-    python -m benchmarks.hosted [kaggle] [colab]
+    python -m benchmarks.hosted [kaggle] [kit] [colab]
 
 Each environment starts without this package, which the notebooks' own set-up cell installs.
-Kaggle's gets only what `tpu-notebooks kaggle` wrote, in a namespace with read-only input and
-no network: that needs Linux's `unshare`. Colab's starts without TensorFlow, and may use pip.
-Each gets its host's libtpu only if this environment has a libtpu too.
+Kaggle's has the versions of its image's date, and runs in a namespace with read-only input and no
+network: that needs Linux's `unshare`. It gets only what `tpu-notebooks kaggle` wrote, or as `kit`,
+only what notebook 08 wrote. Colab's gets the repository's ZIP, starts without TensorFlow, and may
+use pip. Each gets its host's libtpu only if this environment has a libtpu too.
 """
 
 import json
@@ -18,27 +19,29 @@ from typing import Any
 
 from benchmarks import environments, support
 from common import paths
-from common.cli import catalogue, kaggle_bundle, wheels
+from common.cli import catalogue, kaggle_bundle
 from common.runtime import tpu_compiler
 
-_BOTH = ["jax==0.7.2", "jaxlib==0.7.2", "papermill", "ipykernel", "matplotlib", "scikit-learn"]
+KAGGLE_IMAGE_DATE = "2026-06-29"
+_BOTH = ["papermill", "ipykernel", "matplotlib", "scikit-learn"]
 _BOTH += ["pyarrow", "opencv-python-headless"]
 IMAGES = {
     "kaggle": (
         "3.12",
-        [*_BOTH, "tensorflow-cpu==2.20.*", "keras", "transformers", "pandas"],
+        [*_BOTH, "jax==0.10.2", "tensorflow-cpu==2.20.*", "keras", "transformers", "pandas"],
     ),
     "colab": (
         "3.13",
         [
-            *(*_BOTH, "keras==3.13.2", "transformers==5.15.*"),
+            *(*_BOTH, "jax==0.7.2", "jaxlib==0.7.2", "keras==3.13.2", "transformers==5.15.*"),
             *("numpy==2.1.3", "pandas==2.2.3", "librosa==0.11.*"),
         ],
     ),
 }
 LIBTPU = {"kaggle": "libtpu==0.0.17", "colab": "libtpu==0.0.21.1"}
-_KEPT = {"jax", "jaxlib", "libtpu", "numpy", "tensorflow_cpu", "keras", "transformers", "pandas"}
+_KEPT = {"jax", "jaxlib", "libtpu", "numpy", "tensorflow_cpu", "keras", "pandas"}
 _SMALL = {"MODEL": "tiny", "STEPS": 2, "CPU_DEVICES": 8, "EVALUATE_EVERY": 2}
+_ROBERTA = "distilbert/distilroberta-base"
 _RASTERS = {"RASTER_SIZE": 32, "PIXEL_SIZE": 2, "STRIDE": 40}
 # Makes the folder in $0 read-only, and leaves no network but the loopback that a kernel needs.
 _SANDBOX = (
@@ -56,7 +59,7 @@ def runs(samples: str) -> list[tuple[str, dict[str, Any], str]]:
         ("04", _SMALL | {"NUM_BUCKETS": 1, "TASK": "pairs"}, "metrics.json"),
         (
             "05",
-            _SMALL | {"NUM_BUCKETS": 1, "MODEL": "distilbert/distilroberta-base", "CPU_DEVICES": 1},
+            _SMALL | {"NUM_BUCKETS": 1, "MODEL": _ROBERTA, "CPU_DEVICES": 1},
             "metrics.json",
         ),
         ("06", _RASTERS | {"SCENES": f"{samples}/motion/scenes/validate.zarr"}, "manifest.json"),
@@ -69,13 +72,27 @@ class Image:
 
     def __init__(self, host: str) -> None:
         self.host, self.root = host, support.OUTPUTS / "hosted" / host
-        version, packages = IMAGES[host]
-        libtpu = [LIBTPU[host]] if tpu_compiler.is_installed() else []
-        self.python = environments.build(host, version, [*packages, *libtpu], reuse=False)
+        image, as_of = ("colab", "") if host == "colab" else ("kaggle", KAGGLE_IMAGE_DATE)
+        version, packages = IMAGES[image]
+        packages = [*packages, *[LIBTPU[image]] * tpu_compiler.is_installed()]
+        self.python = environments.build(image, version, packages, reuse=False, as_of=as_of)
         shutil.rmtree(self.root, ignore_errors=True)
         self.inputs, self.working = self.root / "input", self.root / "working"
         self.working.mkdir(parents=True)
         shutil.copytree(paths.samples(), self.inputs / "samples")
+        if host == "kit":
+            support.execute(
+                "08", self.inputs / "notebooks/someone/kit/outputs/kit", MODEL=[_ROBERTA]
+            )
+        elif host == "colab":
+            archive = [
+                "git",
+                "archive",
+                "--prefix=code/",
+                f"--output={self.working}/code.zip",
+                "HEAD",
+            ]
+            subprocess.run(archive, check=True, cwd=paths.samples().parent)
 
     def versions(self) -> set[str]:
         """Return the packages that must be left as they are."""
@@ -87,15 +104,17 @@ class Image:
         notebook, variables = catalogue.Notebook(name), environments.isolated()
         variables["PATH"] = f"{self.python.parent}:{variables['PATH']}"
         variables["XDG_CACHE_HOME"] = str(self.root / "cache")
+        variables["HF_HOME"] = str(self.root / "cache/hub")
         command: list[Any] = [self.python, "-m", "papermill", "--no-progress-bar", "--log-output"]
-        if self.host == "kaggle":
+        if self.host != "colab":
             variables |= {"KAGGLE_KERNEL_RUN_TYPE": "Batch"}
             variables |= {"KAGGLE_CACHE_MOUNT_FOLDER": str(self.inputs)}
             command = ["unshare", "-rmn", "sh", "-c", _SANDBOX, self.inputs, *command]
-            command += [self._push(notebook, values)]
         else:
             variables["COLAB_RELEASE_TAG"] = "test"
-            values = {**values, "INSTALL_FROM": str(wheels.write_own(self.root))}
+        if self.host == "kaggle":
+            command += [self._push(notebook, values)]
+        else:
             command += [notebook.path, "-y", json.dumps(values)]
         options: dict[str, Any] = {"cwd": self.working, "env": variables, "text": True}
         return subprocess.run([*command, notebook.path.name], capture_output=True, **options)
@@ -128,9 +147,8 @@ def check(host: str) -> bool:
         print(f"== {host} {what}: {'ok' if is_good else f'FAILED {detail[-2500:]}'}", flush=True)
         verdicts.append(is_good)
 
-    for name, values, product in runs(
-        "samples" if host == "kaggle" else str(image.inputs / "samples")
-    ):
+    every = runs(str(image.inputs / "samples") if host == "colab" else "samples")
+    for name, values, product in (run for run in every if host != "kit" or run[0] in ("01", "05")):
         started, result = time.monotonic(), image.execute(name, values)
         is_good = not result.returncode and any(image.working.glob(f"outputs/{name}_*/{product}"))
         report(f"{name} in {time.monotonic() - started:.0f} s", is_good, result.stderr)
@@ -147,4 +165,8 @@ def check(host: str) -> bool:
 
 
 if __name__ == "__main__":
-    sys.exit(int(sum(not check(host) for host in support.chosen(__doc__, list(IMAGES))) > 0))
+    sys.exit(
+        int(
+            sum(not check(host) for host in support.chosen(__doc__, ["kaggle", "kit", "colab"])) > 0
+        )
+    )

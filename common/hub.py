@@ -1,9 +1,11 @@
 """Find a Hugging Face model folder, on disk or on the hub, and read its files."""
 
 import atexit
+import contextlib
 import copy
 import functools
 import json
+import os
 import shutil
 import tempfile
 from collections.abc import Sequence
@@ -14,21 +16,25 @@ import ml_dtypes  # noqa: F401  (teaches NumPy the bfloat16 that some checkpoint
 import numpy as np
 import safetensors
 
-from common import paths
+from common import paths, progress
 from common.errors import InputError
-from common.files import fingerprints, json_files
+from common.files import fingerprints, json_files, kaggle_mounts
 
 __all__ = ["fingerprint"]
 
 FORMAT_KEY = "tpu_notebooks_format_version"
 FORMAT_VERSION = 1
+KIT, KIT_MODELS = "offline_kit.json", "models"
 _SMALL_FILES = ("*.json", "*.model", "merges.txt", "vocab.txt", "bpe.codes")
 _TOKEN_FILES = ("tokenizer_config.json", "special_tokens_map.json")
 _WEIGHT_FILES = ["model.safetensors", "pytorch_model.bin"]
 
 
 def locate(model: str, *, with_weights: bool = True, parameter: str = "MODEL") -> Path:
-    """Return the folder of `model`, downloading only what is needed if it is a hub name."""
+    """Return the folder of `model`, downloading only what is needed if it is a hub name.
+
+    An attached offline kit comes before the hub.
+    """
     folder = paths.local(model, parameter)
     if model and folder.is_dir():
         return _within(folder, parameter)
@@ -37,6 +43,9 @@ def locate(model: str, *, with_weights: bool = True, parameter: str = "MODEL") -
             f"{parameter}={model!r} is not a folder. Set it to the folder that holds "
             "config.json, to an attached Kaggle model, or to a hub name of the form owner/model."
         )
+    for kit in kaggle_mounts.search(KIT):
+        if (folder := kit.with_name(KIT_MODELS) / kit_name(model)).is_dir():
+            return folder
     folder = _download(model, _SMALL_FILES, parameter)
     if with_weights:
         for name in _WEIGHT_FILES:
@@ -45,6 +54,21 @@ def locate(model: str, *, with_weights: bool = True, parameter: str = "MODEL") -
             if _weight_files(folder):
                 break
     return folder
+
+
+def kit_name(model: str) -> str:
+    """Return the folder that a hub name has in an offline kit. The hub ignores letter case."""
+    return model.lower().replace("/", "--")
+
+
+def copy_files(model: str, folder: Path, *, with_weights: bool = True) -> None:
+    """Copy a model's files into a new folder. It needs none of the folders beside them."""
+    source = locate(model, with_weights=with_weights)
+    folder.mkdir(parents=True)
+    for path in source.iterdir():
+        is_weights = path.suffix in (".safetensors", ".bin")
+        if path.is_file() and not path.name.startswith(".") and (with_weights or not is_weights):
+            shutil.copyfile(path, folder / path.name)
 
 
 def fingerprint(model: str, *, pretrained: bool = True) -> fingerprints.Fingerprint:
@@ -138,19 +162,33 @@ def _within(folder: Path, parameter: str) -> Path:
 
 @functools.cache
 def _download(name: str, patterns: tuple[str, ...], parameter: str) -> Path:
+    import huggingface_hub.constants
     import huggingface_hub.utils
 
     # Its bars need notebook widgets, and leave debris in a saved notebook.
     huggingface_hub.utils.disable_progress_bars()
+    # The client reads this as it is imported, which a host's kernel may have done before us.
+    huggingface_hub.constants.HF_HUB_DISABLE_XET |= os.environ.get("HF_HUB_DISABLE_XET") == "1"
+    cache = Path(huggingface_hub.constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+    task = progress.Activity(f"Downloading {name}", unit="MB", count=lambda: _megabytes(cache))
     try:
         options = {"allow_patterns": list(patterns), "ignore_patterns": "*/*"}
-        return Path(huggingface_hub.snapshot_download(name, **options))
+        with progress.showing(task):
+            return Path(huggingface_hub.snapshot_download(name, **options))
     except Exception as error:  # The hub's client, its HTTP library and the disk all raise.
         raise InputError(
             f"{parameter}={name!r} is not a folder here, and the hub did not supply it "
             f"({type(error).__name__}). Check the spelling and that the internet is on, or "
-            f"attach the model and set {parameter} to its folder."
+            f"attach an 08_offline_kit that holds it, or set {parameter} to an attached folder."
         ) from error
+
+
+def _megabytes(cache: Path) -> int:
+    size = 0
+    for path in cache.glob("blobs/*"):
+        with contextlib.suppress(FileNotFoundError):  # A whole download takes another name.
+            size += path.stat().st_size
+    return size // 10**6
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -3,6 +3,7 @@
 This runs before our dependencies exist, so it imports only what every notebook kernel has.
 """
 
+import email
 import importlib
 import importlib.metadata
 import importlib.util
@@ -10,6 +11,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import tomllib
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
@@ -17,6 +19,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import VERSION_PATTERN
 
+from common import progress
 from common.errors import InputError
 from common.files import kaggle_mounts
 
@@ -34,15 +37,28 @@ _MODULES = {
 }
 
 
+def metadata() -> str:
+    """Return the package's METADATA file, from its source tree if it has one."""
+    root = Path(__file__).parents[1]
+    source = root / "pyproject.toml"
+    project = tomllib.loads(source.read_text("utf-8")).get("project", {}) if source.exists() else {}
+    if project.get("name") != DISTRIBUTION:
+        found = importlib.metadata.distributions(name=DISTRIBUTION, path=[str(root), *sys.path])
+        return next((each.read_text("METADATA") or "" for each in found), "")
+    lines = ["Metadata-Version: 2.4", f"Name: {DISTRIBUTION}", f"Version: {project['version']}"]
+    lines += [f"Requires-Python: {project['requires-python']}", "License-File: LICENSE"]
+    lines += [f"Requires-Dist: {each}" for each in project["dependencies"]]
+    for extra, stated in project["optional-dependencies"].items():
+        lines.append(f"Provides-Extra: {extra}")
+        for name, _, marker in (each.partition("; ") for each in stated):
+            condition = f"({marker}) and " * bool(marker)
+            lines.append(f"Requires-Dist: {name}; {condition}extra == '{extra}'")
+    return "\n".join([*lines, ""])
+
+
 def requirements(extra: str = "") -> list[Requirement]:
     """Return what the notebooks need, which is less than the package states."""
-    stated = map(Requirement, importlib.metadata.requires(DISTRIBUTION) or [])
-    return [
-        each
-        for each in stated
-        if each.name not in _ONLY_FOR_BUNDLES
-        and (each.marker is None or each.marker.evaluate({"extra": extra}))
-    ]
+    return [each for each in _stated(extra) if each.name not in _ONLY_FOR_BUNDLES]
 
 
 def missing(source: str = "") -> None:
@@ -51,10 +67,22 @@ def missing(source: str = "") -> None:
     Args:
         source: If this is a folder of wheels, they are used. So are attached ones.
     """
+    _install(requirements("cpu"), source)
+
+
+def tools() -> None:
+    """Install what gathering wheels needs."""
+    _install([each for each in _stated("") if each.name in _ONLY_FOR_BUNDLES], "")
+
+
+def _stated(extra: str) -> list[Requirement]:
+    stated = map(Requirement, email.message_from_string(metadata()).get_all("Requires-Dist", []))
+    return [each for each in stated if not each.marker or each.marker.evaluate({"extra": extra})]
+
+
+def _install(needed: list[Requirement], source: str) -> None:
     present = _installed()
-    if DISTRIBUTION not in present:  # A clone on the path, whose owner looks after it.
-        return
-    wanted = [each for each in requirements("cpu") if _lacks(each, present)]
+    wanted = [each for each in needed if _lacks(each, present)]
     if not wanted:
         return
     if old := [each for each in wanted if each.name in _PROTECTED and each.name in present]:
@@ -69,7 +97,9 @@ def missing(source: str = "") -> None:
     protected = {name: present[name] for name in _PROTECTED if name in present}
     names = [f"{each.name}{each.specifier}" for each in wanted]
     # Attached wheels come before the package index, and changing nothing before changing little.
-    for options in [[*links, "--no-index"], [*links, "--retries=1"]] if links else [[]]:
+    for options in (
+        [[*links, "--no-index"], [*links, "--retries=1"]] if links else [["--retries=1"]]
+    ):
         for pins in (untouched, protected):
             if (result := _pip([*options, *names], pins)).returncode == 0:
                 importlib.invalidate_caches()
@@ -77,7 +107,7 @@ def missing(source: str = "") -> None:
                 return
     raise InputError(
         f"pip could not install {', '.join(names)}:\n{result.stderr[-1500:]}\nTurn the internet "
-        "on, or attach the wheels that `tpu-notebooks kaggle` writes, or set INSTALL_FROM to them."
+        "on, or attach the output of 08_offline_kit, or set INSTALL_FROM to a folder of wheels."
     )
 
 
@@ -100,14 +130,14 @@ def _lacks(requirement: Requirement, present: Mapping[str, str]) -> bool:
 
 
 def _wheel_folders(source: str) -> list[Path]:
-    named = Path(source).expanduser()
+    named = Path(source.removeprefix("file://")).expanduser()
     named = named.parent if named.suffix == ".whl" else named
-    found = [named] if source and named.is_dir() and any(named.glob("*.whl")) else []
-    for depth in ("*", "datasets/*/*"):
-        found += [w.parent for w in kaggle_mounts.root().glob(f"{depth}/tpu_notebooks-*.whl")]
-    return found
+    found = list(kaggle_mounts.search("*.whl", [named] if source else []))
+    found += kaggle_mounts.search("tpu_notebooks-*.whl")
+    return list(dict.fromkeys(wheel.parent for wheel in found))
 
 
+@progress.waiting("Installing")
 def _pip(arguments: list[str], pins: Mapping[str, str]) -> subprocess.CompletedProcess[str]:
     with tempfile.TemporaryDirectory() as scratch:
         constraints = Path(scratch, "constraints.txt")

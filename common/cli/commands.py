@@ -131,5 +131,9 @@ def _kaggle(options: argparse.Namespace) -> None:
 
 
 def _values(notebook: catalogue.Notebook, options: argparse.Namespace) -> dict[str, Any]:
-    from_files = (pair for name in options.f for pair in catalogue.read_values(name).items())
-    return notebook.checked(dict([*from_files, *options.p]))
+    values: dict[str, Any] = {}
+    for given in [*map(catalogue.read_values, options.f), dict(options.p)]:
+        if "BATCH_SIZE" in given:  # A full run's limit is not for a size that the user gives.
+            values.pop("MAX_DEVICE_ROWS", None)
+        values |= given
+    return notebook.checked(values)

@@ -6,7 +6,6 @@ The rules for names and metadata are those that the Kaggle CLI checks, as of ver
 import os
 import re
 import shlex
-import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -26,7 +25,7 @@ SOURCES = {
     "notebook": ("kernel_sources", "OWNER/SLUG"),
 }
 _MACHINES = {"tpu": "TpuV5E8", "gpu": "NvidiaTeslaT4", "cpu": ""}
-_WHEELS = "tpu-notebooks-wheels"
+_WHEELS, _DATASET_METADATA = "tpu-notebooks-wheels", "dataset-metadata.json"
 _DATA = (
     *("TRAIN_TABLE", "VALID_TABLE", "AUDIO_DIR", "TABLE", "LM", "LM_TEXT"),
     *("TRAIN_DATA", "VALID_DATA", "TEST_DATA", "SCENES", "MAP_DIR", "MASK", "RESUME_FROM"),
@@ -45,20 +44,26 @@ def write(
     sources: Mapping[str, Sequence[str]] | None = None,
     accelerator: str | None = None,
     internet: bool = False,
-    python: str = "3.12",
+    python: str = wheels.KAGGLE_PYTHON,
 ) -> None:
     """Write `kernel/`, `dataset/` with the wheels and, if it must travel too, `model/`."""
     if folder.exists():
         raise InputError(f"{folder} exists. Delete it, or set --output to a new folder.")
     user, values = _user(user), dict(values)
+    is_kit = notebook.name.endswith("offline_kit")  # It downloads its own models.
+    internet |= is_kit
     slug = _slug(slug or f"tpu-notebooks-{notebook.name}")
     attached: dict[str, list[str]] = {kind: [] for kind in SOURCES}
     for kind, names in (sources or {}).items():
         for name in names:
             _attach(attached, kind, name)
+    own_data: dict[Path, str] = {}
     for name, value in values.items():
         for source in paths.as_list(value) if name in _DATA + _SOMETIMES_DATA else ():
             _check_data(name, source, attached, internet)
+            top = Path(*Path(source).parts[:1])
+            if f"{user}/{top}" in attached["dataset"] and top.is_dir():
+                own_data[top] = f"{user}/{top}"
     has_use = "ACCELERATOR" in notebook.defaults and not values.get("PREFLIGHT")
     asked = values.get("ACCELERATOR", "").lower()
     accelerator = accelerator or (asked if asked in _MACHINES else "tpu" if has_use else "cpu")
@@ -68,9 +73,9 @@ def write(
     folder.parent.mkdir(parents=True, exist_ok=True)
     with outputs.replacing(folder) as partial:
         settings = notebook.defaults | values
-        if _must_travel(model := settings.get("MODEL", "tiny"), attached, internet):
+        if not is_kit and _must_travel(model := settings.get("MODEL", "tiny"), attached, internet):
             model_slug = _slug(f"model-{'-'.join(Path(model).absolute().parts[-2:])}"[:50])
-            _copy_model(model, settings.get("PRETRAINED", True), partial / "model")
+            hub.copy_files(model, partial / "model", with_weights=settings.get("PRETRAINED", True))
             values["MODEL"] = _describe_dataset(partial / "model", user, model_slug, attached)
         (dataset := partial / "dataset").mkdir(parents=True)
         wheels.write_own(dataset)
@@ -98,6 +103,11 @@ def write(
     print(
         f"Wrote {folder}, for a {accelerator.upper()} with these attached: {inputs}.\nTo upload it:"
     )
+    for data, dataset_id in own_data.items():
+        if not (data / _DATASET_METADATA).exists():
+            outputs.write_json(data / _DATASET_METADATA, _dataset_metadata(dataset_id))
+        # Without that option Kaggle's command skips folders, and the shards are in folders.
+        print(f"  kaggle datasets create -p {shlex.quote(str(data))} --dir-mode zip")
     for name in ("dataset", "model"):
         if (folder / name).is_dir():
             print(f"  kaggle datasets create -p {shlex.quote(str(folder / name))}")
@@ -171,18 +181,16 @@ def _must_travel(model: str, attached: dict[str, list[str]], internet: bool) -> 
     return not (_is_attached(model, attached) or internet)
 
 
-def _copy_model(model: str, pretrained: bool, folder: Path) -> None:
-    source = hub.locate(model, with_weights=pretrained)
-    folder.mkdir(parents=True)
-    for path in source.iterdir():  # The Kaggle CLI skips folders, and a model needs none.
-        is_weights = path.suffix in (".safetensors", ".bin")
-        if path.is_file() and not path.name.startswith(".") and (pretrained or not is_weights):
-            shutil.copyfile(path, folder / path.name)
-
-
 def _describe_dataset(folder: Path, user: str, slug: str, attached: dict[str, list[str]]) -> str:
-    # Each file has a licence of its own. Kaggle makes a new dataset private.
-    metadata = {"id": f"{user}/{slug}", "title": slug, "licenses": [{"name": "other"}]}
-    outputs.write_json(folder / "dataset-metadata.json", metadata)
+    outputs.write_json(folder / _DATASET_METADATA, _dataset_metadata(f"{user}/{slug}"))
     _attach(attached, "dataset", f"{user}/{slug}")
     return f"{user}/{slug}"
+
+
+def _dataset_metadata(dataset_id: str) -> dict[str, Any]:
+    # Each file has a licence of its own. Kaggle makes a new dataset private.
+    return {
+        "id": dataset_id,
+        "title": dataset_id.partition("/")[2],
+        "licenses": [{"name": "other"}],
+    }

@@ -1,6 +1,6 @@
 """Gather the wheels that Kaggle's TPU image needs to run the notebooks offline."""
 
-import importlib.metadata
+import email
 import shutil
 import subprocess
 import sys
@@ -10,30 +10,43 @@ from pathlib import Path
 from common import install, paths
 from common.errors import InputError
 
-# From tpu/requirements.in of Kaggle/docker-python, and what those cannot do without.
+KAGGLE_PYTHON = "3.12"
+# From tpu/requirements.in of Kaggle/docker-python, and what those cannot do without. The image's
+# transformers is too old, so that travels, with the libraries whose versions it dictates.
 ON_KAGGLE = (
-    *("filelock", "huggingface-hub", "ipykernel", "joblib", "keras", "matplotlib", "nbformat"),
-    *("numpy", "opencv-python-headless", "packaging", "pandas", "papermill", "protobuf", "pyarrow"),
-    *("pyyaml", "safetensors", "scikit-learn", "scipy", "tokenizers", "tqdm", "transformers"),
+    *("filelock", "ipykernel", "joblib", "keras", "matplotlib", "nbformat", "numpy"),
+    *("opencv-python-headless", "packaging", "pandas", "papermill", "protobuf", "pyarrow"),
+    *("pyyaml", "scikit-learn", "scipy", "tqdm"),
 )
+_WHEEL_FILES = {
+    "WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+    "entry_points.txt": "[console_scripts]\ntpu-notebooks = common.cli:main\n",
+}
 _SHIPPED = ("data_samples", "notebooks", "full_runs")
-_DEBRIS = ("__pycache__", ".ipynb_checkpoints")
+_DEBRIS = {"__pycache__", ".ipynb_checkpoints"}
 _PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{minor}_x86_64" for minor in range(17, 37))]
 _UV_PLATFORM = "x86_64-manylinux_2_36"
 
 
 def write_own(folder: Path) -> Path:
-    """Pack this very installation as a wheel. It may have no source tree to build from."""
-    own = importlib.metadata.distribution(install.DISTRIBUTION)
-    stem, debris = f"tpu_notebooks-{own.version}", shutil.ignore_patterns(*_DEBRIS)
-    roots = {"": Path(__file__).parents[1], **{name: paths.shipped(name) for name in _SHIPPED}}
+    """Pack this very copy as a wheel. It may have no source tree, and needs no build tool."""
+    metadata, package = install.metadata(), Path(__file__).parents[1]
+    stem = f"tpu_notebooks-{email.message_from_string(metadata)['Version']}"
+    roots = {"": package, **{name: paths.shipped(name) for name in _SHIPPED}}
+    licences = [package.with_name(f"{stem}.dist-info") / "licenses", package.parent]
+    licence = next(path for each in licences if (path := each / "LICENSE").is_file())
+    files = {"tpu_notebooks.py": package.with_name("tpu_notebooks.py")}
+    files[f"{stem}.dist-info/licenses/LICENSE"] = licence
+    for name, root in roots.items():
+        found = (path.relative_to(root) for path in root.rglob("*") if path.is_file())
+        files |= {f"common/{name}/{p}": root / p for p in found if _DEBRIS.isdisjoint(p.parts)}
     with tempfile.TemporaryDirectory() as tree:
-        for name, root in roots.items():
-            shutil.copytree(root, Path(tree, "common", name), ignore=debris, dirs_exist_ok=True)
-        (info := Path(tree, f"{stem}.dist-info")).joinpath("licenses").mkdir(parents=True)
-        for name in ("METADATA", "WHEEL", "entry_points.txt", "licenses/LICENSE"):
-            (info / name).write_text(own.read_text(name) or "", "utf-8")
-        _run(["wheel", "pack", f"--dest-dir={folder}", tree], "Check that --output is writable.")
+        for name, source in files.items():
+            (target := Path(tree, name)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, target)  # Without its mode: an attached copy is read-only.
+        for name, text in {**_WHEEL_FILES, "METADATA": metadata}.items():
+            Path(tree, f"{stem}.dist-info", name).write_text(text, "utf-8")
+        _run(["wheel", "pack", f"--dest-dir={folder}", tree], f"Check that {folder} is writable.")
     return folder / f"{stem}-py3-none-any.whl"
 
 
@@ -43,7 +56,7 @@ def download_lacking(folder: Path, python: str) -> None:
     uv chooses them, because pip would go by this machine's Python and system.
     """
     target = ["--only-binary=:all:", f"--python-version={python}"]
-    advice = f"Check --python, which is {python}, and that the internet is on."
+    advice = f"Check that the internet is on, and for the command, --python, which is {python}."
     with tempfile.TemporaryDirectory() as scratch:
         wanted, present, chosen = (Path(scratch, f"{name}.txt") for name in ("in", "has", "out"))
         wanted.write_text("\n".join(map(str, install.requirements())))

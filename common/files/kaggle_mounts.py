@@ -4,8 +4,12 @@ Kaggle mounts an input at `/kaggle/input/<slug>` or at `/kaggle/input/<kind>/<ow
 and a notebook cannot choose which.
 """
 
+import contextlib
+import fnmatch
 import glob
+import itertools
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from common.errors import InputError
@@ -13,6 +17,7 @@ from common.errors import InputError
 INPUT, WORKING = "/kaggle/input", Path("/kaggle/working")
 OWNED_KINDS = ("datasets", "models", "notebooks")
 KINDS = (*OWNED_KINDS, "competitions")
+_MOST_ENTRIES, _MOST_FOLDERS = 300, 100  # An input may hold millions of files.
 
 
 def root() -> Path:
@@ -52,6 +57,20 @@ def find(source: str, parameter: str) -> Path | None:
                 return found[0]
             attached += places
     return next(iter(attached), None)
+
+
+def search(pattern: str, places: list[Path] | None = None) -> Iterator[Path]:
+    """Yield the files of that name near the top of `places`: by default, of every input."""
+    if places is None:
+        places = [path for path in sorted(root().glob("*")) if path.name not in KINDS]
+        places += [path for kind in OWNED_KINDS for path in sorted(root().glob(f"{kind}/*/*"))]
+    for place in filter(Path.is_dir, places):
+        folders = [place]
+        for folder in itertools.islice(folders, _MOST_FOLDERS):
+            with contextlib.suppress(PermissionError), os.scandir(folder) as entries:
+                first = sorted(itertools.islice(entries, _MOST_ENTRIES), key=lambda e: e.name)
+                folders += [Path(entry) for entry in first if entry.is_dir()]
+                yield from (Path(entry) for entry in first if fnmatch.fnmatch(entry.name, pattern))
 
 
 def _layouts(first: str, rest: list[str]) -> list[tuple[list[Path], list[str]]]:

@@ -21,7 +21,7 @@ def call(capsys, *arguments):
 def test_list_and_copy(tmp_path, capsys):
     assert all(name in call(capsys, "list")[1] for name in catalogue.notebooks())
     assert "MAX_SECONDS: float = 15.4  #" in call(capsys, "list", "02")[1]
-    assert call(capsys, "copy", "all", tmp_path)[0] == 0 and len(list(tmp_path.iterdir())) == 8
+    assert call(capsys, "copy", "all", tmp_path)[0] == 0 and len(list(tmp_path.iterdir())) == 9
     (edited := tmp_path / "00_tpu_setup.ipynb").write_text("mine")
     assert call(capsys, "copy", "00", tmp_path)[0] == 1 and edited.read_text() == "mine"
 
@@ -59,7 +59,9 @@ def test_yaml_takes_each_parameters_own_type(tmp_path):
 def test_each_full_run_suits_the_notebook_that_it_names():
     for name, path in catalogue.parameter_files().items():
         notebook = catalogue.Notebook(path.read_text().split()[1])
-        assert notebook.checked(catalogue.read_values(name))["ACCELERATOR"] == "tpu"
+        values = notebook.checked(catalogue.read_values(name))
+        assert values["ACCELERATOR"] == "tpu"
+        assert values["BATCH_SIZE"] == 8 * values["MAX_DEVICE_ROWS"]
 
 
 def test_the_wheel_works_outside_the_checkout(tmp_path):
@@ -133,6 +135,20 @@ def test_a_bundle_for_a_tpu(tmp_path, bundle):
     written = [found[name] for name in ("MODEL", "TRAIN_DATA", "LEARNING_RATE", "SPEC_AUGMENT")]
     assert written == ["someone/model-my-model", ["records/a b"], 5e-5, True]
     assert "exists" in bundle("00")[1]
+
+
+def test_local_records_get_a_command_that_uploads_their_folders(tmp_path, bundle, monkeypatch):
+    (tmp_path / "records/train").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    values = ["-f", "xls-r-300m", "-p", "MODEL", "tiny", "-p", "BATCH_SIZE", "256"]
+    printed = bundle("02", *values, "-p", "TRAIN_DATA", "records", "--dataset", "someone/records")[
+        1
+    ]
+    assert "kaggle datasets create -p records --dir-mode zip\n" in printed
+    metadata = json.loads((tmp_path / "records/dataset-metadata.json").read_text())
+    assert metadata["id"] == "someone/records"
+    exec(nbformat.read(tmp_path / "out/kernel/02_wav2vec2_ctc.ipynb", 4).cells[1].source, got := {})
+    assert (got["BATCH_SIZE"], got["MAX_DEVICE_ROWS"]) == (256, 0)
 
 
 @pytest.mark.parametrize(

@@ -51,6 +51,17 @@ def test_markers_conflicts_and_what_the_image_has(tmp_path, index):
     ]
 
 
+def test_transformers_travels_with_the_libraries_that_it_needs(tmp_path, index, monkeypatch):
+    monkeypatch.setattr(install, "requirements", lambda: [Requirement("transformers")])
+    names = ["huggingface_hub", "safetensors", "tokenizers"]
+    index("transformers", 1, "numpy", *names)
+    for name in names:
+        index(name, 1)
+    wheels.download_lacking(tmp_path / "out", "3.12")
+    found = sorted(path.name.partition("-")[0] for path in (tmp_path / "out").iterdir())
+    assert found == [*names, "transformers"]
+
+
 def test_a_wheel_that_does_not_exist_is_named(tmp_path, index):
     index("first", 1, "absent")
     with pytest.raises(InputError, match=r"(?s)absent.*--python, which is 3\.12"):

@@ -1,0 +1,57 @@
+"""Save what a run with the internet off needs: this package, the wheels it lacks, and models."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from common import hub, install, outputs, paths, progress
+from common.cli import wheels
+from common.errors import InputError
+
+__all__ = ["OUTPUTS", "contents", "write_kit"]
+
+WHEELS = "wheels"
+OUTPUTS = (WHEELS, hub.KIT_MODELS, hub.KIT)
+_FORMAT_VERSION = 1
+
+
+def write_kit(models: Sequence[str], folder: Path) -> None:
+    """Write a kit for Kaggle's TPU image, and for the Python that this session has.
+
+    Args:
+        models: Hub names. A notebook that has the kit attached finds them by the same names.
+    """
+    names = [name for name in dict.fromkeys(models) if name != "tiny"]
+    if local := [name for name in names if paths.local(name, "MODEL").exists()]:
+        raise InputError(
+            f"MODEL={local[0]!r} is a folder, and the kit takes hub names. Take it out of MODEL, "
+            "and attach that folder to the offline run itself."
+        )
+    for name in names:  # First, since a mistyped name is the likeliest mistake.
+        hub.locate(name)
+    install.tools()
+    pythons = sorted({wheels.KAGGLE_PYTHON, "{}.{}".format(*sys.version_info)})
+    with outputs.replacing(folder / WHEELS) as partial:
+        partial.mkdir()
+        wheels.write_own(partial)
+        for python in pythons:
+            with progress.waiting(f"Downloading wheels for Python {python}"):
+                wheels.download_lacking(partial, python)
+    with outputs.replacing(folder / hub.KIT_MODELS) as partial:
+        partial.mkdir()
+        for name in progress.track(names, "Copying", "models"):
+            hub.copy_files(name, partial / hub.kit_name(name))
+    stamp = {"format_version": _FORMAT_VERSION, "python": pythons, "models": names}
+    outputs.write_json(folder / hub.KIT, stamp)
+
+
+def contents(folder: Path) -> pd.DataFrame:
+    """Return the files and megabytes of each part of a kit."""
+    parts = [folder / WHEELS, *sorted((folder / hub.KIT_MODELS).iterdir())]
+    sizes = [[path.stat().st_size for path in part.iterdir()] for part in parts]
+    return pd.DataFrame(
+        {"files": map(len, sizes), "megabytes": [round(sum(own) / 1e6) for own in sizes]},
+        [part.relative_to(folder).as_posix() for part in parts],
+    )
