@@ -1,6 +1,7 @@
 """Checks on the notebooks as they are committed."""
 
 import ast
+import collections
 import inspect
 import shutil
 import subprocess
@@ -10,6 +11,7 @@ import nbformat
 import papermill
 import pytest
 
+from common.cells import statements
 from tests import support
 
 NOTEBOOKS = sorted((support.ROOT / "notebooks").glob("*.ipynb"))
@@ -56,3 +58,15 @@ def test_only_public_names_are_used(path):
         owner = isinstance(node, ast.Attribute) and imported.get(ast.unparse(node.value))
         if inspect.ismodule(owner):
             assert node.attr in owner.__all__, ast.unparse(node)
+
+
+def test_no_cell_overwrites_a_parameter_or_what_another_cell_needs(path):
+    code = [cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
+    writers, shared = collections.defaultdict(set), set()
+    for number, source in enumerate(code):
+        for statement in (statements.read(node, []) for node in ast.parse(source).body):
+            shared |= {name for name in statement.reads if number not in writers[name]}
+            for name in statement.writes:
+                writers[name].add(number)
+    names = {name for name in writers if name in shared or name.isupper()}
+    assert [name for name in names if len(writers[name]) > 1] == []
