@@ -24,7 +24,7 @@ __all__ = ["fingerprint"]
 
 FORMAT_KEY = "tpu_notebooks_format_version"
 FORMAT_VERSION = 1
-KIT, KIT_MODELS = "offline_kit.json", "models"
+KIT, KIT_MODELS, KIT_VERSION = "offline_kit.json", "models", 1
 _SMALL_FILES = ("*.json", "*.model", "merges.txt", "vocab.txt", "bpe.codes")
 _TOKEN_FILES = ("tokenizer_config.json", "special_tokens_map.json")
 _WEIGHT_FILES = ["model.safetensors", "pytorch_model.bin"]
@@ -44,6 +44,7 @@ def locate(model: str, *, with_weights: bool = True, parameter: str = "MODEL") -
             "config.json, to an attached Kaggle model, or to a hub name of the form owner/model."
         )
     for kit in kaggle_mounts.search(KIT):
+        json_files.check_version(json_files.read_object(kit)["format_version"], KIT_VERSION, kit)
         if (folder := kit.with_name(KIT_MODELS) / kit_name(model)).is_dir():
             return folder
     folder = _download(model, _SMALL_FILES, parameter)

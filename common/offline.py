@@ -14,7 +14,6 @@ __all__ = ["OUTPUTS", "contents", "write_kit"]
 
 WHEELS = "wheels"
 OUTPUTS = (WHEELS, hub.KIT_MODELS, hub.KIT)
-_FORMAT_VERSION = 1
 
 
 def write_kit(models: Sequence[str], folder: Path) -> None:
@@ -43,7 +42,7 @@ def write_kit(models: Sequence[str], folder: Path) -> None:
         partial.mkdir()
         for name in progress.track(names, "Copying", "models"):
             hub.copy_files(name, partial / hub.kit_name(name))
-    stamp = {"format_version": _FORMAT_VERSION, "python": pythons, "models": names}
+    stamp = {"format_version": hub.KIT_VERSION, "python": pythons, "models": names}
     outputs.write_json(folder / hub.KIT, stamp)
 
 

@@ -75,6 +75,8 @@ class Evaluator:
             raise InputError(f"There is no file at {path}. Upload or attach it, and give its path.")
         try:
             samples = audio.opening(path, (longest + 1) / audio.SAMPLE_RATE)
+            if len(samples) <= longest:  # As its record would have it.
+                samples = audio.decode(audio.encode(audio.load(path), "wav"))
         except audio.UnusableClipError as error:
             raise InputError(f"{path} cannot be transcribed ({error}). Try another file.") from None
         if len(samples) <= longest:  # It takes a shape that validation has compiled.

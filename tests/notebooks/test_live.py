@@ -58,6 +58,7 @@ def test_records_then_speech_training_with_every_kind_of_second_thought(kernel, 
 
     # A failed call leaves the weights, whether or not we saw it coming.
     transcript = kernel.run("evaluate.transcribe").text
+    assert transcript == repr(kernel.value("best.predictions['prediction'].iloc[-1]"))
     assert "takes a dict" in kernel.execute("model.predict(clip[None])").error
     assert kernel.execute("model.predict({'audio': clip[None]})").error
     assert kernel.run("evaluate.transcribe").text == transcript

@@ -54,7 +54,9 @@ def blocks(path: Path) -> Iterator[Block]:
 def stated_seconds(path: Path) -> float | None:
     """Return the length that a file's header gives, if it does. For MP3 it may be a guess."""
     with _opened(path) as file, _container(file, 0) as container:
-        return container.duration / 1e6 if container.duration else None
+        # A bare AAC stream has no header, and FFmpeg's guess can be far out.
+        is_stated = container.duration and container.format.name != "aac"
+        return container.duration / 1e6 if is_stated else None
 
 
 @contextlib.contextmanager
@@ -77,7 +79,9 @@ def _container(file: IO[bytes], start: int) -> Iterator[Any]:
 
     file.seek(0)
     options = _OPTIONS | {"skip_initial_bytes": str(start)}
-    with av.open(file, "r", container_options=options, metadata_errors="ignore") as container:
+    # Before version 19, a title in another code page is an error unless we say otherwise.
+    lenient = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
+    with av.open(file, "r", container_options=options, **lenient) as container:
         if not container.streams.audio or container.streams.audio[0].codec_context is None:
             raise UnusableClipError("undecodable audio")
         yield container

@@ -150,3 +150,11 @@ def test_the_limits_hold_without_a_stated_length(tmp_path, monkeypatch, limit, v
     monkeypatch.setattr(audio, limit, value)
     with pytest.raises(audio.UnusableClipError, match="too long"):
         audio.load(path)
+
+
+def test_a_title_in_another_code_page_is_no_fault_of_the_audio(tmp_path):
+    with soundfile.SoundFile(path := tmp_path / "a.wav", "w", 16_000, 1) as file:
+        file.title = "cafe"
+        file.write(np.sin(np.arange(1, 8001)) / 2)
+    path.write_bytes(path.read_bytes().replace(b"cafe", "café".encode("cp1252")))
+    assert len(audio.load(path)) == 8000
