@@ -281,8 +281,8 @@ class Run(callbacks.Tracker):
             share = steps / max(self._pass_steps, 1)
             passes = round(share, 1) if share > 1 else float(f"{share:.2g}")
             print(
-                f"{steps:,} steps make {passes:g} passes over the {self._rows:,} training rows, "
-                f"with a validation every {self.every:,}."
+                f"{steps:,} steps make {passes:g} {'pass' if passes == 1 else 'passes'} over the "
+                f"{self._rows:,} training rows, with a validation every {self.every:,}."
             )
 
     def _end_at_once(self) -> None:

@@ -220,6 +220,14 @@ def test_unfreezing_alone_is_a_stage_and_a_new_rate_after_it_is_a_new_run(tmp_pa
     assert results(folder) == results(tmp_path / "fresh")
 
 
+def test_a_new_rate_is_for_the_first_stage_though_the_second_is_unfinished(tmp_path):
+    model = fit(folder := tmp_path / "run").model
+    model.compile(training.AdamW(training.warmup_cosine(0.01, 8, 1)))
+    assert fit(folder, model, stop_at=11).step == 11
+    assert fit(folder, compiled(model, LEARNING_RATE=0.05), LEARNING_RATE=0.05).step == 8
+    assert saved_steps(folder / "previous/1")[-1] == 11
+
+
 def test_a_stage_that_dies_before_its_first_checkpoint_costs_none(tmp_path, monkeypatch):
     model = unfrozen(fit(tmp_path).model)
     monkeypatch.setattr("safetensors.numpy.save_file", lambda *_: 1 / 0)

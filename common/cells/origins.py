@@ -77,7 +77,7 @@ class Origins:
             others += [origin for origin in earlier if origin and origin.cell is cell]
         if base and answers and base.cell.place < cell.place:
             others.append(base)
-        self.forget(statement.writes)
+        self.forget(statement.writes | statement.imports)
         origin = Origin(cell, statement.code, answers, inputs, others)
         self.of |= dict.fromkeys(statement.writes | statement.changes, origin)
 

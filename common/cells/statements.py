@@ -17,6 +17,7 @@ class Statement(NamedTuple):
         reads: The names that it takes from earlier statements, parameters included.
         asks: What it needs of the parameters: their names, or an expression where only its
             truth counts, as in `if STEPS:`.
+        imports: The names that it gives to modules, which are made from nothing.
         changes: What it changes inside a variable, such as `model.compile`.
         is_conditional: It may leave what it `writes` as it was.
     """
@@ -25,6 +26,7 @@ class Statement(NamedTuple):
     reads: set[str]
     asks: set[str]
     writes: set[str]
+    imports: set[str]
     changes: set[str]
     is_conditional: bool
 
@@ -60,7 +62,8 @@ def read(node: ast.stmt, parameters: Collection[str], modules: Collection[str] =
     if isinstance(node, ast.Assign) and isinstance(node.value, ast.Call):
         called = ast.unparse(node.value.func)
         code = f"{sorted(writes)} = {called}" if root(called) in modules else code
-    return Statement(code, reads, asks, writes, changes, not is_plain)
+    imports = {root(part.asname or part.name) for part in parts if isinstance(part, ast.alias)}
+    return Statement(code, reads, asks, writes, imports, changes, not is_plain)
 
 
 def root(change: str) -> str:

@@ -70,7 +70,7 @@ class Watcher(ast.NodeTransformer):
             for name in statement.writes - statement.reads:
                 _free_devices(self._shell.user_ns.get(name))
         if self._was_warned:
-            self.origins.forget(statement.writes)
+            self.origins.forget(statement.writes | statement.imports)
         else:
             self.origins.note(statement, self._cell, self.origins.of.get(_MACHINE))
             self.origins.forget(self.settings)  # A parameter is judged by its value alone.
@@ -108,7 +108,7 @@ class Watcher(ast.NodeTransformer):
         made = {_SETTINGS}
         for statement in self._statements[number:]:
             needed |= statement.reads - made
-            made |= statement.writes
+            made |= statement.writes | statement.imports
             if not statement.writes.isdisjoint(self.settings):
                 break  # What follows has other parameters to answer to.
         return needed

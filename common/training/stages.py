@@ -71,7 +71,7 @@ def of_checkpoint(state: Mapping[str, Any]) -> list[Stage]:
 def place(stages: Sequence[Stage], now: Stage) -> int | None:
     """Return which of `stages` is the one that `now` repeats, perhaps with other settings."""
     alike = [at for at, stage in enumerate(stages) if stage.is_like(now)]
-    return max(alike or [at for at, stage in enumerate(stages) if stage.fits(now)], default=None)
+    return min(alike or [at for at, stage in enumerate(stages) if stage.fits(now)], default=None)
 
 
 def is_next(trained: Sequence[Stage], now: Stage) -> bool:

@@ -49,6 +49,11 @@ def test_run_all_is_never_refused(kernel):
     assert shown.text == "(18, 2, 0)\n"
 
 
+def test_an_import_may_take_the_name_of_an_old_result(kernel):
+    kernel.execute("PATIENCE = 7")
+    assert kernel.execute("import math as result\nresult.floor(PATIENCE / 2)").text == "3"
+
+
 def test_only_what_a_change_reaches_must_run_again(kernel):
     kernel.execute("QUESTION = 'Why?'")
     assert kernel.execute(CELLS[-1]).text == "(3, 1, 1)\n"

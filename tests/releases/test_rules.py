@@ -25,5 +25,6 @@ def test_it_goes_on_as_the_release_did_and_a_new_run_is_corrected(tmp_path, monk
 
     then, now = RUNS[name]["printed"]
     assert then in resumed
-    if now:
-        assert now in cells.Run(notebook, work / "fresh", parameters | {"STEPS": 1}).finish()
+    if now:  # Too few steps to go on from that checkpoint, so a new run takes its folder.
+        fresh = cells.Run(notebook, work / "resumed", parameters | {"STEPS": 1}).finish()
+        assert now in fresh and "This is a new run" in fresh and "release 0.1" not in fresh

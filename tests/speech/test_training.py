@@ -58,6 +58,20 @@ def test_19_clips_on_8_devices_come_back_once_each_in_order(tmp_path):
     assert result.predictions["prediction"].tolist() == expected
     assert len(set(expected)) > 3
 
+
+def test_one_call_transcribes_a_file_that_is_longer_than_any_bucket(tmp_path, speech_records):
+    reference = helpers.save_reference(tmp_path)
+    samples = np.random.default_rng(0).uniform(-0.5, 0.5, 5 * 16_000)
+    soundfile.write(tmp_path / "long.wav", samples, 16_000, "FLOAT")
+    evaluate = evaluator(*helpers.load(tmp_path), reader.index(speech_records, "valid"), 8)
+    extract = transformers.Wav2Vec2FeatureExtractor()
+    logits = reference(**extract(samples, sampling_rate=16_000, return_tensors="pt")).logits[0]
+    text = transformers.Wav2Vec2CTCTokenizer.from_pretrained(tmp_path).decode(logits.argmax(-1))
+    assert evaluate.transcribe(tmp_path / "long.wav").split() == text.replace("[UNK]", "").split()
+    for name, message in {"absent.wav": "no file at", "vocab.json": "undecodable audio"}.items():
+        with pytest.raises(InputError, match=message):
+            evaluate.transcribe(tmp_path / name)
+
     model, _ = helpers.load(tmp_path)
     model.head.bias.assign(1e3 * np.eye(len(tokens))[tokens.blank_id])
     assert evaluator(model, tokens, clips, 4)().metrics["empty_share"] == 1

@@ -1,8 +1,17 @@
 import numpy as np
 import pytest
+import transformers
 
 from common import training
-from common.text import batches, encoding, evaluation, generation, metrics, survey
+from common.text import (
+    batches,
+    encoding,
+    evaluation,
+    generation,
+    metrics,
+    roberta_pretrained,
+    survey,
+)
 from common.text.pipeline import padding
 from tests import support
 from tests.text import helpers
@@ -51,6 +60,18 @@ def test_8_devices_equal_one_with_a_last_batch_of_19(tmp_path, run):
     assert found.metrics == pytest.approx(expected.metrics, rel=1e-5)
     assert found.predictions["id"].tolist() == [str(number) for number in range(43)]
     assert found.predictions["prediction"].equals(expected.predictions["prediction"])
+
+
+def test_one_call_classifies_a_text_of_any_length_as_transformers_does(tmp_path):
+    model, checkpoint = helpers.load_roberta("tiny", labels := ["a", "b", "c"])
+    roberta_pretrained.export(model, checkpoint.tokenizer, tmp_path)
+    theirs = transformers.pipeline("text-classification", str(tmp_path), top_k=None)
+    encode = encoding.for_roberta(checkpoint.tokenizer, checkpoint.config, labels, 64, paired=False)
+    evaluator = evaluation.ClassificationEvaluator(model, encode, 2)
+    evaluator.evaluate(helpers.pairs(tmp_path, [("x", "a"), ("y", "b")]), [padding.Shape(8, 1)])
+    for text in ("short", "a text that is longer than any in validation"):
+        expected = {each["label"]: each["score"] for each in theirs([text])[0]}
+        assert evaluator.classify(text).to_dict() == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.parametrize("length", [4, 54])
