@@ -58,6 +58,10 @@ def test_19_clips_on_8_devices_come_back_once_each_in_order(tmp_path):
     assert result.predictions["prediction"].tolist() == expected
     assert len(set(expected)) > 3
 
+    model, _ = helpers.load(tmp_path)
+    model.head.bias.assign(1e3 * np.eye(len(tokens))[tokens.blank_id])
+    assert evaluator(model, tokens, clips, 4)().metrics["empty_share"] == 1
+
 
 def test_one_call_transcribes_a_file_that_is_longer_than_any_bucket(tmp_path, speech_records):
     reference = helpers.save_reference(tmp_path)
@@ -71,10 +75,6 @@ def test_one_call_transcribes_a_file_that_is_longer_than_any_bucket(tmp_path, sp
     for name, message in {"absent.wav": "no file at", "vocab.json": "undecodable audio"}.items():
         with pytest.raises(InputError, match=message):
             evaluate.transcribe(tmp_path / name)
-
-    model, _ = helpers.load(tmp_path)
-    model.head.bias.assign(1e3 * np.eye(len(tokens))[tokens.blank_id])
-    assert evaluator(model, tokens, clips, 4)().metrics["empty_share"] == 1
 
 
 @pytest.mark.parametrize("form", helpers.FORMS)
