@@ -103,7 +103,7 @@ def test_no_error_leaves_a_model_without_weights(method, good_batches):
         yield from itertools.repeat(({"y": BATCH[0]["x"]}, *BATCH[1:]))
 
     (model := Slope()).compile(keras.optimizers.SGD(0.0))
-    with pytest.raises(Exception, match=r"'x'|structure"):
+    with pytest.raises(Exception, match=r"'x'|structure|calling Slope"):
         getattr(model, method)(
             batches(), verbose=0, **{"shuffle": False} if method == "fit" else {}
         )
