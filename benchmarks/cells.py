@@ -77,3 +77,5 @@ def _execute(
     namespace: dict[str, Any] = {"In": code}  # As in IPython, for `parameters.check`.
     for number, source in enumerate(code):
         exec(compile(source, f"cell {number}", "exec"), namespace)
+    # A forked process skips the exit handler in which JAX's processes wait for each other.
+    sys.modules["jax"].distributed.shutdown()
