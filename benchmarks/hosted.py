@@ -97,7 +97,8 @@ class Image:
     def versions(self) -> set[str]:
         """Return the packages that must be left as they are."""
         found = self.python.parent.parent.glob("lib/*/site-packages/*.dist-info")
-        return {path.stem for path in found if path.stem.partition("-")[0] in _KEPT}
+        kept = _KEPT | ({"transformers"} if self.host == "colab" else set())  # Kaggle's is too old.
+        return {path.stem for path in found if path.stem.partition("-")[0] in kept}
 
     def execute(self, name: str, values: dict[str, Any]) -> subprocess.CompletedProcess[str]:
         """Run a notebook as that host's user would."""
