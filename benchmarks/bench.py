@@ -20,7 +20,13 @@ from benchmarks import environments, rounds, support, tpu_flops
 from common import outputs
 from common.runtime import hardware, tpu_compiler
 
-REPORT, ROUNDS = support.OUTPUTS / "bench.json", int(os.environ.get("ROUNDS", 3))
+REPORT, ROUNDS = support.OUTPUTS / "bench.json", int(os.environ.get("ROUNDS", 5))
+# Every side gets the allocator's settings that a notebook's kernel has on a CPU. With no stored
+# programs, the first round shows what compiling costs.
+ENVIRONMENT = hardware.kernel_variables() | {
+    **{"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)},
+    "JAX_ENABLE_COMPILATION_CACHE": "false",
+}
 PEERS = {
     "l5kit": (
         "3.8",
@@ -46,29 +52,32 @@ class Comparison(NamedTuple):
 
 
 def _against_transformers(key: str, prepare: str, least: float) -> Comparison:
-    sides = {
-        "ours": f"text.{key}",
-        "tensorflow": f"text.{key}",
-        "transformers": f"text.{key}_transformers",
-    }
+    sides = {"ours": f"text.{key}", "transformers": f"text.{key}_transformers"}
     return Comparison(prepare, sides, {f"{key}_vs_transformers": ("transformers", least)})
 
 
+def _against_bare_jax(key: str, prepare: str, least: float) -> Comparison:
+    return Comparison(prepare, {"ours": "loop.fit", "bare": "loop.bare"}, {key: ("bare", least)})
+
+
 COMPARISONS = {
+    "fit": _against_bare_jax("fit_vs_bare_jax", "loop.prepare_few", 0.9),
+    "fit_many_variables": _against_bare_jax("fit_many_vs_bare_jax", "loop.prepare_many", 0),
     "speech_train": Comparison(
         "speech.prepare",
         {
-            **{"ours": "speech.ours", "tensorflow": "speech.ours"},
-            **{"transformers": "speech.transformers_", "fixed_padding": "speech.fixed_padding"},
+            "ours": "speech.ours",
+            "transformers": "speech.transformers_",
+            "fixed_padding": "speech.fixed_padding",
         },
         {
             "speech_train_vs_fixed_padding": ("fixed_padding", 3),
-            "speech_train_vs_transformers": ("transformers", 1),
+            "speech_train_vs_transformers": ("transformers", 1.2),
         },
     ),
-    "t5_train": _against_transformers("t5_train", "text.prepare_t5_train", 1),
+    "t5_train": _against_transformers("t5_train", "text.prepare_t5_train", 1.2),
     "t5_generate": _against_transformers("t5_generate", "text.prepare_t5_generate", 1.5),
-    "roberta_train": _against_transformers("roberta_train", "text.prepare_roberta", 1),
+    "roberta_train": _against_transformers("roberta_train", "text.prepare_roberta", 1.2),
     "bengali_normalise": Comparison(
         "",
         {"ours": "speech.normalise", "plain": "speech.normalise_each_word"},
@@ -95,30 +104,27 @@ TARGETS[FLOPS_RATIO] = 3
 def compare(comparison: Comparison, scratch: Path) -> dict[str, Any]:
     """Return every round of every side."""
     folders = [str(support.DATA), str(scratch)]
-    # With no stored programs, the first round shows what compiling costs.
-    as_run = hardware.kernel_variables() | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
     if comparison.prepare:
         code = f"from benchmarks.contenders import {comparison.prepare.partition('.')[0]}\n"
         code += f"import pathlib, sys; {comparison.prepare}(*map(pathlib.Path, sys.argv[1:]))"
         subprocess.run(
-            [sys.executable, "-c", code, *folders], check=True, stdout=subprocess.DEVNULL
+            [sys.executable, "-c", code, *folders],
+            check=True,
+            stdout=subprocess.DEVNULL,
+            env=ENVIRONMENT,
         )
     found: dict[str, Any] = {side: [] for side in comparison.sides}
-    # TensorFlow goes last and alone, because all of them at once would not fit in memory.
-    for group in ([side for side in found if side != "tensorflow"], found.keys() & {"tensorflow"}):
-        with contextlib.ExitStack() as stack:
-            workers = {}
-            for side in group:
-                python = environments.build(side, *PEERS[side]) if side in PEERS else sys.executable
-                command = [str(python), "-m", rounds.__name__, comparison.sides[side], *folders]
-                ours = as_run | {"KERAS_BACKEND": side if side == "tensorflow" else "jax"}
-                variables = None if side in (*PEERS, "transformers") else ours
-                pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-                worker = subprocess.Popen(command, env=variables, text=True, **pipes)
-                workers[side] = stack.enter_context(worker)
-            for _ in range(2 if "tensorflow" in group else 1 + ROUNDS):
-                for side, worker in workers.items():
-                    found[side].append(_ask(worker))
+    with contextlib.ExitStack() as stack:
+        workers = {}
+        for side, contender in comparison.sides.items():
+            python = environments.build(side, *PEERS[side]) if side in PEERS else sys.executable
+            command = [str(python), "-m", rounds.__name__, contender, *folders]
+            pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            worker = subprocess.Popen(command, env=ENVIRONMENT, text=True, **pipes)
+            workers[side] = stack.enter_context(worker)
+        for _ in range(1 + ROUNDS):
+            for side, worker in workers.items():
+                found[side].append(_ask(worker))
     return {side: _summary(own, comparison.clock) for side, own in found.items()}
 
 

@@ -1,103 +1,158 @@
-"""Measure each input pipeline alone, and the cores that would keep a v5e-8 busy.
+"""Measure the stage of each input pipeline that more cores cannot speed up.
 
     python -m benchmarks.input_speed
 
-Busy means 40% of the peak. A row's FLOPs come from `benchmarks.tpu_report`, so run that first.
+The work that runs on all cores is stubbed out: decoding and augmenting audio, and drawing and
+decompressing rasters. What is left is counted in CPU-seconds of the training process, over all
+its threads, as if none of it overlapped. The demand is that of a v5e-8 at 40% of its peak.
 """
 
 import functools
 import itertools
 import json
-import math
 import tempfile
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
+from unittest import mock
+
+import numpy as np
 
 from benchmarks import scale, support
-from common import paths, runtime
+from common import batching, runtime
+from common.motion import examples, raster
 from common.speech import audio
 
-BUSY_FLOPS, ROWS_A_CHIP = 0.4 * 8 * 197e12, 16
-BATCH_SIZE = 32
+BUSY_FLOPS, BATCH_SIZE, ROWS_A_CHIP = 0.4 * 8 * 197e12, 128, 16
+# A chip's GFLOP a step, from `make tpu-report`, and the seconds, tokens or rasters in a row.
+FULL_RUNS = {
+    "xls-r-300m": (28_608, 15.4),
+    "t5-base": (3_359, 250),
+    "roberta-base": (4_560, 512),
+    "resnet-50": (440, 1),
+}
+SCENE = support.DATA / "lyft/scenes/single_scene.zarr"
 
 
-def report(label: str, run: str, units_a_row: float, unit: str, work: Callable[[], float]) -> None:
-    """Print the units that `work` makes a CPU-second. A row of the full `run` has `units_a_row`."""
-    shapes = json.loads((support.OUTPUTS / "tpu_report" / run / "preflight.json").read_text())[
-        "shapes"
-    ]
-    wanted = BUSY_FLOPS / (shapes[0]["flops"] / ROWS_A_CHIP) * units_a_row
+def demand(run: str) -> float:
+    """Return the seconds of audio, input tokens or rasters that a full run takes a second."""
+    gigaflops, units_a_row = FULL_RUNS[run]
+    return BUSY_FLOPS / (gigaflops * 1e9 / ROWS_A_CHIP) * units_a_row
+
+
+def rate(batches: Iterable[Any], units: Callable[[Any], float], count: int) -> float:
+    """Return the units a CPU-second in `count` batches, once the pipeline has filled."""
+    stream = iter(batches)
+    for _ in itertools.islice(stream, count // 4):
+        pass
     started = time.process_time()
-    rate = work() / (time.process_time() - started)
-    need = f"{run} takes {wanted:,.0f} a second, so {math.ceil(wanted / rate)} cores"
-    print(f"== {label}: {rate:,.0f} {unit} a CPU-second; {need}", flush=True)
+    return sum(map(units, itertools.islice(stream, count))) / (time.process_time() - started)
 
 
-def text(data: Any, encode: Any) -> Callable[[], float]:
-    """Return the work of drawing 1,000 batches, counted in input tokens."""
-    from common.text import batches, survey
+def speech(scratch: Path) -> dict[str, float]:
+    """Read real Bengali records."""
+    import transformers
 
-    found = survey.of(data, encode, training=True)
-    options: dict[str, Any] = {"rows": found.rows, "unused": found.unused, "seed": 0}
-    dataset = batches.for_training(data, encode, found.shapes(0), BATCH_SIZE, **options).take(1000)
-    return lambda: sum(
-        int(inputs["num_tokens"].sum()) for inputs, _, _ in dataset.as_numpy_iterator()
-    )
+    from common.speech import augmentation, batches, reader, vocabulary
+
+    scale.write_speech(scratch, 3, 1)()
+    clips, config = reader.index(scratch), transformers.Wav2Vec2Config()
+    clips = batches.screen(clips, vocabulary.build(clips["text"]), config, 60)
+
+    def measured(count: int, **options: Any) -> float:
+        lengths = batches.buckets(clips, 0, config)
+        dataset = batches.for_training(
+            clips, lengths, BATCH_SIZE, normalise=True, seed=0, **options
+        )
+        samples = rate(batching.arrays(dataset), lambda batch: batch[0]["num_samples"].sum(), count)
+        return float(samples) / audio.SAMPLE_RATE
+
+    whole = measured(16, augment=augmentation.Augmentation(0.1, 6, 0.1))
+    with mock.patch.object(audio, "decode", functools.cache(audio.decode)):
+        return {"serial": measured(200), "whole": whole, "demand": demand("xls-r-300m")}
 
 
-def rasters(batches: Iterable[Any]) -> float:
-    """Draw about 10,000 rasters: over twice what a zarr's shuffling reads ahead."""
-    return sum(len(batch["image"]) for batch in itertools.islice(batches, 10_000 // BATCH_SIZE))
+def text(scratch: Path, run: str) -> dict[str, float]:
+    """Gather SQuAD's long rows, or BANKING77's short ones. No stage is left to stub out."""
+    from common.text import batches, corpus, encoding, labels, survey, tasks
+    from common.text import roberta_pretrained as roberta
+    from common.text import t5_pretrained as t5
+
+    if run == "t5-base":
+        rows = corpus.read(support.DATA / "squad/train-v1.1.json", tasks.squad(), "DATA")
+        model: Any = t5.open_checkpoint("google-t5/t5-small", pretrained=False)
+        encode = encoding.for_t5(model.tokenizer, model.config, 250, 54)
+    else:
+        task = tasks.classification("text", "label")
+        rows = corpus.read(support.DATA / "banking77/train.csv", task, "DATA")
+        model = roberta.open_checkpoint("distilbert/distilroberta-base", pretrained=False)
+        names = labels.choose(rows, rows)
+        encode = encoding.for_roberta(model.tokenizer, model.config, names, 512, paired=False)
+    found = survey.of(rows, encode, training=True)
+    made = batches.for_training(rows, encode, found.shapes(0), BATCH_SIZE, rows=found.rows, seed=0)
+    tokens = float(rate(batching.arrays(made), lambda batch: batch[0]["num_tokens"].sum(), 4000))
+    return {"serial": tokens, "whole": tokens, "demand": demand(run)}
 
 
-def main() -> None:
-    """Print a line for each pipeline."""
+def motion(scratch: Path, kind: str) -> dict[str, float]:
+    """Read a real scene, or its records. It is listed 128 times, to fill a block of the shuffle."""
+    from common.motion import data, writer
+    from common.motion.pipeline import reader
+
+    recipe = examples.Recipe(SCENE, support.DATA / "lyft", raster.Geometry())
+    source: Any
+    if kind == "records":
+        writer.write(examples.open_scenes(recipe), scratch, workers=1)
+        source = data.open_splits([], scratch)[1]
+    else:
+        source = reader.open_scenes([recipe], workers=1)
+
+    def measured(given: Any, count: int) -> float:
+        return rate(data.batches(given, BATCH_SIZE, 0), lambda batch: len(batch["image"]), count)
+
+    whole = measured(source, 36)
+    if kind == "zarr":
+        source = reader.replace(source, places=source.places * 128, workers=2)
+    with (
+        mock.patch.object(
+            reader, "inflate", lambda batch, _: {**batch, "image": batch["track_id"]}
+        ),
+        mock.patch.object(examples, "_run_as_columns", _drawn_before),
+    ):
+        return {"serial": measured(source, 1000), "whole": whole, "demand": demand("resnet-50")}
+
+
+_RUN_AS_COLUMNS, _drawn = examples._run_as_columns, {}
+
+
+def _drawn_before(job: examples.Job) -> examples.Arrays:
+    """Stand in for a worker's drawing, with real rasters of the job's number."""
+    assert job.picks is not None
+    if not _drawn:
+        _drawn.update(_RUN_AS_COLUMNS(job._replace(picks=np.arange(2 * examples.JOB_ROWS))))
+    return {name: column[: len(job.picks)] for name, column in _drawn.items()}
+
+
+PIPELINES: dict[str, dict[str, Callable[[Path], dict[str, float]]]] = {
+    "speech": {"records": speech},
+    "text": {run: functools.partial(text, run=run) for run in ("t5-base", "roberta-base")},
+    "motion": {kind: functools.partial(motion, kind=kind) for kind in ("records", "zarr")},
+}
+
+
+def measure() -> dict[str, Any]:
+    """Return each pipeline's rates, and for each task the lowest ratio of supply to demand."""
     runtime.setup(accelerator="cpu")
-    from common.motion import data
-    from common.speech import reader
-    from common.text import corpus, encoding, labels, roberta_pretrained, t5_pretrained, tasks
-
-    with tempfile.TemporaryDirectory() as scratch:
-        scale.write_speech(folder := Path(scratch), 3, 1)()
-        read, seconds = (
-            scale.read_speech(folder),
-            reader.index(folder)["num_samples"].mean() / audio.SAMPLE_RATE,
-        )
-        report(
-            "Speech, augmented", "xls-r-300m", 15.4, "seconds of audio", lambda: read() * seconds
-        )
-
-    squad = corpus.read(support.DATA / "squad/train-v1.1.json", tasks.squad(), "DATA")
-    t5 = t5_pretrained.open_checkpoint("google-t5/t5-small", pretrained=False)
-    report(
-        "SQuAD",
-        "t5-base",
-        250,
-        "tokens",
-        text(squad, encoding.for_t5(t5.tokenizer, t5.config, 250, 54)),
-    )
-    rows = corpus.read(
-        support.DATA / "banking77/train.csv", tasks.classification("text", "label"), "DATA"
-    )
-    model = roberta_pretrained.open_checkpoint("distilbert/distilroberta-base", pretrained=False)
-    encode = encoding.for_roberta(
-        model.tokenizer, model.config, labels.choose(rows, rows), 512, paired=False
-    )
-    report("BANKING77", "roberta-base", 512, "tokens", text(rows, encode))
-
-    with tempfile.TemporaryDirectory() as scratch:
-        scale.write_motion(folder := Path(scratch), 1, 1)()
-        for label, given in {
-            "Motion records": folder,
-            "A zarr": paths.samples("motion/scenes/train.zarr"),
-        }.items():
-            source = data.open_splits([], given, workers=1)[1]
-            assert source is not None
-            batches = data.batches(source, BATCH_SIZE, 0)
-            report(label, "resnet-50", 1, "rasters", functools.partial(rasters, batches))
+    found: dict[str, Any] = {"ratios": {}}
+    for task, cases in PIPELINES.items():
+        for case, work in cases.items():
+            with tempfile.TemporaryDirectory() as scratch:
+                found[f"{task} {case}"] = work(Path(scratch))
+        ratios = [found[f"{task} {c}"]["serial"] / found[f"{task} {c}"]["demand"] for c in cases]
+        found["ratios"][f"{task}_serial_vs_demand"] = min(ratios)
+    return found
 
 
 if __name__ == "__main__":
-    main()
+    print(json.dumps(measure()))

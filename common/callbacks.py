@@ -9,7 +9,7 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import keras
 import pandas as pd
@@ -17,14 +17,41 @@ import pandas as pd
 from common import checkpoints, outputs, parameters, progress
 from common.errors import InputError
 from common.files import claims
-from common.models import keras_internals
+from common.models import keras_internals, late_logs
 from common.runtime import processes
-from common.training import averaging, feeding, live_curves, model_state, rates, results, stopping
+from common.training import (
+    averaging,
+    feeding,
+    in_flight,
+    keeping,
+    live_curves,
+    model_state,
+    pace,
+    rates,
+    stopping,
+)
 from common.training.scoreboard import Evaluation, Scoreboard, check_monitor
 
 __all__ = ["EarlyStopping", "Evaluation", "ReduceOnPlateau", "Tracker"]
 
 MAX_UNSAVED_SECONDS = 1800
+Value = TypeVar("Value")
+
+
+class _OnBoard(Generic[Value]):
+    """An attribute of a tracker that its scoreboard holds."""
+
+    def __init__(self, description: str) -> None:
+        self.__doc__ = description
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, tracker: Any, owner: type) -> Value:
+        return self if tracker is None else getattr(tracker._board, self._name)  # type: ignore[return-value]
+
+    def __set__(self, tracker: Any, value: Value) -> None:
+        setattr(tracker._board, self._name, value)
 
 
 class Tracker(keras.callbacks.Callback):
@@ -47,6 +74,8 @@ class Tracker(keras.callbacks.Callback):
         store: Where checkpoints go. Unless it has its own interval, one follows each
             validation, or half an hour without one.
         max_hours: Stop in time to save, validate and export. See `stopping.Deadline`.
+        in_background: Inside `feeding`, write files while training goes on. `export` then runs
+            in another thread, and may only read the model's weights.
 
     Attributes:
         first_step: Where the present optimizer took over: 0, unless this is a later stage.
@@ -69,19 +98,24 @@ class Tracker(keras.callbacks.Callback):
         printed: Sequence[str] = (),
         store: checkpoints.Store | None = None,
         max_hours: float = 0,
+        in_background: bool = False,
     ) -> None:
         super().__init__()
         parameters.at_least(1, EVALUATE_EVERY=every)
         self.set_model(model)
+        self._trained = model  # On JAX, each use of `self.model` assigns all its variables.
         self.monitor, self.steps, self.every = monitor, steps, every
-        self._folder, self._evaluate, self._export = folder, evaluate, export
+        self._folder, self._evaluate, self._in_background = folder, evaluate, in_background
         self._sign = -1 if higher_is_better else 1
         self._warming_up, self._printed = warming_up, printed
         self._average, self._store = average, store
         # The weights are stored as they are, as the best, and twice over in the optimizer.
         self._deadline = stopping.Deadline(max_hours, 4 * model_state.size(model.weights))
         self._interruption = stopping.Interruption(lambda: keras_internals.is_mid_step(model))
-        self._meter = feeding.ThroughputMeter(None)
+        self._pace, self._in_flight = pace.Pace(), in_flight.InFlight()
+        self._keeper = keeping.Keeper(model, folder, export, self._deadline, self._pace)
+        self._meter = feeding.ThroughputMeter(None, self._pace, self._in_flight.is_idle)
+        self._step_seconds = math.inf
         self._started = self._step_began = self._saved = time.monotonic()
         self._board = Scoreboard()
         self._rate: Callable[[int], float] = lambda step: math.nan
@@ -90,35 +124,27 @@ class Tracker(keras.callbacks.Callback):
         self.first_step = 0
         self.stop_rules: list[Callable[[], bool]] = []
 
-    @property
-    def step(self) -> int:
-        """The steps taken."""
-        return self._board.step
-
-    @property
-    def best(self) -> Evaluation | None:
-        """The best validation so far."""
-        return self._board.best
-
-    @property
-    def best_step(self) -> int:
-        """The step of the best validation."""
-        return self._board.best_step
-
-    @property
-    def stale(self) -> list[int]:
-        """For each validation, how many in a row had brought no improvement by then."""
-        return self._board.stale
+    step = _OnBoard[int]("The steps taken.")
+    best = _OnBoard[Evaluation | None]("The best validation so far.")
+    best_step = _OnBoard[int]("The step of the best validation.")
+    stale = _OnBoard[list[int]]("For each validation, how many in a row had not improved by then.")
 
     @property
     def history(self) -> pd.DataFrame:
         """A row for each step, with metrics on those that were validated."""
+        self._catch_up()
         return pd.DataFrame(self._board.rows)
 
     @property
     def latest(self) -> dict[str, float]:
-        """The last row of the history, if there is one."""
+        """The last row of the history, if there is one. During `fit`, this waits for its step."""
+        self._catch_up()
         return dict(self._board.rows[-1]) if self._board.rows else {}
+
+    @property
+    def finished_rows(self) -> Sequence[dict[str, float]]:
+        """The rows of the history whose losses have been read. This never waits."""
+        return self._board.rows
 
     @property
     def remaining(self) -> int:
@@ -136,30 +162,44 @@ class Tracker(keras.callbacks.Callback):
             self._store.check_room(model_state.size(state), model_state.size(self.model.weights))
         elif self.step:
             self._end_at_once()
-        return self._board.baseline or self.validate()
+        with self._pace.timing("compile"), self._compiling_ahead():
+            return self._board.baseline or self.validate()
 
     @contextlib.contextmanager
     def feeding(self, batches: Iterable[Any]) -> Iterator[Any]:
         """Give `batches` for `fit`, and show its progress. An interrupt then stops it cleanly."""
-        self._meter = meter = feeding.ThroughputMeter(getattr(self.model, "padded", None))
+        padded = getattr(self.model, "padded", None)
+        self._meter = meter = feeding.ThroughputMeter(padded, self._pace, self._in_flight.is_idle)
         task = progress.Activity(
             "Training",
             self.steps,
             "steps",
-            count=lambda: self.step,
+            count=lambda: self.step - len(self._in_flight),
             note=lambda: "compiling a new shape" * meter.is_compiling,
             picture=lambda: live_curves.as_html(self._board.rows, self.monitor, self.steps),
         )
-        with self._interruption.caught(), progress.showing(task), meter.measuring(batches) as given:
-            yield given
-        print(meter)
+        with (
+            self._interruption.caught(),
+            progress.showing(task),
+            self._pace.timing("train"),
+            self._keeper.writing(in_background=self._in_background),
+            meter.measuring(batches) as given,
+        ):
+            try:
+                yield given
+            finally:
+                with contextlib.suppress(Exception):  # Steps are left only by another error.
+                    self._catch_up()
+                self._in_flight.clear()
+        print(f"{meter}\n{self._pace}")
+        self._write_pace()
 
     def validate(self) -> Evaluation:
         """Score the model now, and keep it if it is the best so far."""
+        self._catch_up()
         keras_internals.sync_state(self.model)
         scored = self._average.applied() if self._average else contextlib.nullcontext()
-        marking = results.marking_divergence(self._folder, self._board)
-        with self._deadline.timing("validation"), scored, marking:
+        with self._deadline.timing("validation"), self._pace.timing("validation"), scored:
             return self._validate()
 
     def restore_best(self) -> Evaluation:
@@ -180,13 +220,14 @@ class Tracker(keras.callbacks.Callback):
                 f"again with the same OUTPUT_DIR. In a new Kaggle session, attach this one's "
                 f"output and set RESUME_FROM to its {self._folder}."
             )
+        if not (self._folder / pace.NAME).exists():
+            self._write_pace()
         outputs.release()
         return self.best
 
     def set_rate(self, rate: float) -> None:
         """Change a learning rate that has no schedule, in the middle of `fit`."""
-        keras_internals.sync_state(self.model)
-        self.model.optimizer.learning_rate = rate
+        keras_internals.set_rate(self._trained, rate)
         self._rate = lambda step: rate
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -197,17 +238,18 @@ class Tracker(keras.callbacks.Callback):
         """Start the step's clock."""
         self._step_began = time.monotonic()
 
+    @late_logs.accepts
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         """Record the step. Then validate, save and stop, each if it is time."""
-        self._record(float(logs["batch_loss"]))
+        self._record(logs["batch_loss"])
         self._interruption.act_on_second_press()
-        if due := self._is_due():
+        late, interrupted, unsaved, has_failed = self._in_flight.signals
+        if has_failed:
+            self._keeper.wait()
+        if due := self._is_due(self.step):
             self.validate()
-        late, interrupted, unsaved = processes.largest(
-            self._deadline.is_near(),
-            self._interruption.requested,
-            time.monotonic() - self._saved > MAX_UNSAVED_SECONDS,
-        )
+            if processes.count == 1:  # Validating takes time, and stop may have been pressed.
+                late, interrupted, unsaved, _ = self._signals()
         if self.remaining and (late or interrupted):
             self._cut_short = "it was interrupted" if interrupted else str(self._deadline)
             self.model.stop_training = True
@@ -218,26 +260,46 @@ class Tracker(keras.callbacks.Callback):
         if due or unsaved or self._cut_short or not self.remaining:
             self._save()
 
-    def _is_due(self) -> bool:
-        return (self.step - self.first_step) % self.every == 0 or self.step == self.steps
+    def on_train_end(self, logs: Any = None) -> None:
+        """Read the last losses."""
+        self._catch_up()
 
-    def _record(self, loss: float) -> None:
+    def _is_due(self, step: int) -> bool:
+        return (step - self.first_step) % self.every == 0 or step == self.steps
+
+    def _signals(self) -> in_flight.Signals:
+        is_unsaved = time.monotonic() - self._saved > MAX_UNSAVED_SECONDS
+        stops = self._deadline.is_near(), self._interruption.requested
+        return in_flight.Signals(*stops, is_unsaved, self._keeper.has_failed)
+
+    def _record(self, loss: Any) -> None:
         rate = self._rate(self.step - self.first_step)
+        self.step += 1
+        self._deadline.note("step", time.monotonic() - self._step_began)
+        self._in_flight.add(self.step, rate, loss, self._signals())
+        self._catch_up(in_flight.depth(self._step_seconds))
         self._meter.step_took(took := time.monotonic() - self._step_began)
         self._deadline.note("step", took)
-        self._board.step += 1
-        self._add_row(loss, rate)
-        if not math.isfinite(loss):
-            results.write_history(self._folder, self._board)
-            raise model_state.diverged(f"The loss is {loss} at step {self.step}")
-        if self._is_due() or self.step == 1 or self.step % max(self.steps // 10, 1) == 0:
-            seconds = self.latest["seconds"]
-            print(f"step {self.step:>6}  loss {loss:.4f}  rate {rate:.1e}  {seconds:.0f} s")
+        # Slow to forget, since a step that finds room in the queue takes the host no time.
+        self._step_seconds = max(took, min(self._step_seconds, 1) / 2)
 
-    def _add_row(self, loss: float, rate: float) -> None:
+    def _catch_up(self, spared: int = 0) -> None:
+        """Put all but the last `spared` steps into the history."""
+        for step, loss, rate in self._in_flight.read(spared):
+            seconds = self._add_row(step, loss, rate)
+            if not math.isfinite(loss):
+                self._in_flight.clear()
+                self.step = step
+                self._keeper.history(self._board)
+                raise model_state.diverged(f"The loss is {loss} at step {step}")
+            if self._is_due(step) or step == 1 or step % max(self.steps // 10, 1) == 0:
+                print(f"step {step:>6}  loss {loss:.4f}  rate {rate:.1e}  {seconds:.0f} s")
+
+    def _add_row(self, step: int, loss: float, rate: float) -> float:
         seconds = round(time.monotonic() - self._started, 3)
-        row = {"step": self.step, "loss": loss, "learning_rate": rate, "seconds": seconds}
+        row = {"step": step, "loss": loss, "learning_rate": rate, "seconds": seconds}
         self._board.rows.append(row)
+        return seconds
 
     def _validate(self) -> Evaluation:
         board, evaluation = self._board, self._evaluate()
@@ -245,51 +307,64 @@ class Tracker(keras.callbacks.Callback):
         metrics = {name: value for name, value in evaluation.metrics.items() if name != "examples"}
         if not board.rows:
             board.baseline = evaluation
-            self._add_row(math.nan, math.nan)
-        board.rows[-1] |= metrics
+            self._add_row(self.step, math.nan, math.nan)
+        board.rows[-1] = board.rows[-1] | metrics
 
         printed = dict.fromkeys([*(self._printed or metrics), self.monitor])
         scores = "  ".join(f"{name} {metrics[name]:.4f}" for name in printed)
         if self.step or not self.steps:
             if not all(map(math.isfinite, metrics.values())):
+                self._keeper.history(board, has_diverged=True)
                 raise model_state.diverged(f"The scores at step {self.step} are {scores}")
             excused = self._warming_up(evaluation.metrics)
             if board.judge(evaluation, self.monitor, self._sign, excused=excused):
-                board.best_weights = model_state.read(model_state.weights(self.model), self.step)
+                board.best_weights = self._keeper.copy(keeping.BEST)
                 board.best, board.best_step = evaluation, self.step
                 self._write_best()
                 scores += "  (best)"
-        results.write_history(self._folder, board)
+        self._keeper.history(board)
         print(f"step {self.step:>6}  validation  {scores}")
         return evaluation
+
+    def _compiling_ahead(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()  # Only a `runs.Run` is told the shapes to come.
 
     def _is_best_in_place(self) -> bool:
         return self.best_step == self.step and not self._average
 
     def _write_best(self) -> None:
-        with progress.waiting("Exporting the model"):
-            results.write_best(self._folder, self._board, self._export)
+        self._keeper.best(self._board)
         self._is_exported = True
+
+    def _write_pace(self) -> None:
+        optimizer = self.model.optimizer
+        state = [*self.model.weights, *(optimizer.variables if optimizer else [])]
+        outputs.write_json(self._folder / pace.NAME, self._pace.as_json(model_state.size(state)))
 
     def _end_at_once(self) -> None:
         print(f"This run ended at step {self.step}. To train on, raise STEPS, EPOCHS or PATIENCE.")
         self._save()
 
     def _remembered(self) -> dict[str, Any]:
-        seconds = self._deadline.longest.get("validation", 0)
-        return self._board.as_json() | {"validation_seconds": seconds}
+        return {"validation_seconds": self._deadline.longest.get("validation", 0)}
 
     def _save(self, *, again: bool = False) -> None:
         if self._store is None:
             return
+        self._catch_up()
         keras_internals.sync_state(self.model)
-        marking = results.marking_divergence(self._folder, self._board)
-        with self._deadline.timing("save"), marking, progress.waiting("Saving a checkpoint"):
-            arrays = model_state.read(model_state.variables(self.model), self.step)
-            arrays |= {} if self._is_best_in_place() else self._board.best_weights
-            checkpoint = checkpoints.Checkpoint(self.step, arrays, self._remembered())
-            self._store.save(checkpoint, again=again)
+        board, store, remembered = self._board.snapshot(), self._store, self._remembered()
+        best_weights = {} if self._is_best_in_place() else board.best_weights
+
+        def write(arrays: model_state.Arrays) -> None:
+            stored = board.as_json() | remembered
+            store.write(
+                checkpoints.Checkpoint(board.step, arrays | best_weights, stored), again=again
+            )
+
+        self._keeper.checkpoint(board, write)
         self._saved = time.monotonic()
+        self._in_flight.signals = in_flight.Signals()
 
     def _load(self) -> None:
         if not (self._store and (checkpoint := self._store.load())):
@@ -315,7 +390,7 @@ class Tracker(keras.callbacks.Callback):
         # The folder may hold a later model than this best. It stays until one replaces it.
         self._board, self._is_exported = board, False
         self._started = time.monotonic() - self.latest["seconds"]
-        results.write_history(self._folder, board)
+        self._keeper.history(board)
 
 
 class EarlyStopping(keras.callbacks.Callback):
@@ -326,6 +401,7 @@ class EarlyStopping(keras.callbacks.Callback):
         self._tracker, self._patience = tracker, patience
         tracker.stop_rules.append(self._has_run_out)  # So that a resumed run stays stopped.
 
+    @late_logs.accepts
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         """Stop if patience has run out."""
         if self._has_run_out():

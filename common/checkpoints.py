@@ -116,7 +116,7 @@ class Store:
         Args:
             again: Write it even if its step has one.
         """
-        processes.from_leader(lambda: self._save(checkpoint, again))
+        processes.from_leader(lambda: self.write(checkpoint, again=again))
 
     def check_room(self, size: int, export_bytes: int = 0) -> None:
         """Refuse to start a run that the disk cannot hold.
@@ -202,11 +202,12 @@ class Store:
             print(note)
         if state.get("rules", 1) != rules.version:
             print(
-                f"WARNING: {path} began under other rules for labels and token ids. Call "
-                "checkpoints.check_places before the data is read, so that it keeps them."
+                f"WARNING: {path} began under other rules for labels, token ids and the order of "
+                "text rows. Call checkpoints.check_places before the data is read, to keep them."
             )
 
-    def _save(self, checkpoint: Checkpoint, again: bool) -> None:
+    def write(self, checkpoint: Checkpoint, *, again: bool = False) -> None:
+        """Do the leader's part of `save`, in any thread."""
         path = self.folder / f"step-{checkpoint.step:09d}.safetensors"
         if path == self._good and not again:
             return

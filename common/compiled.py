@@ -1,27 +1,36 @@
 """Compile a function of a model, and place its batch, on either backend."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from concurrent import futures
 from typing import Any, NamedTuple
 
+import joblib
 import keras
 import numpy as np
 
 from common import progress, runtime
 from common.models import keras_internals
 from common.models.backends import replicas
-from common.runtime import processes
+from common.runtime import compilations, processes
 
 __all__ = ["distribute", "function", "replicas"]
 
+TRAIN = "train"
+
 
 class Program(NamedTuple):
-    """A JAX `function(state, batch)` with one shape of batch, for `common.preflight`."""
+    """A JAX `function(state, batch)` with one shape of batch, to compile before it is used.
+
+    Attributes:
+        jitted: What will be called, and so what `ahead` must compile.
+    """
 
     name: str
     function: Callable[[Any, Any], Any]
     state: Any
     batch: Any
+    jitted: Any = None
 
 
 class Function:
@@ -30,6 +39,7 @@ class Function:
     def __init__(self, model: keras.Model, step: Callable[[Any], Any]) -> None:
         self._variables, self._step = model.variables, step
         self._shapes: set[tuple[Any, ...]] = set()
+        self._jitted: Any = None
         if keras.backend.backend() == "tensorflow":
             self._run = _for_tensorflow(step)
             return
@@ -38,20 +48,23 @@ class Function:
 
         # Every process needs every row of the result.
         options = {"out_shardings": _layout(())} if processes.count > 1 else {}
-        jitted = jax.jit(self._stateless, **options)
-        self._run = lambda batch: jitted(self._values(), distribute(batch))
+        self._jitted = jax.jit(self._stateless, **options)
+        self._run = lambda batch: self._jitted(self._values(), distribute(batch))
 
     def __call__(self, batch: Any) -> Any:
         """Return the step's results as NumPy arrays."""
         shapes = tuple(np.shape(part) for part in keras.tree.flatten(batch))
-        is_known = shapes in self._shapes
-        self._shapes.add(shapes)
-        with contextlib.nullcontext() if is_known else progress.waiting("Compiling a new shape"):
+        with contextlib.ExitStack() as first_call:
+            if shapes not in self._shapes:
+                self._shapes.add(shapes)
+                first_call.enter_context(progress.waiting("Compiling a new shape"))
+                if self._jitted is None:
+                    first_call.enter_context(compilations.timing())
             return keras.tree.map_structure(keras.ops.convert_to_numpy, self._run(batch))
 
     def program(self, name: str, batch: Any) -> Program:
         """Return what a call on `batch` would compile."""
-        return Program(name, self._stateless, self._values(), batch)
+        return Program(name, self._stateless, self._values(), batch, self._jitted)
 
     def _values(self) -> list[Any]:
         return [variable.value for variable in self._variables]
@@ -72,6 +85,46 @@ def function(model: keras.Model, step: Callable[[Any], Any]) -> Function:
         A function from a nest of arrays to a nest of NumPy arrays, all rows first.
     """
     return Function(model, step)
+
+
+def training_step(model: keras.Model, batch: Any) -> Program:
+    """Return what `fit` would compile for `batch`, with the new state first among its results."""
+    if not model.optimizer.built:
+        model.optimizer.build(model.trainable_variables)
+    model.make_train_function()
+    groups = (model.trainable_variables, model.non_trainable_variables)
+    groups += (model.optimizer.variables, model.metrics_variables)  # type: ignore[assignment]
+    state = tuple([variable.value for variable in group] for group in groups)
+    jitted = getattr(model, "compiled_step", None)
+    return Program(TRAIN, lambda *both: model.train_step(*both)[::-1], state, batch, jitted)
+
+
+@contextlib.contextmanager
+def ahead(first: Iterable[Program], later: Iterable[Program]) -> Iterator[None]:
+    """Compile programs side by side, so that their calls compile nothing.
+
+    The `first` are ready on entering, and the `later` on leaving. All are traced in this thread,
+    where Keras keeps its settings. XLA then needs no Python.
+    """
+    pool = futures.ThreadPoolExecutor(joblib.cpu_count())
+
+    def start(programs: Iterable[Program]) -> list[futures.Future[Any]]:
+        lowered = (p.jitted.lower(p.state, distribute(p.batch)) for p in programs if p.jitted)
+        return [pool.submit(each.compile) for each in lowered]
+
+    def wait(started: list[futures.Future[Any]]) -> None:
+        for future in progress.track(started, "Compiling", "programs"):
+            future.result()
+
+    try:
+        with progress.waiting("Tracing every shape"):
+            needed, others = start(first), start(later)
+        del first, later  # They hold the model's arrays.
+        wait(needed)
+        yield
+        wait(others)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)  # The stop button must not wait for XLA.
 
 
 def distribute(batch: Any) -> Any:

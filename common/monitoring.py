@@ -9,11 +9,13 @@ import keras
 import tensorflow as tf
 
 from common import callbacks, outputs
+from common.models import late_logs
 
 __all__ = ["tensorboard_callbacks", "watchers"]
 
 FOLDER = "tensorboard"
 _PROFILE_FROM_STEP, _PROFILED_STEPS = 10, 3
+_FLUSH_SECONDS = 5
 
 
 def tensorboard_callbacks(
@@ -32,30 +34,42 @@ class _ScalarWriter(keras.callbacks.Callback):
 
     def __init__(self, tracker: callbacks.Tracker, folder: Path) -> None:
         super().__init__()
-        self._tracker, self._folder = tracker, folder
+        self._tracker, self._folder, self._flushed = tracker, folder, -math.inf
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._folder.mkdir(exist_ok=True)
         path = self._folder / f"events.out.tfevents.{time.time_ns()}"
         self._writer = tf.io.TFRecordWriter(str(path))
         self._write(tf.compat.v1.Event(file_version="brain.Event:2"))
-        self.on_train_batch_end(0)  # The scores from before training.
+        self._written = max(len(self._tracker.finished_rows) - 1, 0)  # From the last scores on.
+        self.on_train_batch_end(0)
 
+    @late_logs.accepts
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        event = tf.compat.v1.Event(step=self._tracker.step)
-        for name, value in self._tracker.latest.items():
-            if name != "step" and math.isfinite(value):
-                event.summary.value.add(tag=name, simple_value=value)
-        self._write(event)
+        for row in self._tracker.finished_rows[self._written :]:
+            event = tf.compat.v1.Event(step=int(row["step"]))
+            for name, value in row.items():
+                if name != "step" and math.isfinite(value):
+                    event.summary.value.add(tag=name, simple_value=value)
+            self._write(event)
+            self._written += 1
 
     def on_train_end(self, logs: Any = None) -> None:
+        self.on_train_batch_end(0)
+        self._flush()
         self._writer.close()
+
+    def _flush(self) -> None:
+        with outputs.writing(self._folder):
+            self._writer.flush()
+        self._flushed = time.monotonic()
 
     def _write(self, event: Any) -> None:
         event.wall_time = time.time()
         with outputs.writing(self._folder):
             self._writer.write(event.SerializeToString())
-            self._writer.flush()
+        if time.monotonic() > self._flushed + _FLUSH_SECONDS:
+            self._flush()
 
 
 class _Profiler(keras.callbacks.Callback):
@@ -77,8 +91,10 @@ class _Profiler(keras.callbacks.Callback):
             self._start(str(self._folder))
             self._tracing = True
 
+    @late_logs.accepts
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        if self._tracker.step == self._first + _PROFILED_STEPS:
+        # Asking for the latest row waits for the traced steps.
+        if self._tracker.step == self._first + _PROFILED_STEPS and self._tracker.latest:
             self.on_train_end()
 
     def on_train_end(self, logs: Any = None) -> None:

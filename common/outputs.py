@@ -26,7 +26,7 @@ __all__ = ["TRAINING_OUTPUTS", "end_notebook", "place", "prepare", "release", "w
 CHECKPOINTS, COMPILED, UNFINISHED = "checkpoints", "compiled", "unfinished.json"
 TRAINING_OUTPUTS = (
     *("metrics.json", "predictions.csv", "history.csv", "model", "tensorboard"),
-    *(CHECKPOINTS, COMPILED),
+    *(CHECKPOINTS, COMPILED, "pace.json"),
 )
 _NO_ROOM = tuple(map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)))
 _WEIGHTS, _DRIVES = ".safetensors", {"MyDrive", "My Drive", "Shareddrives"}

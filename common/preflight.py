@@ -12,13 +12,14 @@ from typing import Any, NoReturn
 import keras
 
 from common import compiled, outputs, paths, progress, runtime
+from common.compiled import TRAIN, training_step
 from common.runtime import tpu_compiler
 from common.training import model_state
 
 __all__ = ["finish"]
 
 NAME = "preflight.json"
-_TRAIN, _GIB = "train", 2**30
+_GIB = 2**30
 _HEADER = f"{'Step':<12}{'Batch':<32}{'GiB a chip':>11}{'GFLOP a chip':>14}{'Compile s':>11}  Fits"
 _UNMEASURED = dict.fromkeys(("memory_gib", "fits", "flops", "compile_seconds"))
 
@@ -55,7 +56,7 @@ def report(
         shrink: The parameter that makes each row smaller.
     """
     programs = [*(training_step(model, batch) for batch in batches), *others]
-    is_trained = programs[0].name == _TRAIN  # With no rows to train on, there is no such step.
+    is_trained = programs[0].name == TRAIN  # With no rows to train on, there is no such step.
     weights = model_state.size(model.weights)
     optimizer = model_state.size(model.optimizer.variables) if is_trained else 0
     print(
@@ -96,16 +97,6 @@ def report(
     return found
 
 
-def training_step(model: keras.Model, batch: Any) -> compiled.Program:
-    """Return what `fit` would compile for `batch`, with the new state first among its results."""
-    if not model.optimizer.built:
-        model.optimizer.build(model.trainable_variables)
-    groups = (model.trainable_variables, model.non_trainable_variables)
-    groups += (model.optimizer.variables, model.metrics_variables)  # type: ignore[assignment]
-    state = tuple([variable.value for variable in group] for group in groups)
-    return compiled.Program(_TRAIN, lambda *both: model.train_step(*both)[::-1], state, batch)
-
-
 @progress.waiting("Lowering")
 def lower(program: compiled.Program) -> tpu_compiler.Exported:
     """Lower a program for a TPU. One that uses anything which a TPU lacks raises an error."""
@@ -118,7 +109,7 @@ def lower(program: compiled.Program) -> tpu_compiler.Exported:
         return jax.tree.leaves(results)
 
     exported = jax.export.export(jax.jit(flat), platforms=["tpu"])(state, batch)
-    return tpu_compiler.Exported(bytes(exported.serialize()), len(state), program.name == _TRAIN)
+    return tpu_compiler.Exported(bytes(exported.serialize()), len(state), program.name == TRAIN)
 
 
 def _lower_only(machine: runtime.Runtime, programs: list[compiled.Program]) -> list[dict[str, Any]]:
@@ -139,7 +130,7 @@ def _compile(
         progress.track(programs, "Compiling", "programs"), results, strict=True
     ):
         # The optimizer's state stays on the chips while the other programs run.
-        gib = (result.pop("bytes") + (0 if program.name == _TRAIN else optimizer_bytes)) / _GIB
+        gib = (result.pop("bytes") + (0 if program.name == TRAIN else optimizer_bytes)) / _GIB
         row = {"step": program.name, "shape": _describe(program), "memory_gib": round(gib, 3)}
         row |= {"fits": "refusal" not in result and gib <= tpu_compiler.GIB_A_CHIP, **result}
         flops = f"{row['flops'] / 1e9:,.1f}" if row["flops"] else "-"
@@ -178,7 +169,7 @@ def _advise(
     worst = max(row["memory_gib"] for row in failed)
     factor = 2 ** max(math.ceil(math.log2(max(worst - fixed_gib, 1) / (limit - fixed_gib))), 1)
     advice = []
-    if all(row["step"] == _TRAIN for row in failed):
+    if all(row["step"] == TRAIN for row in failed):
         if not model.rematerialise:
             advice.append("Set REMATERIALISE=True: the same result, for about a third more work.")
         if model.can_accumulate:

@@ -3,20 +3,21 @@
 import contextlib
 import gc
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
 
-from common import callbacks, checkpoints, hub, monitoring, outputs, parameters
+from common import callbacks, checkpoints, compiled, hub, monitoring, outputs, parameters
 from common.errors import InputError
-from common.models import keras_internals
+from common.models import keras_internals, late_logs
 from common.runtime import processes, rules
-from common.training import lineage, model_state, rates, scoreboard, stages
+from common.training import background, lineage, model_state, rates, scoreboard, stages
 
 __all__ = ["Run", "count_steps"]
 
 _IDENTIFYING = ("SEED", "FREEZE_FEATURE_ENCODER", "AVERAGE_DECAY")
+_STEPS_A_SHAPE = 2
 
 
 def count_steps(steps: int, epochs: int, *, rows: int, batch_size: int) -> int:
@@ -46,6 +47,8 @@ class Run(callbacks.Tracker):
         must_match: What identifies the run, beside the parameters that always do.
         monitor: The score that picks the best model if `MONITOR` is empty.
         also_writes: The notebook's other outputs, which move with those of the run.
+        dummies: A training batch of each shape. These are compiled side by side before step 1.
+        programs: Returns what validation compiles, to be compiled with them.
         options: As for `Tracker`: `evaluate`, `export`, `printed`, `warming_up` and `average`.
 
     Attributes:
@@ -64,10 +67,14 @@ class Run(callbacks.Tracker):
         must_match: Mapping[str, Any],
         monitor: str = "",
         also_writes: Sequence[str] = (),
+        dummies: Sequence[Any] = (),
+        programs: Callable[[], Sequence[compiled.Program]] = list,
         **options: Any,
     ) -> None:
         if not model.compiled:
             raise InputError("The model has no optimizer. Run from the cell with model.compile.")
+        background.finish_earlier_writes()
+        self._dummies, self._programs = dummies, programs
         gc.collect()  # An earlier model or optimizer may be all that fills the devices.
         keras_internals.move_to_devices(model)
         monitor = scoreboard.score_name(settings["MONITOR"] or monitor)
@@ -100,7 +107,7 @@ class Run(callbacks.Tracker):
             every=given["EVALUATE_EVERY"] or usual,
             store=store,
             max_hours=given["MAX_HOURS"],
-            **options,
+            **{"in_background": True, **options},
         )
         if keras_internals.is_optimizer_outdated(model):
             keras_internals.reset_optimizer(model)
@@ -153,10 +160,11 @@ class Run(callbacks.Tracker):
             self._rate = rates.Rates(self.model.optimizer)
         super().on_train_batch_begin(batch, logs)
 
+    @late_logs.accepts
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         """Do as `Tracker` does, and end an epoch that a resumed run or the last step shortens."""
         super().on_train_batch_end(batch, logs)
-        if self._is_due() and batch + 1 < self.every:
+        if self._is_due(self.step) and batch + 1 < self.every:
             self._is_pausing = bool(self.remaining and not self._cut_short)
             self.model.stop_training = True
 
@@ -174,6 +182,7 @@ class Run(callbacks.Tracker):
 
     def on_train_end(self, logs: Any = None) -> None:
         """Remember it if one of the user's callbacks has ended the run."""
+        super().on_train_end(logs)
         if self.model.stop_training and not self._cut_short:
             self._note_ending()
 
@@ -262,6 +271,14 @@ class Run(callbacks.Tracker):
         past.folder = self.folder.resolve()
         self._score_again_if_asked()
         self._announce()
+
+    def _compiling_ahead(self) -> contextlib.AbstractContextManager[None]:
+        # A very short run may never meet some of its shapes.
+        is_worthwhile = self.remaining >= _STEPS_A_SHAPE * len(self._dummies) > 0
+        if not is_worthwhile or keras.backend.backend() != "jax":
+            return contextlib.nullcontext()
+        steps = (compiled.training_step(self.model, batch) for batch in self._dummies)
+        return compiled.ahead(self._programs(), steps)
 
     def _score_again_if_asked(self) -> None:
         now = {name: self._settings[name] for name in parameters.SCORING if name in self._settings}

@@ -112,3 +112,9 @@ def test_a_failed_evaluation_leaves_the_model_its_weights():
     with pytest.raises(ZeroDivisionError):
         compiled.function(model, lambda x: 1 / 0)(np.ones(1))
     assert model.get_weights() == [0]
+
+
+def test_what_a_tracker_remembers_can_be_assigned(tmp_path):
+    _, tracker = train(tmp_path, [9, 5], steps=1)
+    tracker.step, tracker.best, tracker.best_step, tracker.stale = 0, None, 0, [3]
+    assert (tracker.remaining, tracker.best, tracker.best_step, tracker.stale) == (1, None, 0, [3])

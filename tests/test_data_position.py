@@ -13,6 +13,7 @@ from common.speech import batches as speech_batches
 from common.speech import reader, vocabulary
 from common.speech.augmentation import Augmentation
 from common.text import batches, corpus, encoding, roberta_pretrained, survey, tasks
+from common.text.pipeline import order
 from tests.motion import helpers
 
 
@@ -53,20 +54,17 @@ def test_speech(speech_records, monkeypatch):
 def test_text(tmp_path, monkeypatch):
     rows = "".join(f"{n} {'a' * (n % 20)},{n % 2}\n" for n in range(1500))
     (tmp_path / "rows.csv").write_text(f"text,label\n{rows}")
-    monkeypatch.setattr(corpus, "SHUFFLE_ROWS", 400)
+    monkeypatch.setattr(order, "SWEEP_ROWS", 400)
     train = corpus.read(tmp_path / "rows.csv", tasks.classification("text", "label"), "DATA")
-    tiny, encoded = roberta_pretrained.open_checkpoint("tiny"), []
+    tiny = roberta_pretrained.open_checkpoint("tiny")
     encode = encoding.for_roberta(tiny.tokenizer, tiny.config, ["0", "1"], 32, paired=False)
     shapes = survey.of(train, encode, training=True).shapes(2)
 
-    def make(start, encode=encode):
+    def make(start):
         options = {"rows": 1500, "seed": 1, "start": start}
         return batching.arrays(batches.for_training(train, encode, shapes, 7, **options))
 
     assert_goes_on(make, [5, 64, 130, 214, 215, 300])
-    next(make(1000, lambda pool: encoded.extend(pool) or encode(pool)))
-    # Its own pool, and at most those that are tokenised ahead. Step 1000 is in the fifth pass.
-    assert 1 <= len(encoded) / (7 * batches.POOL_BATCHES) <= 4
 
 
 @pytest.mark.parametrize("kind", ["records", "zarr", "public"])
@@ -83,8 +81,8 @@ def test_motion(tmp_path, motion_records, monkeypatch, kind):
     source = data.open_splits([], given[kind], **options)[1]
     assert_goes_on(lambda start: data.batches(source, 8, 1, start), [2, 31])
     if kind == "zarr":
-        drawn, pack = [], examples.pack
-        monkeypatch.setattr(examples, "pack", lambda example: drawn.append(1) or pack(example))
+        drawn, pack = [], examples._compressed
+        monkeypatch.setattr(examples, "_compressed", lambda image: drawn.append(1) or pack(image))
         next(data.batches(source, 8, 1, 1000))
         count = len(drawn)  # Its own rows, and at most one pass to shuffle them with.
         assert 8 <= count <= sum(len(batch["image"]) for batch in data.batches(source, 8))

@@ -15,7 +15,7 @@ from common.motion import data, raster
 from common.motion.model import resnet
 from common.speech.model import wav2vec2
 from common.text.model import roberta, t5
-from common.training import feeding
+from common.training import feeding, pace
 
 ROWS = 16
 
@@ -107,7 +107,9 @@ def two_steps(name, **options):
     note = keras.callbacks.LambdaCallback(
         on_train_batch_end=lambda step, logs: losses.append(float(logs["batch_loss"]))
     )
-    with feeding.ThroughputMeter(None).measuring(itertools.repeat(batch)) as stream:
+    with feeding.ThroughputMeter(None, pace.Pace(), bool).measuring(
+        itertools.repeat(batch)
+    ) as stream:
         model.fit(stream, steps_per_epoch=2, callbacks=[note], shuffle=False, verbose=0)
     moved = [(new - old).ravel() for new, old in zip(model.get_weights(), start, strict=True)]
     return model, batch, np.array(losses), np.concatenate(moved)

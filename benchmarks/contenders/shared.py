@@ -1,7 +1,9 @@
 """What the training comparisons have in common: their batches, and a round of each side."""
 
+import itertools
 import os
 import pickle
+import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ import numpy as np
 
 Round = Callable[[], tuple[float, Any]]
 RATE, DECAY, CLIP = 1e-5, 0.01, 1.0
+_ENDLESS = 10**6
 
 
 def start() -> None:
@@ -45,15 +48,53 @@ def load(scratch: Path) -> Any:
     return pickle.loads((scratch / "prepared").read_bytes())
 
 
-def our_training(model: Any, batches: Sequence[Any], amount: float) -> Round:
-    """Return a round of one step on each batch."""
+def compile_ours(model: Any) -> None:
+    """Give a model the notebooks' optimizer and schedule."""
     from common import training
 
-    model.compile(training.AdamW(RATE, weight_decay=DECAY, global_clipnorm=CLIP), jit_compile=True)
+    schedule = training.warmup_cosine(RATE, _ENDLESS, 0)
+    optimizer = training.AdamW(schedule, weight_decay=DECAY, global_clipnorm=CLIP)
+    model.compile(optimizer, jit_compile=True)
+
+
+def our_training(
+    model: Any, batches: Sequence[Any], amount: float, scratch: Path, *, saves: bool = False
+) -> Round:
+    """Return a round of the notebooks' `fit`: one step on each batch, and an empty validation.
+
+    Args:
+        saves: End each round with a checkpoint. The peers write none.
+    """
+    import pandas as pd
+
+    from common import callbacks, runs
+    from common.cli import catalogue
+
+    compile_ours(model)
+    settings = catalogue.Notebook("05").defaults | {"MODEL": "tiny", "MONITOR": "error"}
+    settings |= {"STEPS": _ENDLESS, "EVALUATE_EVERY": len(batches), "PATIENCE": _ENDLESS}
+    settings |= {"CHECKPOINT_EVERY": 0 if saves else _ENDLESS}
+    settings |= {"OUTPUT_DIR": tempfile.mkdtemp(dir=scratch)}
+    run: runs.Run = runs.Run(
+        model,
+        settings,
+        rows=1,
+        batch_size=1,
+        must_match={},
+        evaluate=lambda: callbacks.Evaluation({"error": run.step}, pd.DataFrame()),
+        export=lambda folder: None,
+        dummies=list({id(batch): batch for batch in batches}.values()),
+    )
+    fit_callbacks = [run, callbacks.EarlyStopping(run, settings["PATIENCE"]), *run.loggers]
 
     def work() -> tuple[float, Any]:
-        losses = [model.train_on_batch(*batch, return_dict=True)["batch_loss"] for batch in batches]
-        return amount, float(np.mean(losses))
+        if not run.step:
+            run.begin()
+        options = run.fit_options
+        options["epochs"] = options["initial_epoch"] + 1
+        with run.feeding(itertools.cycle(batches)) as stream:
+            model.fit(stream, callbacks=fit_callbacks, **options)
+        return amount, float(np.mean([row["loss"] for row in run.finished_rows[-len(batches) :]]))
 
     return work
 
@@ -64,12 +105,14 @@ def their_training(model: Any, batches: Sequence[dict[str, np.ndarray]], amount:
 
     trained = [parameter for parameter in model.train().parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, RATE, weight_decay=DECAY, fused=True)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _ENDLESS)
 
     def step(batch: dict[str, np.ndarray]) -> float:
         loss = model(**{name: torch.from_numpy(array) for name, array in batch.items()}).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(trained, CLIP)
         optimizer.step()
+        schedule.step()
         optimizer.zero_grad()
         return loss.item()
 

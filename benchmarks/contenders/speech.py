@@ -56,8 +56,8 @@ def ours(data: Path, scratch: Path, fixed: bool = False) -> Round:
         for sounds, labels in chosen
     ]
     if fixed:  # Every step then costs the same, so one stands for all.
-        return shared.our_training(model, made[:1], _seconds(chosen) / len(chosen))
-    return shared.our_training(model, made, _seconds(chosen))
+        return shared.our_training(model, made[:1], _seconds(chosen) / len(chosen), scratch)
+    return shared.our_training(model, made, _seconds(chosen), scratch)
 
 
 def fixed_padding(data: Path, scratch: Path) -> Round:

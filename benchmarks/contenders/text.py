@@ -57,7 +57,7 @@ def t5_train(data: Path, scratch: Path) -> Round:
         ({**inputs, "targets": y}, y, sample_weight)
         for inputs, y, sample_weight in _our_batches(scratch)
     ]
-    return shared.our_training(_our_t5(), batches, _rows(scratch))
+    return shared.our_training(_our_t5(), batches, _rows(scratch), scratch)
 
 
 def t5_train_transformers(data: Path, scratch: Path) -> Round:
@@ -101,7 +101,7 @@ def roberta_train(data: Path, scratch: Path) -> Round:
 
     names = list(map(str, range(LABELS)))
     model = roberta_pretrained.build_model(roberta_pretrained.open_checkpoint(ROBERTA), names)
-    return shared.our_training(model, _our_batches(scratch), _rows(scratch))
+    return shared.our_training(model, _our_batches(scratch), _rows(scratch), scratch)
 
 
 def roberta_train_transformers(data: Path, scratch: Path) -> Round:

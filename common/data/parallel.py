@@ -8,7 +8,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import BrokenExecutor, Future
+from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import joblib
@@ -64,6 +64,20 @@ def ordered_map(
                 in_hand.popleft()
         print("A worker died. Its work is being done again.")
         yield from _one_at_a_time(function, deque(itertools.chain(*in_hand)), if_fatal)
+
+
+def threaded_map(
+    function: Callable[[Item], Result], items: Iterable[Item], threads: int
+) -> Iterator[Result]:
+    """Yield `function(item)` for each item, for a function that releases Python's lock."""
+    with ThreadPoolExecutor(threads) as pool:
+        started: deque[Future[Result]] = deque()
+        for item in items:
+            started.append(pool.submit(function, item))
+            if len(started) > threads:
+                yield started.popleft().result()
+        while started:
+            yield started.popleft().result()
 
 
 def chunked(items: Iterable[Item], size: int) -> Iterator[list[Item]]:

@@ -5,11 +5,12 @@ A new Keras can break this file without notice, so pyproject.toml bounds its ver
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
 import numpy as np
+from keras import ops
 
 from common.models import backends
 
@@ -21,6 +22,30 @@ _STATE_GROUPS = tuple(
 
 class BuiltModel(keras.Model):
     """A model whose layers are built already, so that `fit` needs no batch to build them."""
+
+    compiled_step: Any = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Keras would search the state for layers after each step: 1 ms for ResNet-50's."""
+        if name == "_jax_state":
+            object.__setattr__(self, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def make_train_function(self, force: bool = False) -> None:
+        """On JAX, keep the jitted step within reach, so that its shapes can be compiled ahead."""
+        if self.train_function is not None and not force:
+            return
+        super().make_train_function(force)
+        self.compiled_step = None
+        if keras.backend.backend() == "jax" and self.jit_compile and self.steps_per_execution == 1:
+            import jax
+
+            is_spread = keras.distribution.distribution() is not None
+            layouts = (None, self._get_state_sharding_spec()) if is_spread else None
+            step = jax.jit(self.train_step, donate_argnums=0, out_shardings=layouts)
+            self.compiled_step = step
+            self.train_function = lambda state, batches: step(state, next(batches))
 
     def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
         """Under a TensorFlow strategy, Keras would take batches here and never train on them."""
@@ -68,6 +93,34 @@ def sync_state(model: keras.Model) -> None:
     """Give a model its variables back: on JAX, `fit` holds them between steps."""
     if keras.backend.backend() == "jax":
         model.jax_state_sync()
+
+
+def set_rate(model: keras.Model, rate: float) -> None:
+    """Set a plain learning rate. During `fit` on JAX, `sync_state` would touch every variable."""
+    optimizer = model.optimizer
+    held = None if getattr(model, "_jax_state_synced", True) else model._jax_state
+    places = [n for n, each in enumerate(optimizer.variables) if each is optimizer._learning_rate]
+    if held and places and isinstance(model, BuiltModel):  # Any other holds a copy of the list.
+        import jax
+
+        values = held["optimizer_variables"]  # The very list that `fit` gives its next step.
+        old = values[places[0]]
+        layout = old.sharding if old.committed else None
+        values[places[0]] = jax.device_put(np.asarray(rate, old.dtype), layout)
+    else:
+        sync_state(model)
+        optimizer.learning_rate = rate
+
+
+@contextlib.contextmanager
+def reading_as(pairs: Iterable[tuple[keras.Variable, np.ndarray]]) -> Iterator[None]:
+    """Have variables read as these arrays, in this thread alone, while another trains them."""
+    is_jax = keras.backend.backend() == "jax"
+    with keras.StatelessScope() as scope:
+        for variable, array in pairs:
+            # Given to the scope itself, the arrays would be copied to a device.
+            scope.state_mapping[id(variable)] = array if is_jax else ops.convert_to_tensor(array)
+        yield
 
 
 def is_mid_step(model: keras.Model) -> bool:
@@ -141,6 +194,18 @@ def reset_optimizer(model: keras.Model) -> None:
 def jax_mesh() -> Any:
     """Return the JAX mesh of the present `keras.distribution`."""
     return keras.distribution.distribution().device_mesh.backend_mesh
+
+
+def on_own_rows(function: Callable[..., Tensor], rows: Tensor, whole: Tensor) -> Tensor:
+    """Return `function(rows, whole)`, with each of JAX's devices held to its own rows."""
+    is_spread = keras.backend.backend() == "jax" and keras.distribution.distribution()
+    if not is_spread or rows.shape[0] % (mesh := jax_mesh()).size:
+        return function(rows, whole)
+    import jax
+
+    split = jax.P(mesh.axis_names[0])
+    mapped = jax.shard_map(function, mesh=mesh, in_specs=(split, jax.P()), out_specs=split)
+    return mapped(rows, whole)
 
 
 def jax_gradients(model: keras.Model, state: Any, batch: Any) -> tuple[Tensor, Any, Any]:

@@ -13,7 +13,7 @@ from keras import ops
 
 from common import parameters
 from common.errors import InputError
-from common.models import backends, keras_internals, losses, randomness
+from common.models import backends, keras_internals, late_logs, losses, randomness
 
 Tensor = Any
 
@@ -113,6 +113,11 @@ class Model(keras_internals.BuiltModel):
             for callback in listed:
                 if hasattr(callback, "arrange"):
                     options["callbacks"] = callback.arrange(listed)
+            if options.get("verbose") == 0 and (steps := options.get("steps_per_epoch")):
+                counts = {"epochs": options.get("epochs", 1), "steps": steps, "verbose": 0}
+                options["callbacks"] = late_logs.Callbacks(
+                    options["callbacks"], add_history=True, model=self, **counts
+                )
         return super().fit(*arguments, **options)
 
     def predict(self, x: Any, *arguments: Any, **options: Any) -> Any:

@@ -6,7 +6,7 @@ Workers import no framework, and send back compressed rasters.
 import functools
 import uuid
 import zlib
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -27,6 +27,10 @@ Arrays = dict[str, np.ndarray]
 Features = dict[str, bytes | int]
 
 JOB_ROWS = 32  # Enough rasters to outweigh reading their scene.
+_BATCHED = (
+    *("image", "target_positions", "target_availabilities", "history_positions"),
+    *("world_from_agent", "timestamp", "track_id"),
+)
 _ESTIMATE_SCENES, _ESTIMATE_RASTERS = 64, 32
 
 
@@ -135,14 +139,14 @@ class Maker:
             fingerprints.of_files("", files).checksum,
         ]
 
-    def run(self, job: Job) -> list[Features]:
-        """Return the job's examples as they are stored."""
+    def draw(self, job: Job) -> Iterator[Arrays]:
+        """Yield the job's examples."""
         rows = job.rows
         if rows is None:
             rows = self.selection.rows(job.scene, self._rasteriser(job.scene).scene)
         if job.picks is not None:
             rows = np.random.default_rng(job.seed).permutation(rows)[job.picks]
-        return [{**pack(self.example(job.scene, row)), "scene": job.scene} for row in rows]
+        return (self.example(job.scene, row) for row in rows)
 
     @progress.waiting("Estimating the examples")
     def estimate(self) -> Estimate:
@@ -182,7 +186,7 @@ def open_scenes(recipe: Recipe) -> Maker:
 
 def pack(example: Arrays) -> Features:
     """Return an example as integers and raw little-endian bytes, with its image compressed."""
-    features: Features = {"image": zlib.compress(example["image"].data, 1)}
+    features: Features = {"image": _compressed(example["image"])}
     for name, value in example.items():
         if name != "image":
             features[name] = value.tobytes() if value.ndim else int(value)
@@ -193,6 +197,11 @@ def stream(jobs: Iterable[Job], workers: int = 0) -> Generator[Features, None, N
     """Yield the packed examples of `jobs`, in the same order for any number of `workers`."""
     for made in parallel.ordered_map(_run, jobs, workers=workers, chunk_size=1):
         yield from made
+
+
+def stream_columns(jobs: Iterable[Job], workers: int = 0) -> Generator[Arrays, None, None]:
+    """Yield each job's examples as one array a field. Compressed images are objects."""
+    return parallel.ordered_map(_run_as_columns, jobs, workers=workers, chunk_size=1)
 
 
 def count_rows(places: Iterable[tuple[Recipe, int]], workers: int = 0) -> np.ndarray:
@@ -206,7 +215,19 @@ def _maker(recipe: Recipe) -> Maker:
 
 
 def _run(job: Job) -> list[Features]:
-    return _maker(job.recipe).run(job)
+    return [{**pack(example), "scene": job.scene} for example in _maker(job.recipe).draw(job)]
+
+
+def _run_as_columns(job: Job) -> Arrays:
+    made = [{**each, "image": _compressed(each["image"])} for each in _maker(job.recipe).draw(job)]
+    return {
+        name: np.array([example[name] for example in made], object if name == "image" else None)
+        for name in _BATCHED
+    }
+
+
+def _compressed(image: np.ndarray) -> bytes:
+    return zlib.compress(image.data, 1)
 
 
 def _count(place: tuple[Recipe, int]) -> int:

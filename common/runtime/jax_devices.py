@@ -4,7 +4,7 @@ import contextlib
 import importlib.util
 
 from common.errors import InputError
-from common.runtime import hardware, processes, tensorflow_devices
+from common.runtime import compilations, hardware, processes, tensorflow_devices
 
 
 def start(accelerator: str, cpu_devices: int) -> tuple[str, str, int]:
@@ -19,6 +19,7 @@ def start(accelerator: str, cpu_devices: int) -> tuple[str, str, int]:
         # This fails once JAX has started. The count below shows whether that matters.
         with contextlib.suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", cpu_devices)
+    compilations.watch_jax()
     processes.join()
     try:
         devices = jax.devices()

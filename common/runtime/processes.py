@@ -4,6 +4,7 @@ Every process plans the same global batches and loads its own rows of each. The 
 process, the leader, is the only one that reads checkpoints or writes results.
 """
 
+import functools
 import os
 import pickle
 from collections.abc import Callable
@@ -48,11 +49,19 @@ def own_rows(batch_size: int) -> slice:
 
 def largest(*values: int) -> list[int]:
     """Return each value's maximum over the processes, so that all decide alike."""
-    if count == 1:
-        return list(values)
-    from jax.experimental import multihost_utils
+    return largest_later(*values)()
 
-    return multihost_utils.process_allgather(np.array(values, np.int32)).max(axis=0).tolist()
+
+def largest_later(*values: int) -> Callable[[], list[int]]:
+    """Start `largest` on the devices, and return a function that waits for its result."""
+    if count == 1:
+        return lambda: list(values)
+    import jax
+
+    by_device, maximum = _maximum()
+    own = np.tile(np.array(values, np.int32), (jax.local_device_count(), 1))
+    found = maximum(jax.make_array_from_process_local_data(by_device, own))
+    return lambda: np.asarray(found).tolist()
 
 
 def from_leader(action: Callable[[], Result]) -> Result:
@@ -69,6 +78,16 @@ def from_leader(action: Callable[[], Result]) -> Result:
     if error:
         raise error
     return result
+
+
+@functools.cache
+def _maximum() -> tuple[Any, Any]:
+    """Return the layout of a row on each device, and the program that gives all their maximum."""
+    import jax
+
+    mesh = jax.sharding.Mesh(np.array(jax.devices()), ["devices"])
+    rows, copied = (jax.NamedSharding(mesh, jax.P(*axes)) for axes in (["devices"], []))
+    return rows, jax.jit(lambda values: values.max(axis=0), out_shardings=copied)
 
 
 def _broadcast(message: bytes) -> bytes:

@@ -14,7 +14,7 @@ from common.errors import InputError
 from common.runtime import processes
 from common.speech import audio, reader
 from common.speech.augmentation import Augmentation
-from common.speech.model import ctc, wav2vec2
+from common.speech.model import wav2vec2
 from common.speech.vocabulary import Vocabulary
 
 __all__ = ["blanks", "buckets", "dummy_batches", "for_training", "screen", "usable"]
@@ -25,13 +25,17 @@ _LABEL_MULTIPLE = 8
 _UNCHANGED = Augmentation()
 
 
+@progress.waiting("Screening the clips")
 def screen(
     clips: pd.DataFrame, tokens: Vocabulary, config: Any, max_seconds: float
 ) -> pd.DataFrame:
     """Add `labels`, `spare_frames`, `min_samples`, and `usable` or another `verdict`."""
-    texts = progress.track(clips["text"], "Screening", "clips")
-    labels = [np.array(tokens.labels(text), np.int32) for text in texts]
-    needed = np.array([ctc.frames_needed(row.tolist()) for row in labels], int)
+    ids, starts, stops = tokens.all_labels(clips["text"])
+    labels = [ids[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
+    # A blank must part equal neighbours, as in `ctc.frames_needed`.
+    repeats = np.flatnonzero(ids[1:] == ids[:-1])
+    doubled = repeats.searchsorted(np.maximum(stops - 1, starts)) - repeats.searchsorted(starts)
+    needed = stops - starts + doubled
     num_samples = clips["num_samples"].to_numpy()
     spare = wav2vec2.num_frames(config, num_samples) - needed
     verdict = np.select(

@@ -7,9 +7,13 @@ from collections import Counter
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import cast
+
+import numpy as np
 
 from common.runtime import rules
 from common.speech import languages
+from common.speech.pipeline import words
 from common.speech.raw import spelling
 
 __all__ = ["Vocabulary"]
@@ -63,6 +67,9 @@ class Vocabulary:
         """Return the label ids of `text`, without the characters that `outside` counts."""
         if self.phonemes:
             return [self._ids[piece] for piece in self._pieces_of(text) if piece in self._ids]
+        pieces = self._pieces_of(text)
+        if None not in (ids := list(map(self._ids.get, pieces))) and "".join(pieces) == text:
+            return cast(list[int], ids)  # Spelled as the vocabulary spells it, as most words are.
         known = "".join(piece for piece in self._split(text) if piece in self._ids)
         return [self._ids[piece] for piece in self._split(known) if piece in self._ids]
 
@@ -70,6 +77,23 @@ class Vocabulary:
         """Return what to train on for `text`: its ids, and any closing delimiter."""
         ids = self.encode(text)
         return [*ids, self._ids[" "]] if ids and self.ends_with_delimiter else ids
+
+    def all_labels(self, texts: Iterable[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the `labels` of many texts in one array, and where each text's start and stop."""
+        parts, is_cut = self._words(texts), self._can_cut
+        ids = list(map(self.encode if is_cut else self.labels, parts.distinct))
+        found = parts.joined(ids, [self._ids[" "]] if is_cut else [])
+        starts, stops = found.offsets.to_numpy()[:-1], found.offsets.to_numpy()[1:]
+        has_spare_gap = is_cut and not self.ends_with_delimiter
+        return found.values.to_numpy(), starts, np.maximum(stops - has_spare_gap, starts)
+
+    def label_counts(self, texts: Iterable[str]) -> list[int]:
+        """Return how often `encode` gives each id for `texts`."""
+        ids, starts, stops = self.all_labels(texts)
+        counts = np.bincount(ids, minlength=len(self))
+        if self._can_cut or self.ends_with_delimiter:  # One follows each text's last word.
+            counts[self._ids[" "]] -= np.count_nonzero(stops > starts)
+        return counts.tolist()
 
     def decode(self, label_ids: Iterable[int]) -> str:
         """Return the text of labels. Repeats stay: collapse a model's frames first."""
@@ -79,11 +103,12 @@ class Vocabulary:
 
     def outside(self, texts: Iterable[str]) -> Counter[str]:
         """Count the characters of `texts` that have no token, punctuation included."""
-        return Counter(
-            piece
-            for text in texts
-            for piece in self._pieces_of(text)
-            if piece not in self._ids and not self._parts(piece)
+        return self._words(texts).count(
+            lambda word: [
+                piece
+                for piece in self._pieces_of(word)
+                if piece not in self._ids and not self._parts(piece)
+            ]
         )
 
     def coverage(self, texts: Sequence[str]) -> float:
@@ -132,6 +157,14 @@ class Vocabulary:
         # A stray letter of the other case does not make a vocabulary case-sensitive.
         return "upper" if upper > 4 * lower else "lower" if lower >= 4 * upper else "mixed"
 
+    @cached_property
+    def _can_cut(self) -> bool:
+        """Whether a text's ids are its words', with the delimiter between them."""
+        return [piece for piece in self._ids if " " in piece] == [" "] and not self.phonemes
+
+    def _words(self, texts: Iterable[str]) -> words.Words:
+        return words.Words(texts, can_cut=self._can_cut)
+
     def _fold(self, text: str) -> str:
         return _folded(text, self.language, self._case, self._ids)
 
@@ -164,8 +197,8 @@ class Vocabulary:
 def build(texts: Iterable[str], language: str = languages.UNDETERMINED) -> Vocabulary:
     """Return a lower-case vocabulary of the letters, digits and in-word marks of `texts`."""
     language = languages.code_of(language)
-    folded = [_folded(text, language, "lower") for text in texts]
-    seen = _count(folded)
+    folded = [_folded(text, language, "lower") for text in words.Words(texts).distinct]
+    seen = set("".join(folded))
     kept = {char for char in seen if _is_letter(char) or char.isdigit() or char in "'\u200c\u200d"}
     if not rules.are_first():
         kept |= {m[-1] for m in spelling.SPELLED_MARKS if any(m in text for text in folded)}

@@ -1,7 +1,6 @@
-"""Tokenise a stream of examples a pool at a time, into batches of a few static shapes."""
+"""Gather tokenised rows, a pool at a time, into batches of a few static shapes."""
 
 import itertools
-import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from common.errors import InputError
 from common.runtime import processes
 from common.text import corpus
 from common.text.encoding import Encoder
-from common.text.pipeline import padding
+from common.text.pipeline import order, padding
 from common.text.pipeline.padding import Encoded
 from common.text.tasks import Example
 
@@ -23,7 +22,6 @@ __all__ = ["blanks", "dummy_batches", "for_training", "teacher_forced"]
 # Rows are sorted into buckets within a pool, so only a pool's last batch can be short.
 POOL_BATCHES = 32
 Arrays = dict[str, np.ndarray]
-_TYPES = {"tokens": tf.int32, "num_tokens": tf.int32, "targets": tf.int32, "weights": tf.float32}
 
 
 def for_training(
@@ -44,42 +42,51 @@ def for_training(
     gets its own rows.
 
     Args:
-        rows: From the survey of `data`, as is `unused`. With both, every pool has a known
-            number of batches, and those before `start` are never tokenised.
+        rows: From the survey of `data`. It and `unused` must agree with the tokenised rows.
     """
     if not rows:
         raise InputError("There is nothing to train on. Set TRAIN_DATA, or STEPS=0.")
+    cached = data.tokenised(encode, training=True)
+    if rows != len(cached.rows) or not set(unused) <= set(cached.findings.unused):
+        raise InputError(
+            f"{data} has {len(cached.rows):,} rows to train on, and the survey is of others. Run "
+            "from the cell that makes the survey."
+        )
     pool_rows, widest = POOL_BATCHES * batch_size, shapes[-1]
 
     own = processes.own_rows(batch_size)
     first_epoch, steps_done = divmod(start, -(-rows // batch_size))
     first_pool, batches_done = divmod(steps_done, POOL_BATCHES)
 
-    def pools() -> Iterator[str]:
+    def pools() -> Iterator[np.ndarray]:
         for epoch in itertools.count(first_epoch):
-            skip = first_pool * pool_rows if epoch == first_epoch else 0
-            stream = corpus.shuffled(data, rows, seed, epoch, skip=skip, unused=unused)
-            for pool in parallel.chunked(stream, pool_rows):
-                yield json.dumps(pool, ensure_ascii=False)
+            numbers = order.shuffled(rows, seed, epoch)
+            for at in range(first_pool * pool_rows * (epoch == first_epoch), rows, pool_rows):
+                yield numbers[at : at + pool_rows]
 
-    def tokenise(number: np.ndarray, pool: bytes) -> list[np.ndarray]:
-        encoded = encode([Example(*fields) for fields in json.loads(pool)])
-        encoded = [row for row in encoded if not row.answer_lost]
-        plan = padding.plan(encoded, shapes, batch_size)
+    def assemble(number: np.ndarray, pool: np.ndarray) -> list[np.ndarray]:
+        members = cached.rows[pool]
+        lengths = np.stack([members["tokens"], members["targets"]], 1)
+        plan = padding.plan(lengths, shapes, batch_size)
         plan = [
             plan[at] for at in np.random.default_rng([seed, int(number)]).permutation(len(plan))
         ]
+        table = np.zeros((len(plan), batch_size), members.dtype)  # Zeros only fill a batch.
+        for batch, (_, places) in zip(table, plan, strict=True):
+            batch[: len(places)] = members[places]
+        totals, table = np.maximum(table["targets"].sum(axis=1), 1), table[:, own]
+        real = np.arange(widest.targets) < table["targets"][..., None]
         # One tensor must hold the whole pool, so its batches are cut to length afterwards.
-        made = [_assemble(encoded, places, batch_size, widest) for _, places in plan]
-        sizes = [shape for shape, _ in plan]
-        stacked = [
-            np.array([arrays[name][own] for arrays in made], kind.as_numpy_dtype)
-            for name, kind in _TYPES.items()
+        return [
+            np.array([shape for shape, _ in plan], np.int32),
+            cached.padded(table, "tokens", widest.tokens),
+            table["tokens"].copy(),
+            cached.padded(table, "targets", widest.targets),
+            real * (1 / totals).astype(np.float32)[:, None, None],
         ]
-        return [np.array(sizes, np.int32), *stacked]
 
-    def tokenise_tensors(number: Any, pool: Any) -> tuple[Any, ...]:
-        return tuple(tf.numpy_function(tokenise, [number, pool], [tf.int32, *_TYPES.values()]))
+    def assemble_tensors(number: Any, pool: Any) -> tuple[Any, ...]:
+        return tuple(tf.numpy_function(assemble, [number, pool], [*[tf.int32] * 4, tf.float32]))
 
     def cut(sizes: Any, tokens: Any, num_tokens: Any, targets: Any, weights: Any) -> Any:
         def shorten(part: Any, length: Any) -> Any:
@@ -91,11 +98,9 @@ def for_training(
 
     plain = tf.autograph.experimental.do_not_convert
     return (
-        tf.data.Dataset.from_generator(pools, output_signature=tf.TensorSpec((), tf.string))
-        # One block ahead, so that the devices have work while the next sweep is read.
-        .prefetch(min(rows, corpus.SHUFFLE_ROWS) // pool_rows + 1)
+        tf.data.Dataset.from_generator(pools, output_signature=tf.TensorSpec((None,), tf.int64))
         .enumerate(first_epoch * -(-rows // pool_rows) + first_pool)
-        .map(plain(tokenise_tensors), num_parallel_calls=2, deterministic=True)
+        .map(plain(assemble_tensors), num_parallel_calls=2, deterministic=True)
         .unbatch()
         .skip(batches_done)
         .map(plain(cut))
@@ -145,11 +150,15 @@ def in_order(
             row's place among the examples.
     """
     pool_rows, done = POOL_BATCHES * batch_size, 0
+    cached = None
+    if isinstance(examples, corpus.Corpus):
+        cached = examples.tokenised(encode, training=False)
     with progress.showing(progress.Activity("Predicting", unit="rows", count=lambda: done)):
         for number, pool in enumerate(parallel.chunked(examples, pool_rows)):
-            encoded = encode(pool)
+            encoded = cached.encoded(number * pool_rows, len(pool)) if cached else encode(pool)
+            sizes = [(len(row.tokens), len(row.targets)) for row in encoded]
             results: dict[int, Any] = {}
-            for shape, rows in padding.plan(encoded, shapes, batch_size):
+            for shape, rows in padding.plan(sizes, shapes, batch_size):
                 arrays = _assemble(encoded, rows, batch_size, shape)
                 arrays["positions"] = batching.fill(rows + number * pool_rows, batch_size, int)
                 results.update(zip(rows, step(arrays), strict=False))

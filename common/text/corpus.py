@@ -1,11 +1,10 @@
-"""A stream of examples that can be read again and again, split, and shuffled."""
+"""A stream of examples that is read once, and can then be replayed, split and tokenised."""
 
+import functools
 import hashlib
 import itertools
-import math
-import random
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -14,24 +13,24 @@ from common import progress
 from common.errors import InputError
 from common.files import columns, tables
 from common.text import tasks
-from common.text.pipeline import sources
+from common.text.pipeline import sources, spool, token_cache
 from common.text.tasks import Example, Skipped
 
 __all__ = ["read", "splits"]
 
 HELD_OUT_SHARE, MAX_HELD_OUT = 0.1, 1000
-SHUFFLE_ROWS, MAX_SWEEPS = 50_000, 16
 
 
 @dataclass(frozen=True)
 class Corpus:
-    """Iterating reads the sources afresh, so nothing is held in memory.
+    """The first whole pass reads the sources, and later ones a temporary file. Memory stays flat.
 
     Attributes:
         readers: For each source, what reads it from its start.
         classes: What `labels.choose` made of each spelling of a label. None means no label.
         keep: Chooses this corpus's part of the rows.
         held: The rows themselves, if they are a few that were held out of large sources.
+        whole: The corpus that this is a part of, which has read the sources already.
     """
 
     readers: Mapping[sources.Source, Callable[[], Iterator[tables.Row]]]
@@ -39,6 +38,7 @@ class Corpus:
     classes: dict[str, str | None] = field(default_factory=dict)
     keep: Callable[[Example | Skipped], bool] | None = None
     held: Sequence[Example] = ()
+    whole: "Corpus | None" = None
 
     @property
     def sources(self) -> list[sources.Source]:
@@ -57,8 +57,8 @@ class Corpus:
 
     def items(self) -> Iterator[Example | Skipped]:
         """Give every row as an example or as skipped. Rows without ids are numbered from 0."""
-        items = self.held or filter(self.keep, self._converted())
-        return map(self._with_its_class, items) if self.classes else iter(items)
+        items = self._as_read()
+        return map(self._with_its_class, items) if self.classes else items
 
     def training_rows(self) -> Iterator[Example | Skipped]:
         """Yield the items, with an example that has several targets once for each."""
@@ -71,6 +71,38 @@ class Corpus:
     def head(self, count: int = 5) -> list[Example]:
         """Return the first examples."""
         return list(itertools.islice(self, count))
+
+    def tokenised(self, encode: token_cache.Encoder, *, training: bool) -> token_cache.Tokens:
+        """Return the ids of the `training_rows`, or else of the examples. This tokenises once."""
+        key = encode, training, repr(sorted(self.classes.items()))
+        if key not in self._tokenised:
+            rows = self.training_rows if training else self.items
+            with progress.waiting(f"Reading {self}"):
+                digest = self._spool.digest() + key[2].encode()
+            self._tokenised[key] = token_cache.open_or_make(
+                lambda: progress.track(rows(), f"Tokenising {self}", "rows"),
+                digest,
+                encode,
+                training,
+            )
+        return self._tokenised[key]
+
+    @functools.cached_property
+    def _tokenised(self) -> dict[Any, token_cache.Tokens]:
+        return {}
+
+    @functools.cached_property
+    def _spool(self) -> spool.Spool:
+        def read() -> Iterator[tuple[Any, ...]]:
+            items = self.whole._as_read() if self.whole else self._converted()
+            return map(tuple, self.held or filter(self.keep, items))
+
+        return spool.Spool(read)
+
+    def _as_read(self) -> Iterator[Example | Skipped]:
+        make, width = tuple.__new__, len(Skipped._fields)  # Twice as fast as `_make`.
+        for chunk in self._spool:
+            yield from [make(Skipped if len(row) == width else Example, row) for row in chunk]
 
     def _converted(self) -> Iterator[Example | Skipped]:
         rows = itertools.chain.from_iterable(read() for read in self.readers.values())
@@ -121,48 +153,6 @@ def splits(
     return train, valid
 
 
-def shuffled(
-    corpus: Corpus, rows: int, seed: int, epoch: int, *, skip: int = 0, unused: Collection[int] = ()
-) -> Iterator[Example]:
-    """Yield one pass in a new order, with a row for each target, in bounded memory.
-
-    A buffer alone would show a file that is sorted by label one label at a time. So each
-    row is dealt to one of a few sweeps of the file, and each sweep is shuffled.
-
-    Args:
-        rows: How many rows a pass has.
-        skip: How many to pass over. A sweep that lies wholly among them is not read.
-        unused: The numbers of the training rows that are not among `rows`.
-    """
-    sweeps = min(math.ceil(rows / SHUFFLE_ROWS), MAX_SWEEPS)
-    shuffler = random.Random(f"order {seed} {epoch}")
-
-    def dealt(items: Iterable[Any], sweep: int) -> Iterator[Any]:
-        dealer = random.Random(f"sweeps {seed} {epoch}")  # The same deal for every sweep.
-        return (item for item in items if int(dealer.random() * sweeps) == sweep)
-
-    def used() -> Iterator[Example]:
-        examples = (item for item in corpus.training_rows() if isinstance(item, Example))
-        return (example for number, example in enumerate(examples) if number not in unused)
-
-    for sweep in range(sweeps):
-        # Shuffling numbers in place of the rows leaves the shuffler in the same state.
-        is_seen = skip and skip >= sum(1 for _ in dealt(range(rows), sweep))
-        own = dealt(range(rows), sweep) if is_seen else map(_slim, dealt(used(), sweep))
-        # The room to spare takes in a sweep that chance has made a little larger.
-        while block := list(itertools.islice(own, SHUFFLE_ROWS * 11 // 10)):
-            shuffler.shuffle(block)
-            passed = min(skip, len(block))
-            del block[len(block) - passed :]
-            skip -= passed
-            while block:
-                yield block.pop()
-
-
-def _slim(example: Example) -> Example:
-    return example._replace(references=(), group="")
-
-
 def _identity(source: sources.Source) -> object:
     return source.content.resolve() if isinstance(source.content, Path) else id(source.content)
 
@@ -196,5 +186,5 @@ def _hold_out(whole: Corpus) -> tuple[Corpus, Corpus]:
     def is_held(item: Example | Skipped) -> bool:
         return isinstance(item, Example) and _rank(item) <= cutoff
 
-    train = replace(whole, keep=lambda item: not is_held(item))
+    train = replace(whole, keep=lambda item: not is_held(item), whole=whole)
     return train, replace(whole, held=list(filter(is_held, whole)))

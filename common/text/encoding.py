@@ -1,12 +1,13 @@
 """Turn examples into the ids that each model reads, noting what truncation took."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from common import parameters
 from common.errors import InputError
 from common.runtime import rules
 from common.text.pipeline.padding import Encoded
+from common.text.pipeline.token_cache import Encoder
 from common.text.pipeline.tokenizer import MAX_CHARACTERS, Frame, Tokenizer
 from common.text.tasks import Example
 
@@ -15,7 +16,19 @@ __all__ = ["for_roberta", "for_t5"]
 MIN_INPUT_TOKENS = 8
 
 
-Encoder = Callable[[Sequence[Example]], list[Encoded]]
+class _Identified(NamedTuple):
+    """An encoder, with all that its ids depend on, by which the cache knows it."""
+
+    encode: Encoder
+    identity: str | None
+
+    def __call__(self, examples: Sequence[Example]) -> list[Encoded]:
+        return self.encode(examples)
+
+
+def _identified(encode: Encoder, tokenizer: Tokenizer, *settings: object) -> Encoder:
+    own = tokenizer.identity()
+    return _Identified(encode, own and repr((own, *settings)))
 
 
 def for_t5(tokenizer: Tokenizer, config: Any, max_input: int, max_target: int) -> Encoder:
@@ -45,7 +58,7 @@ def for_t5(tokenizer: Tokenizer, config: Any, max_input: int, max_target: int) -
             for example, tokens, target in zip(examples, inputs, targets, strict=True)
         ]
 
-    return encode
+    return _identified(encode, tokenizer, "t5", start, end, stop, room, unknown, max_target)
 
 
 def for_roberta(
@@ -64,23 +77,25 @@ def for_roberta(
         frame = Frame([own.bos_token_id], [own.eos_token_id] * 2 * paired, [own.eos_token_id])
     classes = {label: index for index, label in enumerate(labels)}
     room, unknown = max_input - sum(map(len, frame)), own.unk_token_id
+    before, between, after = frame
 
     def encode(examples: Sequence[Example]) -> list[Encoded]:
         firsts = tokenizer.encode_starts([example.text for example in examples], room)
-        seconds = tokenizer.encode_starts([example.pair for example in examples] * paired, room)
+        seconds: list[list[int]] = [[]] * len(examples)
+        if paired:
+            seconds = tokenizer.encode_starts([example.pair for example in examples], room)
         encoded = []
-        for index, (example, first) in enumerate(zip(examples, firsts, strict=True)):
-            second = seconds[index] if seconds else []
-            kept_first, kept_second = share(len(first), len(second), room)
-            tokens = frame.before + first[:kept_first] + frame.between
-            tokens += second[:kept_second] + frame.after
-            targets = [classes[label] for label in example.targets[:1]]
-            longest = max(len(example.text), len(example.pair))
-            is_cut = len(first) + len(second) > room or longest > MAX_CHARACTERS
-            encoded.append(Encoded(tokens, targets, is_cut, unknown=tokens.count(unknown)))
+        for example, first, second in zip(examples, firsts, seconds, strict=True):
+            if is_cut := len(first) + len(second) > room:
+                kept_first, kept_second = share(len(first), len(second), room)
+                first, second = first[:kept_first], second[:kept_second]
+            tokens = [*before, *first, *between, *second, *after]
+            targets = [classes[example.targets[0]]] if example.targets else []
+            is_cut |= len(example.text) > MAX_CHARACTERS or len(example.pair) > MAX_CHARACTERS
+            encoded.append(Encoded(tokens, targets, is_cut, False, False, tokens.count(unknown)))
         return encoded
 
-    return encode
+    return _identified(encode, tokenizer, "roberta", frame, paired, classes, room, unknown)
 
 
 def share(first: int, second: int, room: int) -> tuple[int, int]:

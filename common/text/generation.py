@@ -1,9 +1,11 @@
 """Write T5's output a token at a time: greedily, by sampling, or by beam search.
 
 The whole loop is one compiled program. It reuses each position's keys and values, and
-ends as soon as every row of the batch has.
+ends as soon as every row of the batch has. When most rows have ended they are retired, and the
+rest go on as a smaller batch.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +21,9 @@ __all__ = ["Decoding"]
 
 Tensor = Any
 _NEVER = -1e9
+_SHRINK, _FEWEST_ROWS = 4, 8  # A device with fewer rows would gain little by retiring any.
+State = dict[str, Any]
+Advance = Callable[[State, State], State]  # From the state, and what no step changes.
 
 
 @dataclass(frozen=True)
@@ -92,11 +97,10 @@ class Generator:
         ]
         return {"tokens": tokens, "num_tokens": num_tokens, "draws": np.stack(draws)}
 
-    def _start(self, batch: dict[str, Tensor], beams: int) -> tuple[Any, dict[str, Any]]:
-        """Return a function that decodes one position, and the state that both loops share."""
+    def _start(self, batch: dict[str, Tensor], beams: int) -> tuple[State, State]:
+        """Return the state that both searches share, and what no step changes."""
         model, rows = self._model, batch["tokens"].shape[0]
-        memory = model.encode(batch, beams * self._length)
-        bias = model.decoder.bias(self._length)
+        given = {"memory": model.encode(batch, beams * self._length), "draws": batch["draws"]}
         state = {
             "step": ops.zeros((), "int32"),
             "open": batch["num_tokens"] > 0,
@@ -104,14 +108,48 @@ class Generator:
             "written": ops.zeros((rows, beams, self._length), "int32"),
             "cache": model.empty_cache(rows * beams, self._length),
         }
-        return lambda s: model.decode_step(s["last"], s["step"], bias, memory, s["cache"]), state
+        return state, given | {"bias": model.decoder.bias(self._length)}
 
-    def _loop(self, advance: Any, state: dict[str, Any]) -> dict[str, Any]:
-        def going(state: dict[str, Any]) -> Tensor:
-            return ops.logical_and(state["step"] < self._length, ops.any(state["open"]))
+    def _decode(self, state: State, given: State) -> tuple[Tensor, Any]:
+        last, step, cache = (state[name] for name in ("last", "step", "cache"))
+        return self._model.decode_step(last, step, given["bias"], given["memory"], cache)
 
-        def body(state: dict[str, Any]) -> tuple[dict[str, Any]]:
-            new = {**advance(state), "step": state["step"] + 1}
+    def _finish(self, advance: Advance, state: State, given: State, result: str) -> Any:
+        """Run a search to its end. Return each row's best `result`, and the steps taken."""
+        rows, layout = state["open"].shape[0], keras.distribution.distribution()
+        devices = layout.device_mesh.devices.size if layout else 1
+        spared = rows // devices // _SHRINK if rows // devices >= _FEWEST_ROWS else 0
+        state = self._loop(advance, state, given, devices, spared)
+        found = state[result][:, 0]
+        if spared:
+            # Each device keeps its own open rows, so that none has to move.
+            has_ended = ops.cast(ops.logical_not(state["open"]), "int32")
+            chosen = ops.argsort(ops.reshape(has_ended, (devices, -1)))[:, :spared]
+
+            def kept(part: Tensor) -> Tensor:
+                by_row = ops.reshape(part, (devices, rows // devices, -1, *part.shape[1:]))
+                return ops.reshape(_pick(by_row, chosen), (-1, *part.shape[1:]))
+
+            given = given | {"memory": given["memory"].of_rows(kept), "draws": kept(given["draws"])}
+            state = keras.tree.map_structure(lambda p: kept(p) if len(p.shape) else p, state)
+            state = self._loop(advance, state, given, devices, 0)
+            is_from = ops.arange(rows // devices, dtype="int32")[None, :, None] == chosen[:, None]
+            later = ops.reshape(state[result][:, 0], (devices, spared, -1))
+            later = ops.reshape(
+                _pick(later, ops.argmax(ops.cast(is_from, "int32"), -1)), found.shape
+            )
+            found = ops.where(ops.reshape(ops.any(is_from, -1), (rows, 1)), later, found)
+        return found, ops.broadcast_to(state["step"], (rows,))
+
+    def _loop(self, advance: Advance, state: State, given: State, devices: int, spared: int) -> Any:
+        """Decode until no device has over `spared` rows open."""
+
+        def going(state: State) -> Tensor:
+            counts = ops.sum(ops.cast(ops.reshape(state["open"], (devices, -1)), "int32"), axis=1)
+            return ops.logical_and(state["step"] < self._length, ops.max(counts) > spared)
+
+        def body(state: State) -> tuple[State]:
+            new = {**advance(state, given), "step": state["step"] + 1}
             # TensorFlow loses track of some shapes, and a loop's must not change.
             return (keras.tree.map_structure(lambda a, b: ops.reshape(a, b.shape), new, state),)
 
@@ -122,12 +160,10 @@ class Generator:
         return ops.where(here, tokens[..., None], written)
 
     def _one_sequence(self, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-        decode, state = self._start(batch, 1)
-
-        def advance(state: dict[str, Any]) -> dict[str, Any]:
-            logits, cache = decode(state)
+        def advance(state: State, given: State) -> State:
+            logits, cache = self._decode(state, given)
             if self._decoding.method == "sample":
-                draws = ops.take(batch["draws"], state["step"], axis=1)
+                draws = ops.take(given["draws"], state["step"], axis=1)
                 tokens = sample(logits[:, 0], draws, self._decoding)[:, None]
             else:
                 tokens = ops.argmax(logits, axis=-1)
@@ -138,21 +174,20 @@ class Generator:
                 "cache": cache,
             }
 
-        state = self._loop(advance, state)
-        return state["written"][:, 0], ops.broadcast_to(state["step"], state["open"].shape)
+        return self._finish(advance, *self._start(batch, 1), "written")
 
     def _beam_search(self, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         """Search by the rules of transformers, so that an export gives the same text there."""
         beams, size = self._decoding.beams, self._model.config.vocab_size
-        decode, state = self._start(batch, beams)
+        state, given = self._start(batch, beams)
         rows = state["last"].shape[0]
         # The beams start alike, so only the first may branch at the first step.
         state["scores"] = ops.tile(np.array([[0] + [_NEVER] * (beams - 1)], "float32"), (rows, 1))
         state["finished"] = state["written"]
         state["finished_scores"] = ops.full((rows, beams), _NEVER, "float32")
 
-        def advance(state: dict[str, Any]) -> dict[str, Any]:
-            logits, cache = decode(state)
+        def advance(state: State, given: State) -> State:
+            (logits, cache), rows = self._decode(state, given), state["last"].shape[0]
             totals = ops.log_softmax(logits) + state["scores"][..., None]
             # Twice as many as needed, so that enough go on even if every beam ends here.
             scores, chosen = ops.top_k(ops.reshape(totals, (rows, -1)), 2 * beams)
@@ -186,8 +221,7 @@ class Generator:
                 "finished_scores": finished_scores,
             }
 
-        state = self._loop(advance, state)
-        return state["finished"][:, 0], ops.broadcast_to(state["step"], (rows,))
+        return self._finish(advance, state, given, "finished")
 
 
 def sample(logits: Tensor, draws: Tensor, decoding: Decoding) -> Tensor:

@@ -33,7 +33,7 @@ _MAX_NEW_CHARACTERS, _MIN_USES = 1000, 5
 _CHUNK_TEXTS = 1024
 # An input is unread if over this share of its tokens are unknown. `auto` bears so many of those.
 _MANY_UNKNOWN, _MOST_UNREAD = 0.1, 0.01
-_READ_CHARACTERS = 4096
+_READ_CHARACTERS, _MOST_TRIED = 4096, 10_000
 
 
 @progress.waiting("Trying the tokenizer on the data")
@@ -115,7 +115,7 @@ def _share_unwritten(own: Tokenizer, targets: Iterable[str], characters: Counter
 def _can_read(own: Tokenizer, inputs: Iterable[str], characters: Counter[str]) -> bool:
     """Return whether `inputs` have few unknown tokens, and count those inputs' `characters`."""
     counts, example = [], ""
-    for texts in parallel.chunked((text[:_READ_CHARACTERS] for text in inputs), _CHUNK_TEXTS):
+    for texts in parallel.chunked(_spread(inputs), _CHUNK_TEXTS):
         rows, unknown_id = own.encode(texts), own.original.unk_token_id
         unknown, tokens = np.array([(ids.count(unknown_id), len(ids)) for ids in rows]).T
         is_unread = unknown > _MANY_UNKNOWN * tokens
@@ -132,6 +132,17 @@ def _can_read(own: Tokenizer, inputs: Iterable[str], characters: Counter[str]) -
         f"of their tokens are unknown.{example}"
     )
     return bool(unread <= _MOST_UNREAD * total and unknown <= MOST_UNKNOWN * tokens)
+
+
+def _spread(texts: Iterable[str]) -> list[str]:
+    """Return the starts of all `texts`, or of `_MOST_TRIED` at most, evenly spaced among them."""
+    kept, stride = [], 1
+    for number, text in enumerate(texts):
+        if number % stride == 0:
+            kept.append(text[:_READ_CHARACTERS])
+        if len(kept) > _MOST_TRIED:
+            kept, stride = kept[::2], 2 * stride
+    return kept
 
 
 def _for_one(text: str, returned: str) -> str:

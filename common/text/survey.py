@@ -1,26 +1,18 @@
-"""Tokenise a corpus once before training, keeping only counts: lengths, cuts and skips."""
+"""Tokenise a corpus before training, and count what that finds: lengths, cuts and skips."""
 
-import itertools
-import struct
-import zlib
 from collections import Counter
 from dataclasses import dataclass, field
 
 import pandas as pd
 
-from common import batching, progress
-from common.data import parallel
+from common import batching
 from common.errors import InputError
 from common.files.fingerprints import Fingerprint
 from common.text import corpus, encoding
 from common.text.pipeline import padding
 from common.text.pipeline.tokenizer import MOST_UNKNOWN
-from common.text.tasks import Example, Skipped
 
 __all__ = ["of", "table"]
-
-_CHUNK_ROWS = 1024
-_SHOWN_IDS = 3
 
 
 @dataclass
@@ -52,6 +44,11 @@ class Survey:
         return self.lengths.total()
 
     @property
+    def input_tokens(self) -> int:
+        """The tokens of the inputs alone."""
+        return sum(length * rows for length, rows in self.lengths.items())
+
+    @property
     def fingerprint(self) -> Fingerprint:
         """What identifies these rows as the model sees them."""
         return Fingerprint(f"{self.rows:,} rows", self.checksum)
@@ -71,68 +68,43 @@ class Survey:
         for shape, rows in self.sizes.items():
             inputs[shape._replace(targets=0)] += rows
         count = batching.scoring_count(num_buckets, self.rows * max(self.lengths))
-        chosen = padding.choose(inputs, sum(self.lengths.elements()), count)
+        chosen = padding.choose(inputs, self.input_tokens, count)
         return [
             padding.Shape(length, max(size.targets for size in self.sizes if size.tokens <= length))
             for length, _ in chosen
         ]
 
-    def note(self, event: str, row_id: str) -> None:
-        """Count something that happened to a row."""
-        self.events[event] += 1
-        shown = self.first_ids.setdefault(event, [])
-        if len(shown) < _SHOWN_IDS and row_id not in shown:
-            shown.append(row_id)
-
 
 def of(data: corpus.Corpus, encode: encoding.Encoder, *, training: bool) -> Survey:
-    """Read all of `data`, which also brings out any error in its files.
+    """Tokenise all of `data`, which also brings out any error in its files.
 
     Args:
         training: Count a row for each target, and skip rows whose answer was cut off.
             Otherwise they stay, and count against the model.
     """
-    found, numbers, unknown = Survey(training), itertools.count(), 0
-    items = data.training_rows() if training else data.items()
-    items = progress.track(items, f"Tokenising {data}", "rows")
-    for chunk in parallel.chunked(items, _CHUNK_ROWS):
-        examples: list[Example] = []
-        for item in chunk:
-            if isinstance(item, Skipped):
-                found.note(f"skipped: {item.reason}", item.id)
-            else:
-                examples.append(item)
-        for example, row, number in zip(examples, encode(examples), numbers, strict=False):
-            if row.answer_lost:
-                found.note(f"{'skipped' if training else 'used'}: answer cut off", example.id)
-                if training:
-                    found.unused.add(number)
-                    continue
-            ids = struct.pack(
-                f"<{len(row.tokens) + len(row.targets) + 1}i", *row.tokens, -1, *row.targets
-            )
-            found.checksum = zlib.crc32(ids, found.checksum)
-            flaws = {"input truncated": row.input_cut, "target truncated": row.target_cut}
-            flaws |= {"input has unknown tokens": row.unknown > 0, example.flaw: bool(example.flaw)}
-            for flaw in itertools.compress(flaws, flaws.values()):
-                found.note(f"used: {flaw}", example.id)
-            unknown += row.unknown
-            lengths = len(row.tokens), len(row.targets)
-            found.lengths[lengths[0]] += 1
-            found.sizes[padding.Shape(*map(padding.rounded, lengths))] += 1
-            found.tokens += sum(lengths)
+    tokens = data.tokenised(encode, training=training)
+    noted = tokens.findings
+    found = Survey(
+        training,
+        events=Counter(noted.events),
+        first_ids=noted.first_ids,
+        unused=set(noted.unused),
+        checksum=noted.checksum,
+    )
+    for lengths, rows in tokens.sizes().items():
+        found.lengths[lengths[0]] += rows
+        found.sizes[padding.Shape(*map(padding.rounded, lengths))] += rows
+        found.tokens += sum(lengths) * rows
     if data and not found.rows:
         raise InputError(
             f"{data} has no usable row: {dict(found.events) or 'there are none'}. Check "
             f"{data.sources[0].parameter}, its columns and MAX_INPUT_TOKENS."
         )
-    if (share := unknown / max(sum(found.lengths.elements()), 1)) > MOST_UNKNOWN:
+    if (share := noted.unknown / max(found.input_tokens, 1)) > MOST_UNKNOWN:
         print(
             f"WARNING: {share:.0%} of the input tokens of {data} are unknown to the tokenizer, so "
             "the model cannot read that text. Choose a MODEL that knows its script."
         )
-    if training and found.rows > (most := corpus.SHUFFLE_ROWS * corpus.MAX_SWEEPS):
-        print(f"Rows are shuffled {most:,} at a time. If {data} is sorted, shuffle it first.")
     return found
 
 

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import time
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import keras
@@ -12,7 +12,8 @@ import numpy as np
 import tensorflow as tf
 
 from common import batching
-from common.runtime import processes, tensorflow_devices
+from common.runtime import compilations, processes, tensorflow_devices
+from common.training.pace import Pace
 
 
 class _Tally(NamedTuple):
@@ -23,29 +24,28 @@ class _Tally(NamedTuple):
 
 
 class ThroughputMeter:
-    """Adds up one `fit`. The first step of each shape compiles, and is counted apart.
+    """Adds up one `fit`.
 
     Args:
         padded: The names of the padded input and of its true lengths, if there is one.
+        is_idle: Says that the devices have no step left. Only then does a late batch cost time.
     """
 
-    def __init__(self, padded: tuple[str, str] | None) -> None:
-        self._padded = padded
+    def __init__(
+        self, padded: tuple[str, str] | None, pace: Pace, is_idle: Callable[[], bool]
+    ) -> None:
+        self._padded, self._pace, self._is_idle = padded, pace, is_idle
         self._handed: deque[_Tally] = deque()  # Keras takes a batch or two ahead of its step.
         self._shapes: set[tuple[int, ...]] = set()
         self._rows = self._real = self._places = 0
-        self._seconds = self._first_seconds = self._waited = self._latest_wait = 0.0
+        self._before = pace.seconds("train", "input_wait")
 
     def __str__(self) -> str:
         padding = f"Padding was {1 - self._real / max(self._places, 1):.0%} of the batches."
-        first = f"The first step of each shape, which compiles, took {self._first_seconds:.0f} s."
-        if not self._seconds:
-            return f"{padding} {first} No other step ran, so there is no throughput to give."
-        return (
-            f"Trained on {self._rows * processes.count / self._seconds:,.1f} rows a second, and "
-            f"waited for input {min(self._waited / self._seconds, 1):.1%} of that time.\n"
-            f"{padding} {first}"
-        )
+        seconds = self._pace.seconds("train", "input_wait") - self._before
+        if not (self._rows and seconds):
+            return f"{padding} Every step compiled, so there is no throughput to give."
+        return f"Trained on {self._rows * processes.count / seconds:,.1f} rows a second. {padding}"
 
     @property
     def is_compiling(self) -> bool:
@@ -78,21 +78,20 @@ class ThroughputMeter:
         """Count the oldest batch in hand as trained on."""
         if not self._handed:
             return
-        tally, waited, self._latest_wait = self._handed.popleft(), self._latest_wait, 0.0
+        tally = self._handed.popleft()
         self._real += tally.real
         self._places += tally.places
-        if tally.shape in self._shapes:
+        if tally.shape in self._shapes or keras.backend.backend() == "jax":
             self._rows += tally.rows
-            self._seconds += seconds
-            self._waited += waited
-        else:
-            self._shapes.add(tally.shape)
-            self._first_seconds += seconds
+        else:  # TensorFlow does not tell compiling from the step that follows it.
+            compilations.note(time.time() - seconds, time.time())
+        self._shapes.add(tally.shape)
 
     def _measured(self, batches: Iterable[Any]) -> Generator[Any, None, None]:
         started = time.monotonic()
         for batch in batching.arrays(batches) if isinstance(batches, tf.data.Dataset) else batches:
-            self._latest_wait += time.monotonic() - started
+            if self._is_idle():
+                self._pace.add("input_wait", time.monotonic() - started)
             self._handed.append(self._tally(*batch))
             yield batch
             started = time.monotonic()

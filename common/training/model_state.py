@@ -36,11 +36,23 @@ def weights(model: keras.Model) -> dict[str, keras.Variable]:
 
 def read(named: Mapping[str, keras.Variable], step: int) -> Arrays:
     """Return the variables' values, unless any is unfit to be saved."""
-    arrays = {name: np.asarray(variable.numpy()) for name, variable in named.items()}
+    check(arrays := copy(named), step)
+    return arrays
+
+
+def copy(named: Mapping[str, keras.Variable]) -> Arrays:
+    """Return the variables' values, having started all their transfers before waiting for any."""
+    if keras.backend.backend() == "jax":
+        for variable in named.values():
+            getattr(variable.value, "copy_to_host_async", int)()
+    return {name: np.asarray(variable.numpy()) for name, variable in named.items()}
+
+
+def check(arrays: Arrays, step: int) -> None:
+    """Refuse values that have overflowed."""
     for name, array in arrays.items():
         if not np.isfinite(array).all():
             raise diverged(f"{name} is not finite after step {step}")
-    return arrays
 
 
 def restore(named: Mapping[str, keras.Variable], arrays: Mapping[str, np.ndarray]) -> None:

@@ -1,7 +1,7 @@
 """Remember a run's losses and scores, and which model was the best."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import keras
@@ -55,6 +55,10 @@ class Scoreboard:
         best = sign * self.best.metrics[monitor] if self.best else math.inf
         self.stale.append(0 if score < best or excused else sum(self.stale[-1:]) + 1)
         return score <= best  # Of two equal models, the one that has trained for longer.
+
+    def snapshot(self) -> Self:
+        """Return a copy that later steps leave alone. They replace a row, and never change one."""
+        return replace(self, rows=list(self.rows), stale=list(self.stale))
 
     def as_json(self) -> dict[str, Any]:
         """Return all but the step and the weights."""

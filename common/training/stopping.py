@@ -38,7 +38,7 @@ class Deadline:
         return f"the limit of {self.hours:g} hours for this session (MAX_HOURS) is near"
 
     def note(self, part: str, seconds: float) -> None:
-        """Remember how long a `step`, a `validation` with its export, or a `save` took."""
+        """Remember how long a `step`, a `validation`, a `save` or some writing took."""
         self.longest[part] = max(self.longest.get(part, 0), seconds)
 
     @contextlib.contextmanager
@@ -53,6 +53,8 @@ class Deadline:
         longest = self.longest.get
         # The second validation stands for the predictions that follow training.
         needed = longest("step", 0) + longest("save", self._guess) + 2 * longest("validation", 0)
+        # In the background, the last files may have to queue behind earlier ones.
+        needed += 2 * (longest("background checkpoint", 0) + longest("background best", 0))
         return time.monotonic() + _MARGIN * needed > runtime.started + 3600 * self.hours
 
 

@@ -13,7 +13,7 @@ from packaging.version import Version
 
 from common import training
 from common.models import keras_internals, randomness, steps
-from common.training import feeding
+from common.training import feeding, pace
 from tests import support
 
 BATCH = {"x": np.ones((4, 1), "float32")}, np.zeros(4, "float32"), np.full(4, 0.25, "float32")
@@ -57,7 +57,9 @@ def test_a_step_logs_both_losses_and_gives_its_weights_back(passes):
             keras_internals.sync_state(model)
             seen.append(list(map(float, [logs["batch_loss"], logs["loss"], model.weight.numpy()])))
 
-    with feeding.ThroughputMeter(None).measuring(itertools.repeat(BATCH)) as stream:
+    with feeding.ThroughputMeter(None, pace.Pace(), bool).measuring(
+        itertools.repeat(BATCH)
+    ) as stream:
         model.fit(stream, steps_per_epoch=2, callbacks=[Note()], shuffle=False, verbose=0)
     assert seen == [[1, 1, 0.75], [0.75, 0.875, 0.5]]
 
@@ -77,7 +79,7 @@ def on_replicas():
     model.compile(training.AdamW(1.0, beta_2=0.0, epsilon=1.5, weight_decay=0, global_clipnorm=1.5))
     inputs = ({"x": np.float32([[2], [2], [4], [4]]) * step} for step in itertools.count(1))
     batches = ((each, targets, sample_weight) for each in inputs)
-    with feeding.ThroughputMeter(None).measuring(batches) as stream:
+    with feeding.ThroughputMeter(None, pace.Pace(), bool).measuring(batches) as stream:
         logs = model.fit(stream, steps_per_epoch=1, shuffle=False, verbose=0).history
     return logs["loss"][0], model.weight.numpy()
 
@@ -90,7 +92,8 @@ def test_every_method_that_we_override_is_one_that_keras_calls():
     source = "".join(map(inspect.getsource, (optimizer, trainer, jax_trainer, base_optimizer)))
     kinds = keras_internals.BuiltModel, keras_internals.ReduceThenClipAdamW
     names = [n for kind in kinds for n, m in vars(kind).items() if inspect.isfunction(m)]
-    assert len(names) == 4
+    names.remove("__setattr__")
+    assert len(names) == 5 and "self._jax_state = {" in source
     assert all(f"def {name}(" in source and f"self.{name}(" in source for name in names)
 
 

@@ -45,7 +45,7 @@ def test_a_model_keeps_the_form_that_it_was_built_in(name, monkeypatch):
         model, batch = tiny_models.ALL[name](for_cpu)
         # ResNet's forms differ only where an image is smaller than a kernel.
         inputs = batch[0][..., :8, :8] if name == "motion" else batch[0]
-        _, function, *arguments = compiled.function(model, model).program("evaluate", inputs)
+        _, function, *arguments, _ = compiled.function(model, model).program("evaluate", inputs)
         return jax.jit(function).lower(*arguments).as_text()
 
     expected = program(True)
@@ -57,3 +57,17 @@ def test_a_batch_without_sample_weight_is_refused():
     model, (inputs, targets, _) = tiny_models.compiled_model("classifier")
     with pytest.raises(InputError, match="has no sample_weight"):
         model.compute_loss(inputs, targets, np.zeros((tiny_models.ROWS, 2)))
+
+
+@pytest.mark.parametrize("name", tiny_models.ALL)
+def test_a_data_parallel_step_gathers_nothing(name):
+    with support.devices(8):
+        model, batch = tiny_models.compiled_model(name, for_cpu=False)
+        step = compiled.training_step(model, batch)
+        program = step.jitted.lower(step.state, compiled.distribute(batch)).compile().as_text()
+    assert "all-reduce" in program and "all-gather" not in program and "all-to-all" not in program
+
+
+def test_t5_looks_up_no_position_bucket():
+    model, _ = tiny_models.text_to_text()
+    assert "gather" not in jax.jit(lambda: model.encoder.bias(8)).lower().as_text()

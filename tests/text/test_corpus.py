@@ -1,6 +1,3 @@
-import itertools
-from collections import Counter
-
 from common import paths
 from common.text import corpus, tasks
 from tests.text import helpers
@@ -30,12 +27,3 @@ def test_a_folder_does_not_leak_its_validation_file(tmp_path):
     labelled(tmp_path / "train.jsonl", "ab")
     train, _ = corpus.splits(tmp_path, labelled(tmp_path / "valid.jsonl", "aab"), TASK)
     assert len(list(train)) == 2
-
-
-def test_a_sorted_file_larger_than_the_buffer_is_mixed_from_the_start(tmp_path, monkeypatch):
-    monkeypatch.setattr(corpus, "SHUFFLE_ROWS", 200)
-    data = corpus.read(labelled(tmp_path / "a.jsonl", "a" * 1000 + "b" * 1000), TASK, "X")
-    first, again, second = (list(corpus.shuffled(data, 2000, 0, epoch)) for epoch in (0, 0, 1))
-    assert first == again != second
-    assert sorted(row.id for row in first) == sorted(row.id for row in data)
-    assert 30 < Counter(row.targets[0] for row in itertools.islice(first, 100))["a"] < 70

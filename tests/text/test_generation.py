@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 
+from common import compiled
 from common.text import generation
 from tests import support
 from tests.text import helpers
@@ -45,6 +46,19 @@ def test_the_loop_ends_with_the_last_real_row(saved):
     assert generate.steps == max(len(tokens) for tokens in written if tokens[-1] == 1)
 
 
+@pytest.mark.parametrize("length", [4, 40])  # Short answers read the input unprojected.
+def test_retiring_rows_on_several_devices_changes_no_token_and_moves_no_row(saved, length):
+    folder, reference = saved
+    rows = [*ROWS, *ROWS[::-1]][:32]
+    with support.devices(2):
+        generate = generation.Generator(helpers.load_t5(folder)[0], length, generation.Decoding())
+        written = generate(**(batch := helpers.as_batch(rows, 24)))
+        each = generate.program(**batch)
+        program = each.jitted.lower(each.state, compiled.distribute(each.batch)).compile().as_text()
+    assert written == helpers.generate(reference, rows, length)
+    assert program.count(" while(") >= 2 and "all-gather" not in program
+
+
 def test_a_sample_depends_on_the_seed_and_the_row_alone(saved):
     def write(rows, seed, count, first=0):
         with support.devices(count):
@@ -54,6 +68,7 @@ def test_a_sample_depends_on_the_seed_and_the_row_alone(saved):
 
     spread = write(ROWS[:16], 0, 8)
     assert spread[13:] == write(ROWS[13:16], 0, 1, first=13)
+    assert spread == write(ROWS[:16], 0, 1)  # Where rows are retired.
     assert spread != write(ROWS[:16], 1, 1)
 
 

@@ -1,6 +1,8 @@
+import itertools
+
 import numpy as np
 
-from common.training import feeding
+from common.training import feeding, pace
 
 
 def batch(lengths, width, target_lengths, target_width):
@@ -8,12 +10,24 @@ def batch(lengths, width, target_lengths, target_width):
     return inputs, None, np.arange(target_width) < np.array(target_lengths)[:, None]
 
 
-def test_the_pace_by_hand_with_targets_padding_and_compilations_apart():
+def test_the_throughput_by_hand_with_the_targets_padding():
     short, other = batch([4, 2], 4, [2, 1], 2), batch([4, 0], 4, [4, 0], 4)
-    meter = feeding.ThroughputMeter(("tokens", "num_tokens"))
+    meter = feeding.ThroughputMeter(("tokens", "num_tokens"), account := pace.Pace(), lambda: False)
     with meter.measuring([short, other, short, other]) as stream:
-        for _, seconds in zip(stream, [30, 40, 1, 1], strict=True):
-            meter.step_took(seconds)
+        for _ in stream:
+            meter.step_took(1)
+    account.add("train", 4)
     # 9 of 12 places are real in one batch, and 8 of 16 in the other.
-    assert "Trained on 1.5 rows a second" in str(meter)
-    assert "Padding was 39% of the batches" in str(meter) and "took 70 s" in str(meter)
+    assert str(meter) == "Trained on 1.5 rows a second. Padding was 39% of the batches."
+
+
+def test_waiting_counts_only_while_the_devices_are_idle(monkeypatch):
+    idle = iter([True, False, True])
+    meter = feeding.ThroughputMeter(None, account := pace.Pace(), lambda: next(idle))
+    with (
+        monkeypatch.context() as patch,
+        meter.measuring([batch([1, 1], 1, [1, 1], 1)] * 3) as given,
+    ):
+        patch.setattr(feeding, "time", type("", (), {"monotonic": itertools.count().__next__}))
+        assert len(list(given)) == 3
+    assert account.seconds("input_wait") == 2

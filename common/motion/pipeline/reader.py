@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -13,7 +13,7 @@ import pandas as pd
 import tensorflow as tf
 
 from common import batching, progress
-from common.data import parallel, records
+from common.data import records
 from common.errors import InputError
 from common.files import fingerprints
 from common.motion import examples
@@ -23,27 +23,26 @@ from common.runtime import processes
 
 MAX_HELD_OUT_SCENES = 20
 _BLOCK_JOBS = 128  # About 4,096 examples are shuffled together: 200 MB, compressed.
-_PREFETCHED = 1024
+_PREFETCHED = _BLOCK_JOBS * examples.JOB_ROWS
+_KEYS = ("timestamp", "track_id")
 Keep = Callable[[Any, Any], Any]  # Given scenes and tracks, as numbers or arrays.
 
 
 def parse(serialised: Any, geometry: Geometry) -> dict[str, Any]:
     """Turn a batch of our records into tensors. Images stay uint8."""
-    past = geometry.history_frames + 1
-    layouts = {
-        "image": (tf.uint8, geometry.shape),
-        "target_positions": (tf.float32, (FUTURE_STEPS, 2)),
-        "target_availabilities": (tf.float32, (FUTURE_STEPS,)),
-        "history_positions": (tf.float32, (past, 2)),
-        "world_from_agent": (tf.float64, (3, 3)),
-    }
-    features = dict.fromkeys(layouts, tf.io.FixedLenFeature((), tf.string))
-    features |= dict.fromkeys(("timestamp", "track_id"), tf.io.FixedLenFeature((), tf.int64))
+    layouts = _layouts(geometry)
+    features = dict.fromkeys(["image", *layouts], tf.io.FixedLenFeature((), tf.string))
+    features |= dict.fromkeys(_KEYS, tf.io.FixedLenFeature((), tf.int64))
     batch = tf.io.parse_example(serialised, features)
-    batch["image"] = tf.io.decode_compressed(batch["image"], "ZLIB")
     for name, (dtype, shape) in layouts.items():
         batch[name] = tf.reshape(tf.io.decode_raw(batch[name], dtype), (-1, *shape))
-    return batch
+    return inflate(batch, geometry)
+
+
+def inflate(batch: dict[str, Any], geometry: Geometry) -> dict[str, Any]:
+    """Decompress a batch's images, into the memory that the devices will read them from."""
+    pixels = tf.io.decode_raw(tf.io.decode_compressed(batch["image"], "ZLIB"), tf.uint8)
+    return {**batch, "image": tf.reshape(pixels, (-1, *geometry.shape))}
 
 
 def parsed(batches: tf.data.Dataset, parser: Callable[[Any], Any]) -> tf.data.Dataset:
@@ -77,18 +76,20 @@ class Records:
         """See `data.batches`."""
         places = self.index[records.PLACE].to_numpy()
 
+        def passes() -> Iterator[np.ndarray]:
+            first, seen = divmod(start * batch_size, len(places))
+            for epoch in itertools.count(first):
+                rows = np.random.default_rng([seed or 0, epoch]).permutation(len(places))
+                yield rows[seen:] if epoch == first else rows
+
         def plan() -> Iterator[batching.Batch]:
-            rows: Any = range(len(places))
             own = slice(None) if seed is None else processes.own_rows(batch_size)
-            if seed is not None:
-                first, seen = divmod(start * batch_size, len(places))
-                passes = (np.random.default_rng([seed, epoch]) for epoch in itertools.count(first))
-                rows = itertools.chain.from_iterable(p.permutation(len(places)) for p in passes)
-                rows = itertools.islice(rows, seen, None)
-            return (batching.Batch(1, np.array(p[own])) for p in parallel.chunked(rows, batch_size))
+            parts = [np.arange(len(places))] if seed is None else passes()
+            cut = _in_batches(({"rows": rows} for rows in parts), batch_size)
+            return (batching.Batch(1, batch["rows"][own]) for batch in cut)
 
         def load(batch: batching.Batch) -> np.ndarray:
-            return np.array([records.fetch_bytes(*places[row]) for row in batch.rows], object)
+            return np.array([records.fetch_bytes(*place) for place in places[batch.rows]], object)
 
         loaded = batching.dataset(plan, load, tf.TensorSpec((None,), tf.string))
         return parsed(loaded, lambda batch: parse(batch, self.geometry))
@@ -147,17 +148,21 @@ class Scenes:
     def dataset(self, batch_size: int, seed: int | None, start: int = 0) -> tf.data.Dataset:
         """See `data.batches`."""
 
-        def serialised() -> Iterator[bytes]:
+        def whole_batches() -> Iterator[examples.Arrays]:
             drawn = self._in_order() if seed is None else self._shuffled(batch_size, seed, start)
             with contextlib.closing(drawn):
-                yield from map(records.serialise, drawn)
+                yield from _in_batches(drawn, size)
 
-        made = tf.data.Dataset.from_generator(
-            serialised, output_signature=tf.TensorSpec((), tf.string)
-        )
         size = batch_size if seed is None else batch_size // processes.count
-        made = made if seed is None else made.prefetch(_PREFETCHED)
-        return parsed(made.batch(size), lambda batch: parse(batch, self.geometry))
+        layouts = _layouts(self.geometry) | {"image": (tf.string, ())}
+        layouts |= dict.fromkeys(_KEYS, (tf.int64, ()))
+        spec = {
+            name: tf.TensorSpec((None, *shape), kind) for name, (kind, shape) in layouts.items()
+        }
+        made = tf.data.Dataset.from_generator(whole_batches, output_signature=spec)
+        # A block ahead, so that the workers get new jobs while the last block is trained on.
+        made = made if seed is None else made.prefetch(min(_PREFETCHED, self.count()) // size + 1)
+        return parsed(made, lambda batch: inflate(batch, self.geometry))
 
     def hold_out(self) -> tuple[Self, Self]:
         """Return the part to train on, and the part to validate on."""
@@ -175,21 +180,22 @@ class Scenes:
         rows = maker.rows(number)
         return rows[self.keep(number, maker.zarr[number].track_ids[rows])] if self.keep else rows
 
-    def _in_order(self) -> Generator[examples.Features, None, None]:
+    def _in_order(self) -> Generator[examples.Arrays, None, None]:
         groups = (
             self.makers[z].jobs(number, self._rows_of(z, number)) for z, number in self.places
         )
-        return examples.stream(itertools.chain.from_iterable(groups), self.workers)
+        return examples.stream_columns(itertools.chain.from_iterable(groups), self.workers)
 
     def _shuffled(
         self, batch_size: int, seed: int, start: int
-    ) -> Generator[examples.Features, None, None]:
+    ) -> Generator[examples.Arrays, None, None]:
         blocks, ahead = itertools.tee(self._blocks(batch_size, seed, start))
         jobs = (job for block_jobs, _ in ahead for job in block_jobs)
-        with contextlib.closing(examples.stream(jobs, self.workers)) as made:
-            for _, positions in blocks:
-                block = list(itertools.islice(made, len(positions)))
-                yield from (block[at] for at in np.argsort(positions))
+        with contextlib.closing(examples.stream_columns(jobs, self.workers)) as made:
+            for block_jobs, positions in blocks:
+                if parts := list(itertools.islice(made, len(block_jobs))):
+                    order = np.argsort(positions)
+                    yield {name: column[order] for name, column in _joined(parts).items()}
 
     def _blocks(
         self, batch_size: int, seed: int, start: int
@@ -264,6 +270,32 @@ def open_scenes(recipes: Sequence[examples.Recipe], workers: int) -> Scenes:
     has_targets = all(maker.has_targets for maker in makers)
     first = recipes[0]
     return Scenes(str(first.path), first.geometry, has_targets, makers, places, rows, workers)
+
+
+def _layouts(geometry: Geometry) -> dict[str, tuple[Any, tuple[int, ...]]]:
+    """Return the type and shape of each array of an example, but for its image and its keys."""
+    return {
+        "target_positions": (tf.float32, (FUTURE_STEPS, 2)),
+        "target_availabilities": (tf.float32, (FUTURE_STEPS,)),
+        "history_positions": (tf.float32, (geometry.history_frames + 1, 2)),
+        "world_from_agent": (tf.float64, (3, 3)),
+    }
+
+
+def _joined(parts: Sequence[examples.Arrays]) -> examples.Arrays:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def _in_batches(parts: Iterable[examples.Arrays], size: int) -> Iterator[examples.Arrays]:
+    """Cut a stream of columns into batches of `size`, and a last one of what is left."""
+    left: list[examples.Arrays] = []
+    for part in parts:
+        columns = _joined([*left, part])
+        whole, rest = divmod(len(next(iter(columns.values()))), size)
+        for at in range(0, whole * size, size):
+            yield {name: column[at : at + size] for name, column in columns.items()}
+        left = [{name: column[-rest:] for name, column in columns.items()}] if rest else []
+    yield from left
 
 
 def _held_out(name: str, scenes: Sequence[int], tracks: Any) -> Keep:

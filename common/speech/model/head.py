@@ -41,7 +41,7 @@ def transfer(
     token that is like none starts as the mean row, which no frame prefers.
     """
     rows = sources(new, old)
-    counts = Counter(label for text in texts for label in new.encode(text))
+    counts = new.label_counts(texts)
     totals: Counter[int | None] = Counter()
     for number, row in enumerate(rows):
         totals[row] += counts[number] + 1

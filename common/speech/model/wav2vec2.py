@@ -12,7 +12,7 @@ import keras
 from keras import ops
 
 from common import weights
-from common.models import layers, randomness, steps
+from common.models import keras_internals, layers, randomness, steps
 from common.speech.model import ctc, spec_augment
 from common.weights import Link
 
@@ -132,7 +132,9 @@ class PositionalConvolution(keras.layers.Layer):
         if self.for_cpu:
             mixed = self._as_matmul(hidden, kernel)
         else:
-            mixed = ops.conv(_pad_time(hidden, self.size // 2, (self.size - 1) // 2), kernel)
+            # Left to XLA, the kernel's gradient gathers the whole batch: openxla/xla#47945.
+            padded = _pad_time(hidden, self.size // 2, (self.size - 1) // 2)
+            mixed = keras_internals.on_own_rows(ops.conv, padded, kernel)
         return self.activation(mixed + self.bias)
 
     def _as_matmul(self, hidden: Tensor, kernel: Tensor) -> Tensor:
@@ -251,8 +253,7 @@ class Wav2Vec2ForCTC(steps.Model):
         hidden = randomness.dropout(hidden, config.hidden_dropout, randomness.fold_in(key, 2))
 
         bias = layers.attention_bias(real[:, None, None, :])
-        for index, block in enumerate(self.blocks):
-            hidden = block.run(hidden, bias, key=randomness.fold_in(key, 4 + index))
+        hidden = self._through_blocks(hidden, bias, key)
         if config.do_stable_layer_norm:
             hidden = self.encoder_norm(hidden)
         return self.head(
@@ -269,6 +270,12 @@ class Wav2Vec2ForCTC(steps.Model):
             blank_id=self.config.pad_token_id,
         )
         return losses / ops.cast(ops.maximum(targets["num_labels"], 1), "float32")
+
+    def _through_blocks(self, hidden: Tensor, bias: Tensor, key: randomness.Key | None) -> Tensor:
+        # A scan compiles sooner, but its step is slower: see `benchmarks.compile_time`.
+        for index, block in enumerate(self.blocks):
+            hidden = block.run(hidden, bias, key=randomness.fold_in(key, 4 + index))
+        return hidden
 
     def weight_links(self) -> list[Link]:
         """Return a link for every weight."""

@@ -19,6 +19,8 @@ NOISE_TAG = regex.compile(
     rf"|(?:\(+|\*)(?:\w+ )?(?:{_NOISES})(?:e?s|ing|ter)?(?:\)+|\*)",
     regex.IGNORECASE,
 )
+# Only in a text that holds one of these can `unified` treat a word by what lies past a space.
+SPANS_WORDS = r"[\[{<(*‘|]"
 # Catalan's middle dot and Hebrew's gershayim are part of a word's spelling, as an apostrophe is.
 SPELLED_MARKS = ("l·", "״")
 # All the punctuation that does not end a word.

@@ -1,6 +1,7 @@
 """T5 in both its forms: the original (ReLU, tied head) and v1.1 or Flan (gated, own head)."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -34,6 +35,13 @@ class Memory(NamedTuple):
     sources: list[Source]
     bias: Tensor
 
+    def of_rows(self, take: Callable[[Tensor], Tensor]) -> "Memory":
+        """Return the memory of the rows that `take` picks out of a tensor."""
+        if not isinstance(first := self.sources[0], Unprojected):
+            return Memory(keras.tree.map_structure(take, self.sources), take(self.bias))
+        hidden = take(first.hidden)  # Every block reads the same.
+        return Memory([Unprojected(hidden, *each[1:]) for each in self.sources], take(self.bias))
+
 
 def position_buckets(num_buckets: int, max_distance: int, *, causal: bool) -> np.ndarray:
     """Return the bucket of each key-minus-query offset, from -`max_distance` to +`max_distance`.
@@ -48,6 +56,15 @@ def position_buckets(num_buckets: int, max_distance: int, *, causal: bool) -> np
     far = exact + (growth / math.log(max_distance / exact) * (size - exact)).astype(int)
     buckets = np.where(distance < exact, distance, np.minimum(far, size - 1))
     return (buckets + (0 if causal else size * (offsets > 0))).astype(np.int32)
+
+
+def bucket_ranges(num_buckets: int, max_distance: int, *, causal: bool) -> np.ndarray:
+    """Return the first offset of each bucket, and the last. Those of an unused one cross."""
+    far = 2**30
+    offsets = np.array([-far, *range(1 - max_distance, max_distance), far])
+    holds = position_buckets(num_buckets, max_distance, causal=causal) == np.c_[:num_buckets]
+    ends = np.where(holds, offsets, far).min(axis=1), np.where(holds, offsets, -far).max(axis=1)
+    return np.array(ends, np.int32)
 
 
 def projecting_pays(config: Any, length: int | None, queries: int | None) -> bool:
@@ -222,11 +239,8 @@ class Stack(keras.layers.Layer):
     def __init__(self, config: Any, *, decoder: bool, for_cpu: bool) -> None:
         super().__init__(name="decoder" if decoder else "encoder", autocast=False)
         self.causal, self.dropout = decoder, config.dropout_rate
-        self.reach, size = (
-            config.relative_attention_max_distance,
-            config.relative_attention_num_buckets,
-        )
-        self.buckets = position_buckets(size, self.reach, causal=decoder)
+        size = config.relative_attention_num_buckets
+        self.ranges = bucket_ranges(size, config.relative_attention_max_distance, causal=decoder)
         self.position_biases = self.add_weight(
             (size, config.num_heads), "zeros", name="position_bias", autocast=False
         )
@@ -243,9 +257,9 @@ class Stack(keras.layers.Layer):
         """Return float32 `(1, heads, length, length)`. In the decoder, it hides the future."""
         places = ops.arange(length, dtype="int32")
         offsets = places[None, :] - places[:, None]
-        buckets = ops.take(self.buckets, ops.clip(offsets, -self.reach, self.reach) + self.reach)
-        # A product and not a lookup, whose gradient would be a slow scatter on a TPU.
-        chosen = ops.one_hot(buckets, self.position_biases.shape[0], dtype="float32")
+        # Comparisons and a product, since a TPU is slow at lookups and at their gradients.
+        each, (first, last) = offsets[..., None], self.ranges
+        chosen = ops.cast(ops.logical_and(each >= first, each <= last), "float32")
         with backends.highest_precision():
             bias = ops.einsum("qkn,nh->hqk", chosen, self.position_biases)[None]
         return bias + layers.attention_bias(offsets <= 0) if self.causal else bias

@@ -1,10 +1,10 @@
 """Choose the few shapes that text is padded to: an input length and a target length each."""
 
 from collections import Counter
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from common import batching
 
@@ -88,12 +88,15 @@ def choose(rows: Counter[Shape], real: int, count: int) -> Shapes:
     return sorted((Shape(*grid[at].tolist()) for at in chosen), key=lambda s: (sum(s), s))
 
 
-def plan(
-    rows: Sequence[Encoded], shapes: Shapes, batch_size: int
-) -> list[tuple[Shape, np.ndarray]]:
-    """Return the shape of each batch, and the places of its rows."""
-    sizes = np.reshape([(len(row.tokens), len(row.targets)) for row in rows], (-1, 1, 2))
-    fits = np.asarray((sizes <= np.array(shapes)).all(axis=-1))
+def plan(sizes: ArrayLike, shapes: Shapes, batch_size: int) -> list[tuple[Shape, np.ndarray]]:
+    """Return the shape of each batch, and the places of its rows.
+
+    Args:
+        sizes: For each row, the lengths of its input and of its target.
+    """
+    tokens, targets = np.reshape(sizes, (-1, 2, 1)).swapaxes(0, 1)
+    most_tokens, most_targets = np.transpose(shapes)
+    fits = (tokens <= most_tokens) & (targets <= most_targets)
     return [(shapes[bucket], places) for bucket, places in batching.deal(fits, batch_size)]
 
 

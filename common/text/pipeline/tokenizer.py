@@ -1,5 +1,6 @@
 """Load a checkpoint's tokenizer in a form that many threads can share."""
 
+import hashlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -47,6 +48,11 @@ class Tokenizer:
 
     def __len__(self) -> int:
         return self._core.get_vocab_size()
+
+    def identity(self) -> str | None:
+        """Return a digest of all that decides the ids, if that can be known."""
+        described = f"{tokenizers.__version__} {self._core.encode_special_tokens} "
+        return hashlib.sha256((described + self._core.to_str()).encode()).hexdigest()
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Return the ids of each text."""
@@ -102,6 +108,10 @@ class PythonTokenizer(Tokenizer):
 
     def __len__(self) -> int:
         return self._size
+
+    def identity(self) -> str | None:
+        """Return None: such a class can keep its rules anywhere."""
+        return None
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Return the ids of each text."""

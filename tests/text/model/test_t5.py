@@ -118,6 +118,11 @@ def test_position_buckets_match_transformers(buckets, reach, causal):
     offsets = torch.arange(-reach, reach + 1)
     expected = T5Attention._relative_position_bucket(offsets, not causal, buckets, reach)
     assert t5.position_buckets(buckets, reach, causal=causal).tolist() == expected.tolist()
+    far = torch.arange(-3 * reach, 3 * reach)
+    first, last = t5.bucket_ranges(buckets, reach, causal=causal)
+    places, found = np.nonzero((far.numpy()[:, None] >= first) & (far.numpy()[:, None] <= last))
+    expected = T5Attention._relative_position_bucket(far, not causal, buckets, reach)
+    assert (places.tolist(), found.tolist()) == (list(range(len(far))), expected.tolist())
 
 
 @pytest.mark.both_backends

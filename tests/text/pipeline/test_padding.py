@@ -27,7 +27,7 @@ def padded_total(sizes, shapes):
 def test_every_row_is_in_one_batch_that_holds_it(sizes, count, batch_size):
     shapes = choose(sizes, count)
     rows = [SimpleNamespace(tokens=[0] * x, targets=[0] * y) for x, y in sizes]
-    plan = padding.plan(rows, shapes, batch_size)
+    plan = padding.plan([(len(r.tokens), len(r.targets)) for r in rows], shapes, batch_size)
     assert len(shapes) == len(set(shapes)) <= (count or 8)
     assert len(plan) == -(-len(sizes) // batch_size)
     assert sorted(row for _, places in plan for row in places) == list(range(len(sizes)))

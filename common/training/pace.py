@@ -1,0 +1,73 @@
+"""Account for a run's time, and say what would save most of it."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+from common import progress
+from common.runtime import compilations
+
+NAME = "pace.json"
+GOAL = 0.95  # The share of a run in which the devices should be training.
+_PARTS = {
+    "train": ("training", ""),
+    "compile": (
+        "compiling",
+        "Lower NUM_BUCKETS if the notebook has it. A longer run compiles no more than this one.",
+    ),
+    "input_wait": (
+        "waiting for input",
+        "Put the data on a local disk, and use every core. Records are faster than a zarr.",
+    ),
+    "validation": ("validating", "Raise EVALUATE_EVERY, or give a smaller VALID_DATA."),
+    "save": ("saving", "Raise CHECKPOINT_EVERY, or set OUTPUT_DIR to a faster disk."),
+}
+
+
+class Pace:
+    """Gives each second of a run to one part: the innermost that was being timed."""
+
+    def __init__(self) -> None:
+        self._seconds = dict.fromkeys(_PARTS, 0.0)
+        self._compilations = self._depth = 0
+
+    def __str__(self) -> str:
+        total = sum(self._seconds.values()) or 1
+        shares = [f"{_PARTS[part][0]} {own / total:.0%}" for part, own in self._seconds.items()]
+        label, advice = _PARTS[max(list(_PARTS)[1:], key=self._seconds.__getitem__)]
+        verdict = f"Most is lost to {label}. {advice}"
+        if self._seconds["train"] >= GOAL * total:
+            verdict = "The devices were kept busy."
+        return f"Time: {progress.duration(total)}, of which {', '.join(shares)}.\nPace: {verdict}"
+
+    def seconds(self, *parts: str) -> float:
+        """Return the time of these parts together."""
+        return sum(self._seconds[part] for part in parts)
+
+    @contextlib.contextmanager
+    def timing(self, part: str) -> Iterator[None]:
+        """Give `part` the enclosed time, less any compiling and any part inside it."""
+        began, counted = time.monotonic(), self._counted()
+        count, compiling = compilations.count, compilations.seconds
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+            self.add(part, max(time.monotonic() - began - (self._counted() - counted), 0))
+            if not self._depth:
+                self._compilations += compilations.count - count
+                self.add("compile", compilations.seconds - compiling)
+
+    def add(self, part: str, seconds: float) -> None:
+        """Give `part` some time that was measured elsewhere."""
+        self._seconds[part] += seconds
+
+    def as_json(self, state_bytes: int) -> dict[str, float]:
+        """Return the content of `pace.json`."""
+        seconds = {f"{part}_seconds": round(own, 3) for part, own in self._seconds.items()}
+        counts = {"format_version": 1, "compilations": self._compilations}
+        return {**counts, **seconds, "state_bytes_per_device": state_bytes}
+
+    def _counted(self) -> float:
+        return sum(self._seconds.values()) + compilations.seconds

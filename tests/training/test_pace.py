@@ -1,0 +1,187 @@
+"""The loop keeps the devices busy. These tests count and order events, and time nothing."""
+
+import itertools
+import json
+import threading
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+import safetensors.numpy
+
+from common import callbacks, compiled, runs, training
+from common.errors import InputError
+from common.models import keras_internals
+from common.runtime import compilations
+from common.training import in_flight, pace
+from tests import support
+from tests.resumable import Line, saved_steps
+from tests.test_runs import DEFAULTS
+
+
+def batch(step, rows=8):
+    x, y = np.random.default_rng(step).normal(size=(2, rows, 4)).astype("float32")
+    return x, y, np.full((rows, 1), 1 / rows, "float32")
+
+
+def fit(folder, *, make=batch, extra=lambda run: [], export=None, dummies=(), rate=None, **values):
+    settings, model = DEFAULTS | {"OUTPUT_DIR": str(folder)} | values, Line()
+    model.compile(training.AdamW(rate or training.warmup_cosine(0.1, settings["STEPS"], 2)))
+    forward = compiled.function(model, model)
+
+    def evaluate():
+        seen = pd.DataFrame({"weight": forward(np.ones((8, 4), "float32"))[0].tolist()})
+        return callbacks.Evaluation({"error": abs(run.step - 4)}, seen)
+
+    def save(target):
+        (export or int)()
+        np.save(target / "kernel.npy", model.kernel.numpy())
+
+    options = {"evaluate": evaluate, "export": save, "dummies": dummies, "must_match": {}}
+    options["programs"] = lambda: [forward.program("evaluate", batch(0)[0])]
+    run = runs.Run(model, settings, rows=8, batch_size=8, **options)
+    listed = [run, callbacks.EarlyStopping(run, 0), *run.loggers, *extra(run)]
+    run.begin()
+    with run.feeding(map(make, itertools.count(1))) as stream:
+        model.fit(stream, callbacks=listed, **run.fit_options)
+    run.restore_best()
+    return run
+
+
+def before_each_step(action):
+    return lambda run: [
+        keras.callbacks.LambdaCallback(on_train_batch_begin=lambda batch, logs: action(run))
+    ]
+
+
+def test_compilations_do_not_grow_with_the_steps(tmp_path):
+    def count(steps):
+        fit(folder := tmp_path / str(steps), STEPS=steps, EVALUATE_EVERY=steps // 2)
+        return json.loads((folder / "pace.json").read_text())["compilations"]
+
+    count(10)  # Some programs serve every run of a process.
+    assert count(20) == count(400) > 0
+
+
+@pytest.mark.parametrize("devices", [1, 8])
+def test_no_shape_compiles_inside_the_loop(tmp_path, devices):
+    def counts(folder, **options):
+        seen = []
+        extra = before_each_step(lambda run: seen.append(compilations.count))
+        make = lambda step: batch(step, 8 * (1 + step // 3))  # noqa: E731
+        with support.devices(devices):
+            fit(folder, make=make, extra=extra, EVALUATE_EVERY=8, **options)
+        return seen[-1] - seen[1]
+
+    assert counts(tmp_path / "lazy") == 2
+    assert counts(tmp_path / "ahead", dummies=[batch(0, rows) for rows in (8, 16, 24)]) == 0
+
+
+@pytest.mark.both_backends
+def test_losses_are_read_late_and_none_is_lost(tmp_path, monkeypatch):
+    monkeypatch.setattr(in_flight, "depth", lambda seconds: 3)
+    behind, losses = [], []
+    watch = before_each_step(lambda run: behind.append(run.step - run.finished_rows[-1]["step"]))
+    late = fit(tmp_path / "late", extra=watch, EVALUATE_EVERY=6, TENSORBOARD=True)
+    assert behind == [0, 1, 2, 3, 3, 3, 0, 1]
+
+    def note(batch, logs):
+        assert type(logs["batch_loss"]) is float
+        losses.append(logs["batch_loss"])
+
+    listener = keras.callbacks.LambdaCallback(on_train_batch_end=note)
+    fit(tmp_path / "prompt", extra=lambda run: [listener])
+    assert late.history["loss"].tolist()[1:] == losses
+
+
+def test_a_rate_set_between_steps_is_the_one_that_is_used(tmp_path):
+    def change(run, sync):
+        if sync:
+            keras_internals.sync_state(run.model)
+        run.set_rate(0.01 * (run.step + 1))
+
+    found = [
+        fit(tmp_path / name, rate=1.0, extra=before_each_step(action), EVALUATE_EVERY=8).history
+        for name, action in {
+            "held": lambda run: change(run, False),
+            "synced": lambda run: change(run, True),
+            "first": lambda run: run.set_rate(0.01),
+        }.items()
+    ]
+    held, synced, constant = (history["loss"].tolist()[1:] for history in found)
+    assert held == synced != constant
+
+
+@pytest.mark.both_backends
+@pytest.mark.parametrize("poison", [5, 7, 8])
+def test_a_late_nan_is_named_by_its_step_and_never_saved(tmp_path, monkeypatch, poison):
+    monkeypatch.setattr(in_flight, "depth", lambda seconds: 4)
+
+    def make(step):
+        x, y, weights = batch(step)
+        return x * np.float32(np.nan if step == poison else 1), y, weights
+
+    with pytest.raises(FloatingPointError, match=f"is nan at step {poison},"):
+        fit(tmp_path, make=make, STEPS=20, EVALUATE_EVERY=20, CHECKPOINT_EVERY=4)
+    assert saved_steps(tmp_path) == [4]
+    assert pd.read_csv(tmp_path / "history.csv")["step"].tolist() == list(range(poison + 1))
+
+
+@pytest.mark.both_backends
+def test_training_goes_on_while_the_weights_of_an_earlier_step_are_written(tmp_path):
+    has_gone_on = threading.Event()
+
+    def export():
+        assert has_gone_on.wait(60)
+
+    release = before_each_step(lambda run: run.step == 7 and has_gone_on.set())
+    fit(tmp_path, export=export, extra=release, EVALUATE_EVERY=4)
+    best = pd.read_csv(tmp_path / "predictions.csv")["weight"].to_numpy("float32")
+    early, last = map(safetensors.numpy.load_file, sorted(tmp_path.glob("checkpoints/*")))
+    (name,) = (name for name in early if name.startswith("model/") and name.endswith("kernel"))
+    np.testing.assert_array_equal(np.load(tmp_path / "model/kernel.npy"), best)
+    np.testing.assert_array_equal(early[name], best)
+    assert not np.array_equal(last[name], best)
+
+
+@pytest.mark.parametrize("steps", [4, 100_000])
+def test_a_failed_write_stops_the_run(tmp_path, steps):
+    def export():
+        raise OSError(28, "No space left on device")
+
+    reached = []
+    watch = before_each_step(lambda run: reached.append(run.step))
+    with pytest.raises(InputError, match="cannot be written: No space left"):
+        fit(tmp_path, export=export, extra=watch, STEPS=steps, EVALUATE_EVERY=4)
+    assert reached[-1] < 8 and not (tmp_path / "model").exists()
+
+
+def test_the_report_has_every_figure(tmp_path, capsys):
+    fit(tmp_path)
+    found = json.loads((tmp_path / "pace.json").read_text())
+    times = [f"{n}_seconds" for n in ("compile", "train", "input_wait", "validation", "save")]
+    assert set(found) == {"format_version", "compilations", "state_bytes_per_device", *times}
+    # Four weights, Adam's two moments of each, and its count of steps.
+    assert found["state_bytes_per_device"] == 4 * (3 * 4 + 1)
+    assert "of which training" in capsys.readouterr().out
+
+
+def test_each_second_goes_to_one_part(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(pace.time, "monotonic", lambda: now[0])
+    for name, value in {"_spans": [], "count": 0, "seconds": 0.0}.items():
+        monkeypatch.setattr(compilations, name, value)
+    account = pace.Pace()
+    with account.timing("train"):
+        account.add("input_wait", 2)
+        compilations.note(1, 4)
+        compilations.note(0, 5)  # Side by side with the first.
+        with account.timing("validation"), account.timing("save"):
+            now[0] += 1
+        with account.timing("validation"):
+            now[0] += 30
+        now[0] += 69
+    monkeypatch.undo()
+    assert list(account.as_json(0).values()) == [1, 2, 62, 5, 2, 30, 1, 0]
+    assert "training 62%" in str(account) and "validating. Raise EVALUATE_EVERY" in str(account)
