@@ -47,12 +47,11 @@ tpu-report: .venv/.test-tools  ## Compile the full runs for a v5e-8, and check t
 quality: .venv/.installed  ## Train on real data, and compare the scores with the targets.
 	$(BIN)/python -m benchmarks.quality $(ONLY)
 
-bench: .venv/.test-tools  ## Measure us beside the peers, into outputs/bench.json.
+bench: .venv/.test-tools  ## Measure us beside the peers and a TPU's demand, into outputs/bench.json.
 	$(BIN)/python -m benchmarks.bench $(ONLY)
 
-benchmarks: .venv/.installed  ## Measure our own pipelines' speed and memory. Needs tpu-report.
+benchmarks: .venv/.installed  ## Measure how our own pipelines' time and memory grow with the data.
 	$(BIN)/python -m benchmarks.scale
-	$(BIN)/python -m benchmarks.input_speed
 	$(BIN)/python -m benchmarks.text_memory
 	$(BIN)/python -m benchmarks.raster_speed
 

@@ -3,18 +3,23 @@
     python -m benchmarks.bench [COMPARISON ...]
 
 Each side has a process of its own, and they take turns at the same round of work. The first
-round, which compiles, is reported apart. A comparison that is not named keeps its old figures.
+round, which compiles, is reported apart. A comparison that is not named keeps its old figures,
+if they are from this processor. KERAS_BACKEND=tensorflow puts our side on TensorFlow.
 """
 
 import contextlib
 import json
 import os
+import platform
+import re
 import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from benchmarks import environments, rounds, support, tpu_flops
 from common import outputs
@@ -97,8 +102,11 @@ COMPARISONS = {
     ),
 }
 FLOPS, FLOPS_RATIO = "speech_tpu_flops", "speech_tpu_flops_vs_fixed_padding"
+# These have no peer. Each is a module that prints its figures as a last line of JSON.
+ALONE = ["input_speed", "start_up", "compile_time"]
 TARGETS = {key: least for c in COMPARISONS.values() for key, (_, least) in c.targets.items()}
-TARGETS[FLOPS_RATIO] = 3
+TARGETS |= {"speech_serial_vs_demand": 2, "text_serial_vs_demand": 2, "motion_serial_vs_demand": 1}
+TARGETS |= {"speech_start_vs_target": 1, "text_start_vs_target": 1, FLOPS_RATIO: 3}
 
 
 def compare(comparison: Comparison, scratch: Path) -> dict[str, Any]:
@@ -147,40 +155,62 @@ def _summary(own: list[dict[str, Any]], clock: str) -> dict[str, Any]:
     }
 
 
+def measure(name: str, scratch: Path) -> dict[str, Any]:
+    """Return a benchmark's figures, with its `ratios` and for a comparison their `spreads`."""
+    if name == FLOPS:
+        found = tpu_flops.measure(scratch)
+        return found | {"ratios": {FLOPS_RATIO: found["fixed_padding"] / found["ours"]}}
+    if name in ALONE:
+        command = [sys.executable, "-m", f"benchmarks.{name}"]
+        printed = subprocess.check_output(command, env=ENVIRONMENT, text=True)
+        return json.loads(printed.splitlines()[-1])
+
+    comparison = COMPARISONS[name]
+    found = compare(comparison, scratch)
+    if name == "t5_generate" and found["ours"].pop("result") != found["transformers"].pop("result"):
+        raise SystemExit("The generated answers differ, so their speeds cannot be compared.")
+    rates = {side: own["amount"] / np.array(own[comparison.clock]) for side, own in found.items()}
+    # A ratio is taken within each turn, since a shared machine's speed drifts.
+    turns = {key: rates["ours"] / rates[peer] for key, (peer, _) in comparison.targets.items()}
+    if (
+        name == "beam_search"
+        and found["ours"]["result"]["wer"] > found["pyctcdecode"]["result"]["wer"]
+    ):
+        turns = {key: 0 * own for key, own in turns.items()}  # Faster and worse is not ahead.
+    ratios = {key: np.median(own) for key, own in turns.items()}
+    return found | {"ratios": ratios, "spreads": {k: [min(t), max(t)] for k, t in turns.items()}}
+
+
+def processor() -> str:
+    """Return the processor's name, family, model and widest vectors, as Linux gives them."""
+    path = Path("/proc/cpuinfo")
+    text = path.read_text() if path.is_file() else platform.processor()
+    named = re.findall(r"^(?:model name|cpu family|model)\s*: (.*)", text, re.MULTILINE)[:3]
+    vectors = [name for name in ("avx512f", "avx2") if name in text][:1]
+    return " ".join([*named, *vectors]) or text
+
+
 def main() -> int:
     """Return 1 if a ratio misses its target."""
-    report = json.loads(REPORT.read_text()) if REPORT.is_file() else {"ratios": {}, "raw": {}}
-    for name in support.chosen(__doc__, [*COMPARISONS, FLOPS]):
+    report = json.loads(REPORT.read_text()) if REPORT.is_file() else {}
+    if report.get("processor") != processor():
+        report = {"processor": processor(), "ratios": {}, "spreads": {}, "raw": {}}
+    for name in support.chosen(__doc__, [*COMPARISONS, *ALONE, FLOPS]):
         if name == FLOPS and not tpu_compiler.is_installed():
             print(f"{FLOPS} is not measured. {tpu_compiler.how_to_install()}")
             continue
         with tempfile.TemporaryDirectory() as scratch:
-            if name == FLOPS:
-                found = tpu_flops.measure(Path(scratch))
-                report["ratios"][FLOPS_RATIO] = found["fixed_padding"] / found["ours"]
-            else:
-                found = compare(COMPARISONS[name], Path(scratch))
-                for key, (peer, _) in COMPARISONS[name].targets.items():
-                    report["ratios"][key] = found["ours"]["rate"] / found[peer]["rate"]
-        if name == "t5_generate":
-            answers = [side.pop("result") for side in found.values()]
-            if any(own != answers[0] for own in answers):
-                raise SystemExit(
-                    "The generated answers differ, so their speeds cannot be compared."
-                )
-        if (
-            name == "beam_search"
-            and found["ours"]["result"]["wer"] > found["pyctcdecode"]["result"]["wer"]
-        ):
-            report["ratios"]["beam_search_vs_pyctcdecode"] = 0  # Faster and worse is not ahead.
+            report["raw"][name] = found = measure(name, Path(scratch))
         print(name, json.dumps(found), flush=True)
-        report["raw"][name] = found
+        for part in ("ratios", "spreads"):
+            report[part] |= found.pop(part, {})
         REPORT.parent.mkdir(exist_ok=True)
         outputs.write_json(REPORT, report)
+    print(report["processor"])
     for key, ratio in report["ratios"].items():
-        print(
-            f"{key:<36}{ratio:>7.2f}  {'met' if ratio >= TARGETS[key] else 'MISSED'} {TARGETS[key]}"
-        )
+        spread = " to ".join(f"{each:.2f}" for each in report["spreads"].get(key, []))
+        verdict = f"{'met' if ratio >= TARGETS[key] else 'MISSED'} {TARGETS[key]}"
+        print(f"{key:<36}{ratio:>7.2f}  {spread:<16}{verdict if TARGETS[key] else ''}")
     return int(any(ratio < TARGETS[key] for key, ratio in report["ratios"].items()))
 
 

@@ -120,10 +120,11 @@ def motion(scratch: Path, kind: str) -> dict[str, float]:
         ),
         mock.patch.object(examples, "_run_as_columns", _drawn_before),
     ):
-        return {"serial": measured(source, 1000), "whole": whole, "demand": demand("resnet-50")}
+        return {"serial": measured(source, 600), "whole": whole, "demand": demand("resnet-50")}
 
 
-_RUN_AS_COLUMNS, _drawn = examples._run_as_columns, {}
+_RUN_AS_COLUMNS = examples._run_as_columns
+_drawn: examples.Arrays = {}
 
 
 def _drawn_before(job: examples.Job) -> examples.Arrays:
@@ -155,4 +156,6 @@ def measure() -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure()))
+    from benchmarks import input_speed  # By this name, workers can find the stand-in.
+
+    print(json.dumps(input_speed.measure()))

@@ -11,6 +11,7 @@ import json
 import os
 import tempfile
 import time
+import zlib
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -26,6 +27,7 @@ from common.data import records
 from common.runtime import hardware
 
 CLIPS, DISTINCT_WORDS, ROWS = 963_636, 300_000, 200_000
+CLIP_BYTES = 80_000
 SPEECH_SECONDS, TEXT_TIMES = 30, 1.5  # The targets.
 
 
@@ -47,7 +49,7 @@ def run_cells(notebook: str, marks: list[str], values: dict[str, Any]) -> float:
 
 
 def speech(scratch: Path) -> dict[str, float]:
-    """Time notebook 02 on the indexes of as many clips as Bengali.AI has. The shards are empty."""
+    """Time notebook 02 on the indexes of as many clips as Bengali.AI has. The shards are holes."""
     chance = np.random.default_rng(0)
     real = (support.DATA / "bn_text/openslr53_sentences.txt").read_text().split()
     known = pd.Series(real).value_counts().index.tolist()
@@ -58,16 +60,27 @@ def speech(scratch: Path) -> dict[str, float]:
         (scratch / split).mkdir()
         drawn = chance.choice(words, (count, 8), p=shares / shares.sum())
         texts = [" ".join(row) + "।" for row in drawn]
-        clips = pd.DataFrame({"text": texts, "raw_text": texts, "language": "bn", "size": 1})
-        clips = clips.assign(id=[f"{split}{n:012x}" for n in range(count)], speaker="", crc32=0)
+        clips = pd.DataFrame(
+            {"text": texts, "raw_text": texts, "language": "bn", "size": CLIP_BYTES}
+        )
+        clips = clips.assign(
+            id=[f"{split}{n:012x}" for n in range(count)],
+            speaker="",
+            crc32=zlib.crc32(bytes(CLIP_BYTES)),
+        )
         clips["num_samples"] = chance.integers(48_000, 160_000, count)
         for at in range(0, count, 2000):
             shard, part = scratch / split / f"shard-{at:07d}.tfrecord", clips[at : at + 2000]
-            shard.write_bytes(bytes(len(part) * (1 + records.FRAME_BYTES)))
+            shard.touch()
+            os.truncate(shard, len(part) * (CLIP_BYTES + records.FRAME_BYTES))
             index = {"format_version": 1, "kind": "speech", "records": part.to_dict("list")}
             records.index_path(shard).write_text(json.dumps(index, ensure_ascii=False))
-    values = {"TRAIN_DATA": [f"{scratch}/train/*.tfrecord"], "OUTPUT_DIR": str(scratch / "run")}
+    values: dict[str, Any] = {
+        "TRAIN_DATA": [f"{scratch}/train/*.tfrecord"],
+        "OUTPUT_DIR": str(scratch / "run"),
+    }
     values |= {"VALID_DATA": [f"{scratch}/valid/*.tfrecord"]}
+    values |= {"PRETRAINED": False}  # Trying out a checkpoint costs the same for any clips.
     marks = ["reader.index_splits(", "choose_vocabulary(", "batches.screen(", "batches.buckets("]
     marks += [
         "tokens.label_counts(texts)  # For a new head.",

@@ -7,6 +7,7 @@ file, short of building the model: it holds out, finds labels, surveys, and draw
 """
 
 import argparse
+import os
 import resource
 import subprocess
 import sys
@@ -46,9 +47,9 @@ def stream(path: Path) -> None:
     runtime.setup(accelerator="cpu")
     from common.text import batches, corpus, encoding, labels, roberta_pretrained, survey, tasks
 
-    started = time.monotonic()
-    train, valid = corpus.splits(path, [], tasks.classification("text", "label"))
     model = roberta_pretrained.open_checkpoint("distilbert/distilroberta-base", pretrained=False)
+    started, os.environ["XDG_CACHE_HOME"] = time.monotonic(), str(path.parent)
+    train, valid = corpus.splits(path, [], tasks.classification("text", "label"))
     names = labels.choose(train, valid)
     encode = encoding.for_roberta(model.tokenizer, model.config, names, 128, paired=False)
     found = survey.of(train, encode, training=True)
@@ -58,7 +59,10 @@ def stream(path: Path) -> None:
     for _ in dataset.take(BATCHES):
         pass
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024  # Linux counts in KiB.
-    print(f"peak {peak:.0f} MiB, {time.monotonic() - started:.0f} s")
+    mapped = sum(file.stat().st_size for file in path.parent.glob("*/tokens/*/*")) / 2**20
+    print(
+        f"peak {peak:.0f} MiB, of which up to {mapped:.0f} are the mapped cache, {time.monotonic() - started:.0f} s"
+    )
 
 
 def main() -> None:

@@ -85,7 +85,7 @@ def our_training(
         export=lambda folder: None,
         dummies=list({id(batch): batch for batch in batches}.values()),
     )
-    fit_callbacks = [run, callbacks.EarlyStopping(run, settings["PATIENCE"]), *run.loggers]
+    fit_callbacks = [run, callbacks.EarlyStopping(run, _ENDLESS), *run.loggers]
 
     def work() -> tuple[float, Any]:
         if not run.step:

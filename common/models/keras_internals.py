@@ -24,6 +24,7 @@ class BuiltModel(keras.Model):
     """A model whose layers are built already, so that `fit` needs no batch to build them."""
 
     compiled_step: Any = None
+    train_function: Any
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Keras would search the state for layers after each step: 1 ms for ResNet-50's."""

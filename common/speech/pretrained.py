@@ -129,7 +129,7 @@ def choose_vocabulary(
     """
     choice = parameters.one_of("VOCABULARY", choice, ["auto", "checkpoint", "new"])
     texts = list(texts)
-    if tags := [tag for text in texts for tag in spelling.NOISE_TAG.findall(text)]:
+    if tags := spelling.NOISE_TAG.findall("\n".join(texts)):
         fate = "stay in the labels" if rules.are_first() else "are left out of the labels"
         print(f"{len(tags):,} noise tags, such as {tags[0]}, {fate}.")
     own = checkpoint._as_trained if texts else checkpoint.vocabulary

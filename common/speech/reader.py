@@ -56,8 +56,12 @@ def index(
             return own
         return own.assign(raw_text="", language=_language_in_manifest(shard, parameter))
 
-    parts = record_sets.read(sources, writer.KIND, split, parameter, open_shard, skip_bad=skip_bad)
-    clips = pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=_COLUMNS)
+    # Python's own strings: pandas 3 would keep Arrow's, and convert a million at each use.
+    with pd.option_context("future.infer_string", False):
+        found = record_sets.read(
+            sources, writer.KIND, split, parameter, open_shard, skip_bad=skip_bad
+        )
+        clips = pd.concat(found, ignore_index=True) if found else pd.DataFrame(columns=_COLUMNS)
     return clips[_COLUMNS].astype({"num_samples": int})
 
 
@@ -83,7 +87,8 @@ def index_splits(
             "or run 01_speech_records with a VALID_TABLE or a larger VALID_FRACTION."
         )
     identity = ["id", "text", "num_samples"]
-    if repeated := len(valid.merge(train[identity].drop_duplicates())):
+    alike = train.loc[train["id"].isin(valid["id"]), identity]
+    if repeated := len(valid.merge(alike.drop_duplicates())):
         print(f"{repeated} validation clips are also training clips, which flatters the scores.")
     elif shared := (set(train["speaker"]) & set(valid["speaker"])) - {""}:
         print(f"{len(shared)} speakers are in both splits. Expect worse scores on new voices.")

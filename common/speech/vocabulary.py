@@ -1,20 +1,20 @@
 """The tokens that a CTC head scores, and the way between them and text."""
 
 import dataclasses
+import itertools
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
 from common.runtime import rules
 from common.speech import languages
-from common.speech.pipeline import words
-from common.speech.raw import spelling
+from common.speech.raw import spelling, words
 
 __all__ = ["Vocabulary"]
 
@@ -60,18 +60,14 @@ class Vocabulary:
         """
         if self.phonemes:
             return " ".join(each for each in self._pieces_of(text) if each != self.delimiter)
-        pieces = (self._spellings.get(piece, piece) for piece in self._split(text))
+        pieces = (self._spellings.get(piece, piece) for piece in self._kept(self._pieces_of(text)))
         return "".join(pieces)
 
     def encode(self, text: str) -> list[int]:
         """Return the label ids of `text`, without the characters that `outside` counts."""
         if self.phonemes:
             return [self._ids[piece] for piece in self._pieces_of(text) if piece in self._ids]
-        pieces = self._pieces_of(text)
-        if None not in (ids := list(map(self._ids.get, pieces))) and "".join(pieces) == text:
-            return cast(list[int], ids)  # Spelled as the vocabulary spells it, as most words are.
-        known = "".join(piece for piece in self._split(text) if piece in self._ids)
-        return [self._ids[piece] for piece in self._split(known) if piece in self._ids]
+        return self._encode_all([text], [self._fold(text)])[0]
 
     def labels(self, text: str) -> list[int]:
         """Return what to train on for `text`: its ids, and any closing delimiter."""
@@ -81,8 +77,14 @@ class Vocabulary:
     def all_labels(self, texts: Iterable[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the `labels` of many texts in one array, and where each text's start and stop."""
         parts, is_cut = self._words(texts), self._can_cut
-        ids = list(map(self.encode if is_cut else self.labels, parts.distinct))
-        found = parts.joined(ids, [self._ids[" "]] if is_cut else [])
+
+        def joined() -> Any:
+            if not is_cut:
+                return parts.joined(list(map(self.labels, parts.distinct)), [])
+            ids = self._encode_all(parts.distinct, self._folded_words(parts))
+            return parts.joined(ids, [self._ids[" "]])
+
+        found = parts.once(("labels", repr(self), rules.version), joined)
         starts, stops = found.offsets.to_numpy()[:-1], found.offsets.to_numpy()[1:]
         has_spare_gap = is_cut and not self.ends_with_delimiter
         return found.values.to_numpy(), starts, np.maximum(stops - has_spare_gap, starts)
@@ -103,13 +105,15 @@ class Vocabulary:
 
     def outside(self, texts: Iterable[str]) -> Counter[str]:
         """Count the characters of `texts` that have no token, punctuation included."""
-        return self._words(texts).count(
-            lambda word: [
-                piece
-                for piece in self._pieces_of(word)
-                if piece not in self._ids and not self._parts(piece)
-            ]
-        )
+        parts, counts = self._words(texts), Counter[str]()
+        if self.phonemes:
+            found = map(self._pieces_of, parts.distinct)
+        else:
+            found = map(self._pattern.findall, self._folded_words(parts))
+        for pieces, uses in zip(found, parts.uses(), strict=True):
+            for piece in itertools.filterfalse(self._ids.__contains__, pieces):
+                counts[piece] += uses
+        return Counter({piece: n for piece, n in counts.items() if not self._parts(piece)})
 
     def coverage(self, texts: Sequence[str]) -> float:
         """Return the share of the letters and their marks in `texts` that have a token."""
@@ -162,8 +166,27 @@ class Vocabulary:
         """Whether a text's ids are its words', with the delimiter between them."""
         return [piece for piece in self._ids if " " in piece] == [" "] and not self.phonemes
 
+    def _folded_words(self, parts: words.Words) -> list[str]:
+        key = "folded", repr(self), rules.version
+        return parts.once(key, lambda: words.each(self._fold, parts.distinct))
+
+    def _encode_all(self, texts: Sequence[str], folded_texts: Sequence[str]) -> list[list[int]]:
+        ids, found, unspelled = self._ids, [], {}
+        for text, folded in zip(texts, folded_texts, strict=True):
+            pieces = self._pattern.findall(folded)
+            found.append(own := list(map(ids.get, pieces)))
+            if folded != text or None in own:  # Most words are as the vocabulary spells them.
+                unspelled[len(found) - 1] = "".join(filter(ids.__contains__, self._kept(pieces)))
+        # Without the characters that have no token, their neighbours may join.
+        for place, folded in zip(
+            unspelled, words.each(self._fold, [*unspelled.values()]), strict=True
+        ):
+            kept = self._kept(self._pattern.findall(folded))
+            found[place] = [ids[piece] for piece in kept if piece in ids]
+        return cast(list[list[int]], found)
+
     def _words(self, texts: Iterable[str]) -> words.Words:
-        return words.Words(texts, can_cut=self._can_cut)
+        return words.of(texts, can_cut=self._can_cut)
 
     def _fold(self, text: str) -> str:
         return _folded(text, self.language, self._case, self._ids)
@@ -178,9 +201,10 @@ class Vocabulary:
         parts = unicodedata.normalize("NFD", piece)
         return parts if not self.phonemes and all(part in self._ids for part in parts) else ""
 
-    def _split(self, text: str) -> list[str]:
+    def _kept(self, found: list[str]) -> list[str]:
+        """Return the pieces that are scored, with one space for any punctuation between words."""
         pieces: list[str] = []
-        for piece in self._pieces_of(text):
+        for piece in found:
             if piece not in self._ids and piece != " ":
                 category = unicodedata.category(piece)
                 if category[0] not in "PC" and piece != "|":
@@ -197,11 +221,11 @@ class Vocabulary:
 def build(texts: Iterable[str], language: str = languages.UNDETERMINED) -> Vocabulary:
     """Return a lower-case vocabulary of the letters, digits and in-word marks of `texts`."""
     language = languages.code_of(language)
-    folded = [_folded(text, language, "lower") for text in words.Words(texts).distinct]
-    seen = set("".join(folded))
+    parts = words.each(lambda text: _folded(text, language, "lower"), words.of(texts).distinct)
+    seen = set(folded := " ".join(parts))
     kept = {char for char in seen if _is_letter(char) or char.isdigit() or char in "'\u200c\u200d"}
     if not rules.are_first():
-        kept |= {m[-1] for m in spelling.SPELLED_MARKS if any(m in text for text in folded)}
+        kept |= {m[-1] for m in spelling.SPELLED_MARKS if m in folded}
     # NFC splits these letters, where the Bengali normaliser and the published models join them.
     kept |= {joined for joined in "\u09dc\u09dd\u09df" if "\u09bc" in seen}
     return Vocabulary(("<pad>", "<unk>", "|", *sorted(kept)), 0, language=language)

@@ -100,7 +100,8 @@ class Corpus:
         return spool.Spool(read)
 
     def _as_read(self) -> Iterator[Example | Skipped]:
-        make, width = tuple.__new__, len(Skipped._fields)  # Twice as fast as `_make`.
+        make: Any = tuple.__new__  # Twice as fast as `_make`.
+        width = len(Skipped._fields)
         for chunk in self._spool:
             yield from [make(Skipped if len(row) == width else Example, row) for row in chunk]
 

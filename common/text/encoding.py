@@ -1,7 +1,8 @@
 """Turn examples into the ids that each model reads, noting what truncation took."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from common import parameters
 from common.errors import InputError
@@ -16,7 +17,8 @@ __all__ = ["for_roberta", "for_t5"]
 MIN_INPUT_TOKENS = 8
 
 
-class _Identified(NamedTuple):
+@dataclass(frozen=True)
+class _Identified:
     """An encoder, with all that its ids depend on, by which the cache knows it."""
 
     encode: Encoder

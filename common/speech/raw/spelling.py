@@ -93,7 +93,9 @@ def unified(text: str, language: str, *, keeps_okina: bool = False) -> str:
         text = text.replace(OKINA, "'")
     elif language == "uz":
         text = regex.sub("(?<=[oOgG])'", OKINA, text)
-    return _UNSPACED_STOP.sub(r"\1 ", text.translate(_OWN_LETTERS.get(language, {})))
+    if language in _OWN_LETTERS:
+        text = text.translate(_OWN_LETTERS[language])
+    return _UNSPACED_STOP.sub(r"\1 ", text)
 
 
 def lies_in_word(mark: str, before: str) -> bool:

@@ -4,6 +4,7 @@ import dataclasses
 from collections import Counter
 
 import pandas as pd
+import pytest
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -11,10 +12,11 @@ from hypothesis import strategies as st
 from common.runtime import rules
 from common.speech import batches
 from common.speech.model import ctc
+from common.speech.raw import words
 from common.speech.vocabulary import Vocabulary
 
 CONFIG = transformers.Wav2Vec2Config()
-BITS = [*"aAlLeéIıΣσ  \t\u00a0\u200b\u200d\u0301,.'’‘|·-+<>[](){}*৷।কয়য\u09bc1", "noise", "ll"]
+BITS = [*"aAlLeéIıΣσ  \t\u00a0\u200b\u200d\u0301,.'’‘|·-+<>[](){}*৷।কয়য\u09bc1\0", "noise", "ll"]
 TEXTS = st.lists(st.lists(st.sampled_from(BITS), max_size=12).map("".join), max_size=6)
 VOCABULARIES = st.builds(
     lambda letters, **options: Vocabulary(("<pad>", "|", *letters), 0, **options),
@@ -24,12 +26,21 @@ VOCABULARIES = st.builds(
 )
 
 
+@pytest.fixture(scope="module", autouse=True)
+def keeping_every_result():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(words, "_WORTH_KEEPING", 0)
+        yield
+
+
 def plain_ids(tokens, text):
-    """`encode` without its short cut."""
+    """`encode`, without its short cuts."""
     if tokens.phonemes:
         return tokens.encode(text)
-    known = "".join(piece for piece in tokens._split(text) if piece in tokens._ids)
-    return [tokens._ids[piece] for piece in tokens._split(known) if piece in tokens._ids]
+    for _ in range(2):
+        pieces = [piece for piece in tokens._kept(tokens._pieces_of(text)) if piece in tokens._ids]
+        text = "".join(pieces)
+    return [tokens._ids[piece] for piece in pieces]
 
 
 @settings(max_examples=400)
