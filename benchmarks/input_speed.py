@@ -2,9 +2,10 @@
 
     python -m benchmarks.input_speed
 
-The work that runs on all cores is stubbed out: decoding and augmenting audio, and drawing and
-decompressing rasters. What is left is counted in CPU-seconds of the training process, over all
-its threads, as if none of it overlapped. The demand is that of a v5e-8 at 40% of its peak.
+The work that runs on all cores is stubbed out: decoding and augmenting audio, and drawing,
+checking, parsing and decompressing rasters. What is left is counted in CPU-seconds of the training
+process, over all its threads, as if none of it overlapped. The demand is that of a v5e-8 at 40% of
+its peak.
 """
 
 import functools
@@ -21,7 +22,9 @@ import numpy as np
 
 from benchmarks import scale, support
 from common import batching, runtime
+from common.data import records
 from common.motion import examples, raster
+from common.motion.pipeline import handover
 from common.speech import audio
 
 BUSY_FLOPS, BATCH_SIZE, ROWS_A_CHIP = 0.4 * 8 * 197e12, 128, 16
@@ -97,6 +100,8 @@ def text(scratch: Path, run: str) -> dict[str, float]:
 
 def motion(scratch: Path, kind: str) -> dict[str, float]:
     """Read a real scene, or its records. It is listed 128 times, to fill a block of the shuffle."""
+    import tensorflow as tf
+
     from common.motion import data, writer
     from common.motion.pipeline import reader
 
@@ -115,24 +120,25 @@ def motion(scratch: Path, kind: str) -> dict[str, float]:
     if kind == "zarr":
         source = reader.replace(source, places=source.places * 128, workers=2)
     with (
-        mock.patch.object(
-            reader, "inflate", lambda batch, _: {**batch, "image": batch["track_id"]}
-        ),
-        mock.patch.object(examples, "_run_as_columns", _drawn_before),
+        mock.patch.object(records.zlib, "crc32", lambda record: mock.ANY),
+        mock.patch.object(reader, "parse", lambda batch, _: {"image": tf.strings.length(batch)}),
+        mock.patch.object(handover, "inflate", lambda batch, shape: batch),
+        mock.patch.object(handover, "_send", _send_again),
     ):
         return {"serial": measured(source, 600), "whole": whole, "demand": demand("resnet-50")}
 
 
-_RUN_AS_COLUMNS = examples._run_as_columns
-_drawn: examples.Arrays = {}
+_SEND, _DRAW = handover._send, handover._draw
+_drawn: list[Any] = []
 
 
-def _drawn_before(job: examples.Job) -> examples.Arrays:
-    """Stand in for a worker's drawing, with real rasters of the job's number."""
-    assert job.picks is not None
-    if not _drawn:
-        _drawn.update(_RUN_AS_COLUMNS(job._replace(picks=np.arange(2 * examples.JOB_ROWS))))
-    return {name: column[: len(job.picks)] for name, column in _drawn.items()}
+def _send_again(folder: str, job: examples.Job) -> Any:
+    """In a worker, hand over as many real rasters as the job has, but draw them only once."""
+    _drawn[:] = _drawn or _DRAW(job._replace(picks=np.arange(2 * examples.JOB_ROWS)))
+    (images, columns), rows = _drawn, slice(np.size(job.picks))
+    found = images[rows], {name: column[rows] for name, column in columns.items()}
+    with mock.patch.object(handover, "_draw", lambda _: found):
+        return _SEND(folder, job)
 
 
 PIPELINES: dict[str, dict[str, Callable[[Path], dict[str, float]]]] = {

@@ -60,9 +60,8 @@ def stream(path: Path) -> None:
         pass
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024  # Linux counts in KiB.
     mapped = sum(file.stat().st_size for file in path.parent.glob("*/tokens/*/*")) / 2**20
-    print(
-        f"peak {peak:.0f} MiB, of which up to {mapped:.0f} are the mapped cache, {time.monotonic() - started:.0f} s"
-    )
+    seconds = time.monotonic() - started
+    print(f"peak {peak:.0f} MiB, with up to {mapped:.0f} of mapped cache, {seconds:.0f} s")
 
 
 def main() -> None:

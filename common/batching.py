@@ -7,7 +7,7 @@ the lengths, the batch size and the seed: never on the devices or on timing.
 import contextlib
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import joblib
@@ -186,7 +186,7 @@ def dataset(plan: Callable[[], Iterable[Batch]], load: Callable[[Batch], Any], s
     ).prefetch(2)
 
 
-def arrays(batches: Any) -> Iterator[Any]:
+def arrays(batches: Any) -> Generator[Any, None, None]:
     """Yield the batches of a `tf.data.Dataset` as NumPy arrays."""
     with plain_errors():
         yield from tensorflow_devices.without_autotune(batches).as_numpy_iterator()

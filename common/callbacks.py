@@ -119,7 +119,7 @@ class Tracker(keras.callbacks.Callback):
         self._started = self._step_began = self._saved = time.monotonic()
         self._board = Scoreboard()
         self._rate: Callable[[int], float] = lambda step: math.nan
-        self._is_exported = False
+        self._is_exported = self._is_compiled = False
         self._cut_short = ""
         self.first_step = 0
         self.stop_rules: list[Callable[[], bool]] = []
@@ -175,7 +175,7 @@ class Tracker(keras.callbacks.Callback):
             self.steps,
             "steps",
             count=lambda: self.step - len(self._in_flight),
-            note=lambda: "compiling a new shape" * meter.is_compiling,
+            note=lambda: "compiling a new shape" * (meter.is_compiling and not self._is_compiled),
             picture=lambda: live_curves.as_html(self._board.rows, self.monitor, self.steps),
         )
         with (
@@ -243,13 +243,13 @@ class Tracker(keras.callbacks.Callback):
         """Record the step. Then validate, save and stop, each if it is time."""
         self._record(logs["batch_loss"])
         self._interruption.act_on_second_press()
-        late, interrupted, unsaved, has_failed = self._in_flight.signals
-        if has_failed:
-            self._keeper.wait()
         if due := self._is_due(self.step):
             self.validate()
-            if processes.count == 1:  # Validating takes time, and stop may have been pressed.
-                late, interrupted, unsaved, _ = self._signals()
+        # A lone process need agree with no other, so it acts on what it knows now.
+        signals = self._in_flight.agreed if processes.count > 1 else self._signals()
+        late, interrupted, unsaved, has_failed = signals
+        if has_failed:
+            self._keeper.wait()
         if self.remaining and (late or interrupted):
             self._cut_short = "it was interrupted" if interrupted else str(self._deadline)
             self.model.stop_training = True
@@ -364,7 +364,7 @@ class Tracker(keras.callbacks.Callback):
 
         self._keeper.checkpoint(board, write)
         self._saved = time.monotonic()
-        self._in_flight.signals = in_flight.Signals()
+        self._in_flight.agreed = self._in_flight.agreed._replace(is_unsaved=False)
 
     def _load(self) -> None:
         if not (self._store and (checkpoint := self._store.load())):

@@ -277,6 +277,7 @@ class Run(callbacks.Tracker):
         is_worthwhile = self.remaining >= _STEPS_A_SHAPE * len(self._dummies) > 0
         if not is_worthwhile or keras.backend.backend() != "jax":
             return contextlib.nullcontext()
+        self._is_compiled = True
         steps = (compiled.training_step(self.model, batch) for batch in self._dummies)
         return compiled.ahead(self._programs(), steps)
 

@@ -81,8 +81,8 @@ def test_motion(tmp_path, motion_records, monkeypatch, kind):
     source = data.open_splits([], given[kind], **options)[1]
     assert_goes_on(lambda start: data.batches(source, 8, 1, start), [2, 31])
     if kind == "zarr":
-        drawn, pack = [], examples._compressed
-        monkeypatch.setattr(examples, "_compressed", lambda image: drawn.append(1) or pack(image))
+        drawn, make = [], examples.Maker.example
+        monkeypatch.setattr(examples.Maker, "example", lambda *row: drawn.append(1) or make(*row))
         next(data.batches(source, 8, 1, 1000))
         count = len(drawn)  # Its own rows, and at most one pass to shuffle them with.
         assert 8 <= count <= sum(len(batch["image"]) for batch in data.batches(source, 8))

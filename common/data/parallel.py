@@ -1,6 +1,7 @@
 """Run a function over a stream on several cores, in order and in bounded memory."""
 
 import contextlib
+import functools
 import itertools
 import os
 import signal
@@ -78,6 +79,18 @@ def threaded_map(
                 yield started.popleft().result()
         while started:
             yield started.popleft().result()
+
+
+def prefetched(items: Iterable[Item], count: int) -> Generator[Item, None, None]:
+    """Yield `items`, which a thread takes up to `count` ahead."""
+    take, pool = functools.partial(itertools.islice, iter(items), 1), ThreadPoolExecutor(1)
+    started = deque(pool.submit(list, take()) for _ in range(max(count, 1)))
+    try:
+        while found := started.popleft().result():
+            started.append(pool.submit(list, take()))
+            yield found[0]
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def chunked(items: Iterable[Item], size: int) -> Iterator[list[Item]]:

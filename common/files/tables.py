@@ -147,7 +147,7 @@ def as_text(value: Any) -> str:
             value.encode()
         except UnicodeError:  # JSON can spell half of a surrogate pair.
             raise ValueError("text that is not valid Unicode") from None
-        return value
+        return str(value)  # Plain, if it was NumPy's.
     if isinstance(value, dict):
         raise ValueError(f"nested columns in place of text, such as .{next(iter(value), '')}")
     if isinstance(value, list | bytes):

@@ -113,13 +113,19 @@ def batches(
     Of several processes, each gets its own rows of the endless ones.
     """
     batch = None
+    if isinstance(source, reader.Scenes):
+        stream = source.batches(batch_size, seed, start)
+    else:
+        stream = batching.arrays(source.dataset(batch_size, seed, start))
     try:
-        for batch in batching.arrays(source.dataset(batch_size, seed, start)):
+        for batch in stream:
             yield batch
     except tf.errors.OpError:
         if isinstance(source, public_records.PublicRecords):
             source.find_damage()
         raise
+    finally:
+        stream.close()
     if batch is None:
         raise InputError(f"{source.name} has no row to predict. Check it, and STRIDE.")
 

@@ -27,10 +27,6 @@ Arrays = dict[str, np.ndarray]
 Features = dict[str, bytes | int]
 
 JOB_ROWS = 32  # Enough rasters to outweigh reading their scene.
-_BATCHED = (
-    *("image", "target_positions", "target_availabilities", "history_positions"),
-    *("world_from_agent", "timestamp", "track_id"),
-)
 _ESTIMATE_SCENES, _ESTIMATE_RASTERS = 64, 32
 
 
@@ -186,7 +182,7 @@ def open_scenes(recipe: Recipe) -> Maker:
 
 def pack(example: Arrays) -> Features:
     """Return an example as integers and raw little-endian bytes, with its image compressed."""
-    features: Features = {"image": _compressed(example["image"])}
+    features: Features = {"image": zlib.compress(example["image"].data, 1)}
     for name, value in example.items():
         if name != "image":
             features[name] = value.tobytes() if value.ndim else int(value)
@@ -199,9 +195,9 @@ def stream(jobs: Iterable[Job], workers: int = 0) -> Generator[Features, None, N
         yield from made
 
 
-def stream_columns(jobs: Iterable[Job], workers: int = 0) -> Generator[Arrays, None, None]:
-    """Yield each job's examples as one array a field. Compressed images are objects."""
-    return parallel.ordered_map(_run_as_columns, jobs, workers=workers, chunk_size=1)
+def draw(job: Job) -> Iterator[Arrays]:
+    """Yield a job's examples, in any process."""
+    return _maker(job.recipe).draw(job)
 
 
 def count_rows(places: Iterable[tuple[Recipe, int]], workers: int = 0) -> np.ndarray:
@@ -215,19 +211,7 @@ def _maker(recipe: Recipe) -> Maker:
 
 
 def _run(job: Job) -> list[Features]:
-    return [{**pack(example), "scene": job.scene} for example in _maker(job.recipe).draw(job)]
-
-
-def _run_as_columns(job: Job) -> Arrays:
-    made = [{**each, "image": _compressed(each["image"])} for each in _maker(job.recipe).draw(job)]
-    return {
-        name: np.array([example[name] for example in made], object if name == "image" else None)
-        for name in _BATCHED
-    }
-
-
-def _compressed(image: np.ndarray) -> bytes:
-    return zlib.compress(image.data, 1)
+    return [{**pack(example), "scene": job.scene} for example in draw(job)]
 
 
 def _count(place: tuple[Recipe, int]) -> int:

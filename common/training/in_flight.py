@@ -31,12 +31,12 @@ class InFlight:
     """A queue of steps.
 
     Attributes:
-        signals: This process's latest. Of several processes, those of the last step read.
+        agreed: The signals of all processes at the last step that was read.
     """
 
     def __init__(self) -> None:
         self._steps: deque[_Step] = deque()
-        self.signals = Signals()
+        self.agreed = Signals()
 
     def __len__(self) -> int:
         return len(self._steps)
@@ -44,22 +44,19 @@ class InFlight:
     def add(self, number: int, rate: float, loss: Any, signals: Signals) -> None:
         """Note a step that has been started."""
         self._steps.append(_Step(number, rate, loss, processes.largest_later(*signals)))
-        if processes.count == 1:
-            self.signals = signals
 
     def read(self, spared: int = 0) -> Iterator[tuple[int, float, float]]:
         """Wait for all but the last `spared` steps, and yield each one's number, loss and rate."""
         while len(self._steps) > spared:
             number, rate, loss, agreed = self._steps[0]
-            loss, signals = float(loss), Signals(*map(bool, agreed()))
+            loss, self.agreed = float(loss), Signals(*map(bool, agreed()))
             self._steps.popleft()
-            if processes.count > 1:
-                self.signals = signals
             yield number, loss, rate
 
     def clear(self) -> None:
         """Forget the steps that have not been read."""
         self._steps.clear()
+        self.agreed = Signals()
 
     def is_idle(self) -> bool:
         """Return whether the devices have run out of steps."""

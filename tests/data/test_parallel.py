@@ -32,3 +32,16 @@ def test_a_dead_workers_items_are_done_again(tmp_path):
     assert (tmp_path / "died").exists()
     with pytest.raises(InputError, match=r"dies every time on \(13,.*WORKERS"):
         list(parallel.ordered_map(dies, items[12:15], workers=2, chunk_size=1))
+
+
+def test_threads_keep_the_order_and_take_only_so_much_ahead():
+    taken = []
+    items = (taken.append(number) or number for number in range(100))
+    ahead = parallel.prefetched(items, 3)
+    assert [next(ahead), next(ahead)] == [0, 1]
+    ahead.close()
+    assert len(taken) <= 5
+    assert list(parallel.prefetched([None, 0, []], 9)) == [None, 0, []]
+    assert list(parallel.threaded_map(str, range(50), 4)) == list(map(str, range(50)))
+    with pytest.raises(ZeroDivisionError):
+        list(parallel.prefetched((1 / number for number in (1, 0)), 2))

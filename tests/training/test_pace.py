@@ -2,7 +2,13 @@
 
 import itertools
 import json
+import os
+import re
+import socket
+import subprocess
+import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import numpy as np
@@ -185,3 +191,47 @@ def test_each_second_goes_to_one_part(monkeypatch):
     monkeypatch.undo()
     assert list(account.as_json(0).values()) == [1, 2, 62, 5, 2, 30, 1, 0]
     assert "training 62%" in str(account) and "validating. Raise EVALUATE_EVERY" in str(account)
+
+
+_TWO_PROCESSES = """
+import pathlib, signal, sys
+from common import runtime
+runtime.setup()
+from common.errors import InputError
+from common.runtime import processes
+from tests.training.test_pace import batch, before_each_step, fit
+
+def fail():
+    raise OSError(28, "No space left on device")
+
+def press(run):
+    if processes.index == 1 and run.step == 5:
+        signal.raise_signal(signal.SIGINT)
+
+folder = pathlib.Path(sys.argv[1])
+options = {"STEPS": 10_000, "make": lambda step: batch(step, 4)}
+for every in (1, 1000):
+    values = {"CHECKPOINT_EVERY": every, "EVALUATE_EVERY": 1000, "extra": before_each_step(press)}
+    print("ended at", fit(folder / str(every), **values, **options).step)
+try:
+    fit(folder / "full", export=fail, EVALUATE_EVERY=4, **options)
+except InputError as error:
+    print("failed with", "No space" in str(error))
+"""
+
+
+def test_two_processes_agree_late_on_a_stop_and_on_a_failed_write(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        shared = {"JAX_COORDINATOR_ADDRESS": f"127.0.0.1:{free.getsockname()[1]}"}
+    shared |= {"JAX_NUM_PROCESSES": "2"}
+
+    def run(number):
+        command = [sys.executable, "-c", _TWO_PROCESSES, tmp_path]
+        options = {"env": os.environ | shared | {"JAX_PROCESS_ID": number}, "cwd": support.ROOT}
+        return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+
+    with ThreadPoolExecutor() as pool:
+        for result in pool.map(run, "01"):
+            found = re.findall(r"(?:ended at|failed with) (\w+)", result.stdout)
+            # Stop is pressed in step 6. That step is read at its save, or else four steps later.
+            assert found == ["7", "10", "True"], result.stdout + result.stderr

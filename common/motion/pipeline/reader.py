@@ -13,36 +13,38 @@ import pandas as pd
 import tensorflow as tf
 
 from common import batching, progress
-from common.data import records
+from common.data import parallel, records
 from common.errors import InputError
 from common.files import fingerprints
 from common.motion import examples
 from common.motion.lyft.tracks import FUTURE_STEPS
+from common.motion.pipeline import handover
 from common.motion.raster import Geometry
 from common.runtime import processes
 
 MAX_HELD_OUT_SCENES = 20
 _BLOCK_JOBS = 128  # About 4,096 examples are shuffled together: 200 MB, compressed.
-_PREFETCHED = _BLOCK_JOBS * examples.JOB_ROWS
-_KEYS = ("timestamp", "track_id")
+_INFLATERS = 24  # Each holds a batch, and makes about 1,500 rasters a second.
 Keep = Callable[[Any, Any], Any]  # Given scenes and tracks, as numbers or arrays.
 
 
 def parse(serialised: Any, geometry: Geometry) -> dict[str, Any]:
     """Turn a batch of our records into tensors. Images stay uint8."""
-    layouts = _layouts(geometry)
-    features = dict.fromkeys(["image", *layouts], tf.io.FixedLenFeature((), tf.string))
-    features |= dict.fromkeys(_KEYS, tf.io.FixedLenFeature((), tf.int64))
+    past = geometry.history_frames + 1
+    layouts = {
+        "image": (tf.uint8, geometry.shape),
+        "target_positions": (tf.float32, (FUTURE_STEPS, 2)),
+        "target_availabilities": (tf.float32, (FUTURE_STEPS,)),
+        "history_positions": (tf.float32, (past, 2)),
+        "world_from_agent": (tf.float64, (3, 3)),
+    }
+    features = dict.fromkeys(layouts, tf.io.FixedLenFeature((), tf.string))
+    features |= dict.fromkeys(("timestamp", "track_id"), tf.io.FixedLenFeature((), tf.int64))
     batch = tf.io.parse_example(serialised, features)
+    batch["image"] = tf.io.decode_compressed(batch["image"], "ZLIB")
     for name, (dtype, shape) in layouts.items():
         batch[name] = tf.reshape(tf.io.decode_raw(batch[name], dtype), (-1, *shape))
-    return inflate(batch, geometry)
-
-
-def inflate(batch: dict[str, Any], geometry: Geometry) -> dict[str, Any]:
-    """Decompress a batch's images, into the memory that the devices will read them from."""
-    pixels = tf.io.decode_raw(tf.io.decode_compressed(batch["image"], "ZLIB"), tf.uint8)
-    return {**batch, "image": tf.reshape(pixels, (-1, *geometry.shape))}
+    return batch
 
 
 def parsed(batches: tf.data.Dataset, parser: Callable[[Any], Any]) -> tf.data.Dataset:
@@ -145,24 +147,18 @@ class Scenes:
         values = [value for maker in self.makers for value in maker.identity()]
         return fingerprints.of_values(str(self), [*values, *self.places, bool(self.keep)])
 
-    def dataset(self, batch_size: int, seed: int | None, start: int = 0) -> tf.data.Dataset:
+    def batches(
+        self, batch_size: int, seed: int | None, start: int
+    ) -> Generator[examples.Arrays, None, None]:
         """See `data.batches`."""
-
-        def whole_batches() -> Iterator[examples.Arrays]:
-            drawn = self._in_order() if seed is None else self._shuffled(batch_size, seed, start)
-            with contextlib.closing(drawn):
-                yield from _in_batches(drawn, size)
-
+        drawn = self._in_order() if seed is None else self._shuffled(batch_size, seed, start)
         size = batch_size if seed is None else batch_size // processes.count
-        layouts = _layouts(self.geometry) | {"image": (tf.string, ())}
-        layouts |= dict.fromkeys(_KEYS, (tf.int64, ()))
-        spec = {
-            name: tf.TensorSpec((None, *shape), kind) for name, (kind, shape) in layouts.items()
-        }
-        made = tf.data.Dataset.from_generator(whole_batches, output_signature=spec)
-        # A block ahead, so that the workers get new jobs while the last block is trained on.
-        made = made if seed is None else made.prefetch(min(_PREFETCHED, self.count()) // size + 1)
-        return parsed(made, lambda batch: inflate(batch, self.geometry))
+        # A block ahead, so that the workers draw the next while this one is trained on.
+        ahead = 1 if seed is None else min(_BLOCK_JOBS * examples.JOB_ROWS, self.count()) // size
+        cut = parallel.prefetched(_in_batches(drawn, size), ahead)
+        inflate = functools.partial(handover.inflate, shape=self.geometry.shape)
+        with contextlib.closing(drawn), contextlib.closing(cut):
+            yield from parallel.threaded_map(inflate, cut, min(batching.THREADS, _INFLATERS))
 
     def hold_out(self) -> tuple[Self, Self]:
         """Return the part to train on, and the part to validate on."""
@@ -184,14 +180,14 @@ class Scenes:
         groups = (
             self.makers[z].jobs(number, self._rows_of(z, number)) for z, number in self.places
         )
-        return examples.stream_columns(itertools.chain.from_iterable(groups), self.workers)
+        return handover.stream(itertools.chain.from_iterable(groups), self.workers)
 
     def _shuffled(
         self, batch_size: int, seed: int, start: int
     ) -> Generator[examples.Arrays, None, None]:
         blocks, ahead = itertools.tee(self._blocks(batch_size, seed, start))
         jobs = (job for block_jobs, _ in ahead for job in block_jobs)
-        with contextlib.closing(examples.stream_columns(jobs, self.workers)) as made:
+        with contextlib.closing(handover.stream(jobs, self.workers)) as made:
             for block_jobs, positions in blocks:
                 if parts := list(itertools.islice(made, len(block_jobs))):
                     order = np.argsort(positions)
@@ -270,16 +266,6 @@ def open_scenes(recipes: Sequence[examples.Recipe], workers: int) -> Scenes:
     has_targets = all(maker.has_targets for maker in makers)
     first = recipes[0]
     return Scenes(str(first.path), first.geometry, has_targets, makers, places, rows, workers)
-
-
-def _layouts(geometry: Geometry) -> dict[str, tuple[Any, tuple[int, ...]]]:
-    """Return the type and shape of each array of an example, but for its image and its keys."""
-    return {
-        "target_positions": (tf.float32, (FUTURE_STEPS, 2)),
-        "target_availabilities": (tf.float32, (FUTURE_STEPS,)),
-        "history_positions": (tf.float32, (geometry.history_frames + 1, 2)),
-        "world_from_agent": (tf.float64, (3, 3)),
-    }
 
 
 def _joined(parts: Sequence[examples.Arrays]) -> examples.Arrays:
