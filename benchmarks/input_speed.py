@@ -134,8 +134,9 @@ _drawn: list[Any] = []
 
 def _send_again(folder: str, job: examples.Job) -> Any:
     """In a worker, hand over as many real rasters as the job has, but draw them only once."""
+    assert job.picks is not None
     _drawn[:] = _drawn or _DRAW(job._replace(picks=np.arange(2 * examples.JOB_ROWS)))
-    (images, columns), rows = _drawn, slice(np.size(job.picks))
+    (images, columns), rows = _drawn, slice(len(job.picks))
     found = images[rows], {name: column[rows] for name, column in columns.items()}
     with mock.patch.object(handover, "_draw", lambda _: found):
         return _SEND(folder, job)

@@ -27,6 +27,7 @@ _LEAST_SAVING = 0.02
 MAX_BUCKETS, _MAX_CANDIDATES = 8, 512
 # A v5e-8 at 40% of its peak scores this many frames with XLS-R in 6 s. A shape takes 99 to compile.
 _FEW_POSITIONS = 5_000_000
+_ALIGNMENT = 64  # Bytes. TensorFlow copies an array that does not start at a multiple of this.
 THREADS = min(joblib.cpu_count(), 64)  # Each holds a batch.
 
 
@@ -144,9 +145,12 @@ def padding_share(lengths: ArrayLike, buckets: Sequence[int], batch_size: int) -
 
 def pad(rows: Sequence[ArrayLike], shape: tuple[int, int], dtype: Any, fill: int = 0) -> np.ndarray:
     """Stack `rows` into `shape`, filling the ends of rows and any rows left over."""
-    padded = np.full(shape, fill, dtype)
+    size = shape[0] * shape[1] * np.dtype(dtype).itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    padded = memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
     for target, row in zip(padded, map(np.asarray, rows), strict=False):
-        target[: len(row)] = row
+        target[: len(row)], target[len(row) :] = row, fill
+    padded[len(rows) :] = fill
     return padded
 
 

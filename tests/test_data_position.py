@@ -8,6 +8,7 @@ import pytest
 import transformers
 
 from common import batching
+from common.data import parallel
 from common.motion import data, examples
 from common.speech import batches as speech_batches
 from common.speech import reader, vocabulary
@@ -81,6 +82,9 @@ def test_motion(tmp_path, motion_records, monkeypatch, kind):
     source = data.open_splits([], given[kind], **options)[1]
     assert_goes_on(lambda start: data.batches(source, 8, 1, start), [2, 31])
     if kind == "zarr":
+        # Without reading ahead, which would go on into the next pass as far as time allowed.
+        monkeypatch.setattr(parallel, "prefetched", lambda items, _: items)
+        monkeypatch.setattr(parallel, "threaded_map", lambda work, items, _: map(work, items))
         drawn, make = [], examples.Maker.example
         monkeypatch.setattr(examples.Maker, "example", lambda *row: drawn.append(1) or make(*row))
         next(data.batches(source, 8, 1, 1000))

@@ -1,7 +1,6 @@
 """Run a function over a stream on several cores, in order and in bounded memory."""
 
 import contextlib
-import functools
 import itertools
 import os
 import signal
@@ -83,11 +82,15 @@ def threaded_map(
 
 def prefetched(items: Iterable[Item], count: int) -> Generator[Item, None, None]:
     """Yield `items`, which a thread takes up to `count` ahead."""
-    take, pool = functools.partial(itertools.islice, iter(items), 1), ThreadPoolExecutor(1)
-    started = deque(pool.submit(list, take()) for _ in range(max(count, 1)))
+    stream, pool = iter(items), ThreadPoolExecutor(1)
+
+    def take() -> list[Item]:
+        return list(itertools.islice(stream, 1))
+
+    started = deque(pool.submit(take) for _ in range(max(count, 1)))
     try:
         while found := started.popleft().result():
-            started.append(pool.submit(list, take()))
+            started.append(pool.submit(take))
             yield found[0]
     finally:
         pool.shutdown(cancel_futures=True)

@@ -5,7 +5,6 @@ fields. Training plans its batches from the indexes alone, and a shard that is c
 is caught by its size, where TensorFlow would read what is left without a word.
 """
 
-import io
 import itertools
 import os
 import zlib
@@ -188,9 +187,12 @@ def fetch(shard: str, offset: int, size: int, crc32: int) -> dict[str, Any]:
 def fetch_bytes(shard: str, offset: int, size: int, crc32: int) -> bytes:
     """Return one record as it is stored, if its checksum is right."""
     try:
-        # Without `pathlib` or a buffer, which would hold Python's lock five times as long.
-        with io.FileIO(shard) as file:
-            record = os.pread(file.fileno(), size, offset)
+        # Without a file object, which would hold Python's lock five times as long.
+        descriptor = os.open(shard, os.O_RDONLY)
+        try:
+            record = os.pread(descriptor, size, offset)
+        finally:
+            os.close(descriptor)
     except OSError as error:
         raise DamagedShardError(f"{shard} cannot be read ({error.strerror}).") from None
     if zlib.crc32(record) != crc32:

@@ -92,7 +92,11 @@ def decode(encoded: bytes) -> np.ndarray:
 
 def standardise(samples: np.ndarray) -> np.ndarray:
     """Give one clip zero mean and unit variance, as wav2vec2's feature extractor does."""
-    return (samples - samples.mean()) / np.sqrt(samples.var() + 1e-7) if len(samples) else samples
+    if not len(samples):
+        return samples
+    centred = samples - samples.mean()
+    centred /= np.sqrt(np.square(centred).mean() + 1e-7)  # `var` would centre them again.
+    return centred
 
 
 def blocks(path: Path) -> Iterator[np.ndarray]:

@@ -56,13 +56,11 @@ def index(
             return own
         return own.assign(raw_text="", language=_language_in_manifest(shard, parameter))
 
+    found = record_sets.read(sources, writer.KIND, split, parameter, open_shard, skip_bad=skip_bad)
+    clips = pd.concat(found, ignore_index=True) if found else pd.DataFrame(columns=_COLUMNS)
     # Python's own strings: pandas 3 would keep Arrow's, and convert a million at each use.
-    with pd.option_context("future.infer_string", False):
-        found = record_sets.read(
-            sources, writer.KIND, split, parameter, open_shard, skip_bad=skip_bad
-        )
-        clips = pd.concat(found, ignore_index=True) if found else pd.DataFrame(columns=_COLUMNS)
-    return clips[_COLUMNS].astype({"num_samples": int})
+    texts = dict.fromkeys(["id", "text", "speaker", "shard", "raw_text", "language"], object)
+    return clips[_COLUMNS].astype(texts | {"num_samples": int})
 
 
 def index_splits(
