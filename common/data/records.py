@@ -188,9 +188,10 @@ def fetch_bytes(shard: str, offset: int, size: int, crc32: int) -> bytes:
     """Return one record as it is stored, if its checksum is right."""
     try:
         # Without a file object, which would hold Python's lock five times as long.
-        descriptor = os.open(shard, os.O_RDONLY)
+        descriptor = os.open(shard, os.O_RDONLY | getattr(os, "O_BINARY", 0))
         try:
-            record = os.pread(descriptor, size, offset)
+            os.lseek(descriptor, offset, os.SEEK_SET)
+            record = os.read(descriptor, size)
         finally:
             os.close(descriptor)
     except OSError as error:
