@@ -29,7 +29,12 @@ def numbered(width: int) -> list[str]:
 def scorer(wanted: Iterable[Sequence[str]]) -> Score:
     """Return a function that counts the wanted columns, each of several names, in a line."""
     known = [set(map(plain, names)) for names in wanted]
-    return lambda cells: sum(not names.isdisjoint(map(plain, cells)) for names in known)
+
+    def score(cells: list[str]) -> int:
+        present = set(map(plain, cells))
+        return sum(not names.isdisjoint(present) for names in known)
+
+    return score
 
 
 def find(
@@ -39,9 +44,9 @@ def find(
 
     A field in capitals is a notebook's parameter, which may also give a column's number.
     """
-    places = {}
+    places, compared = {}, list(map(plain, header))
     for field, known in {**required, **optional}.items():
-        found = next(filter(None, (_places(name, header) for name in known)), [])
+        found = next(filter(None, (_places(plain(name), compared) for name in known)), [])
         if not found and field.isupper() and known[0] in numbered(len(header)):
             found = [int(known[0]) - 1]
         if len(found) > 1:
@@ -66,4 +71,4 @@ def find(
 
 
 def _places(name: str, header: Sequence[str]) -> list[int]:
-    return [place for place, cell in enumerate(header) if plain(cell) == plain(name)]
+    return [place for place, cell in enumerate(header) if cell == name]
