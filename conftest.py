@@ -1,5 +1,6 @@
 """Start the runtime before any test or doctest imports Keras, and decide what may skip."""
 
+import gc
 import math
 import os
 import shutil
@@ -36,10 +37,12 @@ def pytest_configure(config: pytest.Config) -> None:
     # One cache for the session, so that its notebooks share what they compile.
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         os.environ["JAX_COMPILATION_CACHE_DIR"] = cache = tempfile.mkdtemp()
+        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
         config.add_cleanup(lambda: shutil.rmtree(cache))
 
     # Small models spend their time in compiling, which this makes twice as fast.
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    gc.set_threshold(50_000)  # Importing and tracing make many objects, and little garbage.
 
     backend = config.getoption("--backend")
     runtime.setup(backend=backend, accelerator="cpu", cpu_devices=8 if backend == "jax" else 1)

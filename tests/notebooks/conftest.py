@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -12,5 +13,6 @@ def without_pytorch(tmp_path_factory, monkeypatch):
         "find = Finder.find_spec\n"
         "hiding = lambda _, name, *rest: None if name == 'torch' else find(name, *rest)\n"
         "Finder.find_spec = classmethod(hiding)\n"
+        f"import gc; gc.set_threshold{gc.get_threshold()}\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)

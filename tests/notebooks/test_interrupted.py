@@ -15,7 +15,9 @@ def test_sigkill_changes_no_bit_of_a_speech_run(tmp_path, speech_records):
     assert done == dict.fromkeys(kills.MOMENTS[:3], 1)
 
 
-@pytest.mark.parametrize("notebook", ["02", "04", pytest.param("05", marks=pytest.mark.slow), "07"])
+@pytest.mark.parametrize(
+    "notebook", ["02", "07", *(pytest.param(n, marks=pytest.mark.slow) for n in ("04", "05"))]
+)
 def test_two_processes_equal_one(tmp_path, speech_records, notebook):
     values = kills.SHARED | kills.SETTINGS[notebook] | {"STEPS": 4, "EVALUATE_EVERY": 4}
     values |= {"NUM_BUCKETS": 1} if "NUM_BUCKETS" in values else {}

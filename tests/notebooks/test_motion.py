@@ -49,6 +49,7 @@ def test_from_real_scenes_to_a_submission_that_scores_as_reported(tmp_path, real
     assert again.json("metrics.json")["nll"] == pytest.approx(reported["nll"], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_small_model_beats_constant_velocity_on_the_samples(tmp_path, optimised):
     small = {"MODEL": "tiny", "RASTER_SIZE": 32, "PIXEL_SIZE": 2, "STRIDE": 20, "WORKERS": 1}
     run = NotebookRun("07", tmp_path, STEPS=150, LEARNING_RATE=1e-2, **small)

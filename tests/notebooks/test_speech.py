@@ -118,6 +118,7 @@ def test_librispeech_wer_in_padded_batches_on_8_devices(tmp_path, real_data, opt
     assert transcribe(reader.waveform(first))["text"] == expected
 
 
+@pytest.mark.slow
 def test_librispeech_scores_alike_when_joined_into_one_file(tmp_path, real_data, optimised):
     clips = recordings.read([], real_data / "en_librispeech/validation.csv")
     joined = np.concatenate([soundfile.read(file)[0] for file in clips["file"]])

@@ -60,6 +60,7 @@ def test_apps_extends_the_tokenizer_and_exports_it(tmp_path, real_data):
     assert len(exported.shared.weight) >= len(tokenizer)
 
 
+@pytest.mark.slow
 def test_t5_small_answers_the_samples_as_transformers_does(tmp_path, optimised):
     run = NotebookRun("04", tmp_path, STEPS=0, NUM_BUCKETS=1, QUESTION="Who?", CONTEXT="A cat.")
     tokenizer = transformers.AutoTokenizer.from_pretrained("google-t5/t5-small")
