@@ -18,7 +18,6 @@ from common import checkpoints, hub, parameters, paths, progress, runtime, weigh
 from common.errors import InputError
 from common.files import json_files
 from common.models import keras_internals, lora
-from common.runtime import rules
 from common.speech import audio, languages, mapping, vocabulary
 from common.speech.model import conventions, head
 from common.speech.model.wav2vec2 import Wav2Vec2ForCTC
@@ -75,7 +74,7 @@ class PretrainedWav2Vec2:
     def _as_trained(self) -> Vocabulary | None:
         """The vocabulary, with the blank and the ending that the weights were trained on."""
         own = self.vocabulary
-        if own is None or own.ends_with_delimiter is not None or rules.are_first():
+        if own is None or own.ends_with_delimiter is not None:
             return own
         if "Wav2Vec2ForCTC" not in (self.config.architectures or ["Wav2Vec2ForCTC"]):
             return own
@@ -301,8 +300,7 @@ def _own_or_new(
 ) -> Vocabulary:
     choice = parameters.one_of("VOCABULARY", choice, ["auto", "checkpoint", "new"])
     if tags := spelling.NOISE_TAG.findall("\n".join(texts)):
-        fate = "stay in the labels" if rules.are_first() else "are left out of the labels"
-        print(f"{len(tags):,} noise tags, such as {tags[0]}, {fate}.")
+        print(f"{len(tags):,} noise tags, such as {tags[0]}, are left out of the labels.")
     own = checkpoint._as_trained if texts else checkpoint.vocabulary
     if own is None:
         if choice == "checkpoint":

@@ -12,7 +12,6 @@ import transformers
 from common import hub, outputs, progress, runtime, weights
 from common.files import json_files
 from common.models import lora
-from common.runtime import rules
 from common.text import lossless, recall
 from common.text.model import t5
 from common.text.pipeline import tokenizer
@@ -64,7 +63,7 @@ def open_checkpoint(model: str, *, pretrained: bool = True) -> PretrainedT5:
     tied = settings.get("tie_word_embeddings", True)
     scaled = config.model_type == "t5" and settings.get("scale_decoder_outputs", tied)
     own = tokenizer.load(folder, config, None if pretrained else lossless.for_tiny_t5)
-    if (end := own.frame().after) and config.eos_token_id not in end and not rules.are_first():
+    if (end := own.frame().after) and config.eos_token_id not in end:
         print(f"The tokenizer ends a text with id {end[-1]}, so that is where generation stops.")
         config.eos_token_id = end[-1]
     return PretrainedT5(model, folder if pretrained else None, config, own, tied, scaled)
