@@ -1,0 +1,1 @@
+"""What runs beside a notebook's cells: the check for stale results, and hiding credentials."""
