@@ -349,8 +349,11 @@ def earlier_folds(resume_from: paths.PathLike) -> Path | None:
     return found
 
 
-def read_model(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    """Return the model's variables in a checkpoint, by their paths, and what its run must match."""
+def read_model(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any], dict[str, Any]]:
+    """Return a checkpoint's model variables by path, and its run's identity and parameters.
+
+    The identity's `MODEL` is as it is shown, since that has both its name and its checksum.
+    """
     try:
         arrays, state = _read(path)
     except InputError:
@@ -360,7 +363,11 @@ def read_model(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
             f"{path} is damaged ({str(error)[:80]}). Copy it again, or choose another MODEL."
         ) from None
     own = {name[6:]: array for name, array in arrays.items() if name.startswith("model/")}
-    return own, {name: each["compared"] for name, each in state["identity"].items()}
+    identity = {
+        name: each["shown" if name == "MODEL" else "compared"]
+        for name, each in state["identity"].items()
+    }
+    return own, identity, state["settings"]
 
 
 def _gives_way(state: State, settings: Mapping[str, Any]) -> bool:
