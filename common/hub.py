@@ -18,7 +18,7 @@ import safetensors
 
 from common import paths, progress
 from common.errors import InputError
-from common.files import fingerprints, fold_runs, json_files, kaggle_mounts
+from common.files import claims, fingerprints, fold_runs, json_files, kaggle_mounts
 
 __all__ = ["fingerprint"]
 
@@ -30,21 +30,26 @@ LANGUAGE_MODEL = "language_model"  # The folder in a speech model's that holds o
 ADAPTER = "adapter.{}.safetensors"  # What transformers' `load_adapter` reads for a language.
 _SMALL_FILES = ("*.json", "*.model", "merges.txt", "vocab.txt", "bpe.codes")
 _TOKEN_FILES = ("tokenizer_config.json", "special_tokens_map.json")
+_DEEPEST = 4  # An attached notebook's output holds its OUTPUT_DIR a few folders down.
 _WEIGHT_FILES = ["model.safetensors", "pytorch_model.bin"]
 
 
 def locate(model: str, *, with_weights: bool = True, parameter: str = "MODEL") -> Path:
     """Return the folder of `model`, downloading only what is needed if it is a hub name.
 
-    An attached offline kit comes before the hub.
+    An attached offline kit comes before the hub. For a checkpoint it is the run's `model/`, or
+    else a stand-in whose config says nothing: `warm_start` finds the rest.
     """
+    if saved := checkpoint_file(model):
+        return export_beside(saved) or _stand_in(saved)
     folder = paths.local(model, parameter)
     if model and folder.is_dir():
         return _within(folder, parameter)
     if not model or folder.exists() or model.startswith(("/", ".", "~")) or model.count("/") > 1:
         raise InputError(
             f"{parameter}={model!r} is not a folder. Set it to the folder that holds "
-            "config.json, to an attached Kaggle model, or to a hub name of the form owner/model."
+            "config.json, to a run's checkpoints/step-….safetensors, to an attached Kaggle model, "
+            "or to a hub name of the form owner/model."
         )
     for kit in kaggle_mounts.search(KIT):
         json_files.check_version(json_files.read_object(kit)["format_version"], KIT_VERSION, kit)
@@ -55,7 +60,7 @@ def locate(model: str, *, with_weights: bool = True, parameter: str = "MODEL") -
         for name in _WEIGHT_FILES:
             # The star takes in the parts of a sharded checkpoint.
             folder = _download(model, (name.replace(".", "*."),), parameter)
-            if _weight_files(folder):
+            if weight_files(folder):
                 break
     return folder
 
@@ -80,10 +85,19 @@ def adapter_file(model: str, folder: Path, language: str) -> Path | None:
 
 def checkpoint_file(model: str) -> Path | None:
     """Return the checkpoint that `model` is, or the latest if it is a run's `checkpoints/`."""
+    if model in ("", "tiny"):
+        return None
     path = paths.local(model, "MODEL")
     if path.is_file() and path.match(CHECKPOINT_PATTERN):
         return path
     return max(path.glob(CHECKPOINT_PATTERN), default=None)
+
+
+def export_beside(checkpoint: Path) -> Path | None:
+    """Return the `model/` beside a checkpoint, or beside the `checkpoints/` that it lies in."""
+    folder = checkpoint.absolute().parent
+    export = (folder.parent if folder.name == "checkpoints" else folder) / "model"
+    return export if (export / "config.json").is_file() else None
 
 
 def members(model: str) -> list[str]:
@@ -112,6 +126,14 @@ def copy_files(model: str, folder: Path, *, with_weights: bool = True) -> None:
             copy_files(member, folder / Path(member).relative_to(folds))
         shutil.copyfile(folds / fold_runs.NAME, folder / fold_runs.NAME)
         return
+    if saved := checkpoint_file(model):
+        folder.mkdir(parents=True)
+        shutil.copyfile(saved, folder / saved.name)
+        if export := export_beside(saved):
+            # Only a checkpoint that leaves out frozen weights is smaller than the export.
+            size = sum(path.stat().st_size for path in weight_files(export))
+            copy_files(str(export), folder / export.name, with_weights=saved.stat().st_size < size)
+        return
     source = locate(model, with_weights=with_weights)
     folder.mkdir(parents=True)
     for path in source.iterdir():
@@ -129,7 +151,7 @@ def fingerprint(model: str, *, pretrained: bool = True) -> fingerprints.Fingerpr
     if saved := checkpoint_file(model):
         return fingerprints.of_files(model, [saved])
     folder = locate(model, with_weights=pretrained)
-    files = [folder / "config.json", *(_weight_files(folder) if pretrained else [])]
+    files = [folder / "config.json", *(weight_files(folder) if pretrained else [])]
     return fingerprints.of_files(model if pretrained else f"{model} with random weights", files)
 
 
@@ -154,8 +176,7 @@ def read_tokenizer(folder: Path, kind: Any, **options: Any) -> Any:
         for name, settings in stored.items()
     }
     if marked != stored:  # The folder may be read-only, so transformers is shown a mended copy.
-        copy_of = Path(tempfile.mkdtemp())
-        atexit.register(shutil.rmtree, copy_of, ignore_errors=True)
+        copy_of = _temporary_folder()
         for path in (path for pattern in _SMALL_FILES for path in folder.glob(pattern)):
             shutil.copyfile(path, copy_of / path.name)
         for name, settings in marked.items():
@@ -171,9 +192,26 @@ def write_config(config: Any, architecture: str, folder: Path) -> None:
     exported.save_pretrained(folder)
 
 
+def weight_files(folder: Path) -> list[Path]:
+    """Return the files that hold the weights of the model in `folder`, if there are any."""
+    for name in _WEIGHT_FILES:
+        if (folder / name).is_file():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").is_file():
+            named = json_files.read_object(index).get("weight_map")
+            parts = sorted(set(map(str, named.values()))) if isinstance(named, dict) else []
+            if outside := [part for part in parts if not paths.is_plain_name(part)]:
+                raise InputError(
+                    f"{index} names {outside[0]!r}, outside its folder. Choose another MODEL."
+                )
+            if parts and any((folder / part).exists() for part in parts):
+                return [folder / part for part in parts]
+    return []
+
+
 def read_tensors(folder: Path) -> dict[str, np.ndarray]:
     """Return every tensor of the checkpoint in `folder`, by its PyTorch name."""
-    files = _weight_files(folder)
+    files = weight_files(folder)
     if not files:
         raise InputError(
             f"{folder} holds neither {' nor '.join(_WEIGHT_FILES)}. Choose another MODEL, or "
@@ -212,12 +250,47 @@ def _marked(value: Any, key: str, name: str) -> Any:
 def _within(folder: Path, parameter: str) -> Path:
     """Return the one model in `folder`: Kaggle puts it under a framework, variation and version."""
     found = [path.parent for path in paths.nearest(folder, "config.json")]
+    found = [path for path in found if claims.PREVIOUS not in path.relative_to(folder).parts]
     if len(found) > 1:
         raise InputError(
             f"{folder} holds several models, such as {found[0]} and {found[1]}. Set "
             f"{parameter} to one."
         )
+    if not found and parameter == "MODEL":  # A vocabulary's folder needs no config.
+        raise _no_model(folder)
     return found[0] if found else folder
+
+
+def _no_model(folder: Path) -> InputError:
+    """Return the error for a folder with no model, which names what else a run has left there."""
+
+    def latest(pattern: str) -> Path | None:
+        found = [path for depth in range(_DEEPEST) for path in folder.glob("*/" * depth + pattern)]
+        own = [path for path in found if claims.PREVIOUS not in path.relative_to(folder).parts]
+        return max(own or found, key=lambda path: (len(str(path)), path), default=None)
+
+    choices = ["a folder that holds one"]
+    if saved := latest(f"checkpoints/{CHECKPOINT_PATTERN}"):
+        choices.append(f"the checkpoint {saved}")
+    if discarded := latest(f"{claims.PREVIOUS}/*/model"):
+        choices.append(f"{discarded}, the model of a run that was set aside")
+    return InputError(
+        f"MODEL: {folder} holds no model, since there is no config.json. Set MODEL to "
+        f"{', or to '.join(choices)}."
+    )
+
+
+@functools.cache
+def _stand_in(checkpoint: Path) -> Path:
+    folder = _temporary_folder()
+    (folder / "config.json").write_text(json.dumps({"_name_or_path": str(checkpoint)}))
+    return folder
+
+
+def _temporary_folder() -> Path:
+    folder = Path(tempfile.mkdtemp())
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
 
 
 @functools.cache
@@ -250,22 +323,6 @@ def _megabytes(cache: Path) -> int:
         with contextlib.suppress(FileNotFoundError):  # A whole download takes another name.
             size += path.stat().st_size
     return size // 10**6
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    for name in _WEIGHT_FILES:
-        if (folder / name).is_file():
-            return [folder / name]
-        if (index := folder / f"{name}.index.json").is_file():
-            named = json_files.read_object(index).get("weight_map")
-            parts = sorted(set(map(str, named.values()))) if isinstance(named, dict) else []
-            if outside := [part for part in parts if not paths.is_plain_name(part)]:
-                raise InputError(
-                    f"{index} names {outside[0]!r}, outside its folder. Choose another MODEL."
-                )
-            if parts and any((folder / part).exists() for part in parts):
-                return [folder / part for part in parts]
-    return []
 
 
 def _read_safetensors(path: Path) -> dict[str, np.ndarray]:

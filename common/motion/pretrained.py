@@ -1,5 +1,6 @@
 """Build the motion model from an ImageNet ResNet or from an earlier export, and write it back."""
 
+import contextlib
 import copy
 import dataclasses
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 import transformers
 
-from common import hub, parameters, paths, progress, runtime, weights
+from common import hub, parameters, paths, progress, runtime, warm_start, weights
 from common.errors import InputError
 from common.files import json_files
 from common.motion.model import mapping, resnet
@@ -31,7 +32,8 @@ class PretrainedResNet:
     """What a model's folder says about it, short of its weights.
 
     Attributes:
-        folder: None if there are no weights to load.
+        folder: None unless it has weights to load.
+        saved: The training checkpoint that has them instead.
         geometry: That of the rasters it was trained on, if it is a motion model.
         modes: How many paths it predicts, if it is one.
     """
@@ -41,16 +43,19 @@ class PretrainedResNet:
     config: Any
     geometry: Geometry | None = None
     modes: int = 0
+    saved: warm_start.SavedStep | None = None
 
 
 def open_checkpoint(model: str, *, pretrained: bool = True) -> PretrainedResNet:
-    """Return the checkpoint of a hub name, a folder, or `tiny`.
+    """Return the checkpoint of a hub name, a folder, a file in a run's `checkpoints/`, or `tiny`.
 
     Args:
         pretrained: False reads the config alone.
     """
     if model == "tiny":
         return PretrainedResNet(model, None, transformers.ResNetConfig(**_TINY))
+    if saved := warm_start.find(model, pretrained=pretrained):
+        return _open_saved(model, saved)
     folder = hub.locate(model, with_weights=pretrained)
     settings = json_files.read_object(folder / "config.json")
     if "model_type" in settings:
@@ -85,6 +90,11 @@ def open_ensemble(
         raise InputError(
             f"{untrained[0]} has not been trained to predict paths. Set MODEL to the model folders "
             "of runs, and leave PRETRAINED on."
+        )
+    if names[1:] and (unknown := [each.name for each in opened if not each.geometry]):
+        raise InputError(
+            f"{unknown[0]} has no model/ beside it to say which rasters it was trained on. Take "
+            "it out of MODEL, or set MODEL to it alone."
         )
     return opened
 
@@ -123,10 +133,13 @@ def build_model(
     model = resnet.MotionModel(
         config, modes, average_decay, seed=seed, initialise=False, for_cpu=runtime.on_cpu()
     )
-    if checkpoint.folder is None:
+    if checkpoint.saved:
+        tensors = _saved_tensors(checkpoint, checkpoint.saved, geometry)
+    elif checkpoint.folder:
+        tensors = mapping.standard_names(hub.read_tensors(checkpoint.folder))
+    else:
         return weights.at_random(model, seed)
 
-    tensors = mapping.standard_names(hub.read_tensors(checkpoint.folder))
     stem = tensors.get(mapping.STEM, np.zeros(0))
     if stem.ndim == 4 and stem.shape[1] == 3:
         tensors[mapping.STEM] = widen(stem, channels)
@@ -158,3 +171,42 @@ def export(model: resnet.MotionModel, folder: Path) -> None:
     """Write a folder that `MODEL` accepts, and whose ResNet `transformers.ResNetModel` loads."""
     hub.write_config(model.config, "ResNetModel", folder)
     weights.save(model.weight_links(), folder)
+
+
+def _open_saved(model: str, saved: warm_start.SavedStep) -> PretrainedResNet:
+    source = saved.config_source()
+    opened = open_checkpoint(source.model, pretrained=source.pretrained)
+    modes, config = saved.head("NUM_MODES", opened.modes), copy.deepcopy(opened.config)
+    config.num_channels = saved.shapes["stem/kernel"][2]
+    geometry = opened.geometry if saved.export else None
+    sizes = saved.parameter("RASTER_SIZE", 0), saved.parameter("PIXEL_SIZE", 0)
+    if not geometry and all(sizes):
+        geometry = Geometry(*sizes, _history_frames(config.num_channels))
+    return PretrainedResNet(model, None, config, geometry, modes, saved)
+
+
+def _saved_tensors(
+    checkpoint: PretrainedResNet, saved: warm_start.SavedStep, geometry: Geometry
+) -> dict[str, np.ndarray]:
+    """Return what its run would export at that step: the moving average, if it kept one."""
+    frames = _history_frames(checkpoint.config.num_channels)
+    if frames != geometry.history_frames:
+        raise InputError(
+            f"{saved.path} cannot take the channels of rasters of {geometry}. Set "
+            f"HISTORY_FRAMES={frames} throughout, as when it was trained."
+        )
+    if not checkpoint.geometry:
+        print(
+            f"WARNING: {saved.path} does not say which rasters it was trained on, and these are "
+            f"{geometry}. If its run had others, set RASTER_SIZE and PIXEL_SIZE to those."
+        )
+    decay = saved.parameter("AVERAGE_DECAY", 0.0) if "average/count" in saved.shapes else 0.0
+    model = resnet.MotionModel(checkpoint.config, checkpoint.modes, decay, initialise=False)
+    saved.restore(model)
+    with model.average.applied() if model.average else contextlib.nullcontext():
+        return {link.name: link.value for link in model.weight_links()}
+
+
+def _history_frames(channels: int) -> int:
+    """Undo `Geometry.shape`."""
+    return (channels - 3) // 2 - 1

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import io
 import string
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import transformers
 
-from common import checkpoints, hub, parameters, paths, progress, runtime, weights
+from common import hub, parameters, paths, progress, runtime, warm_start, weights
 from common.errors import InputError
 from common.files import json_files
 from common.models import keras_internals, lora
@@ -56,9 +56,9 @@ class PretrainedWav2Vec2:
     """What a model's folder says about it, short of its weights.
 
     Attributes:
-        folder: None if there are no weights to load.
+        folder: None unless it has weights to load.
         normalises: Whether the model expects each clip at zero mean and unit variance.
-        saved: The training checkpoint whose weights take the place of the folder's.
+        saved: The training checkpoint that has the weights instead.
         adapter: For an MMS model, the language in use.
     """
 
@@ -67,7 +67,7 @@ class PretrainedWav2Vec2:
     config: Any
     vocabulary: Vocabulary | None
     normalises: bool = True
-    saved: Path | None = None
+    saved: warm_start.SavedStep | None = None
     adapter: adapters.Selection = field(default_factory=adapters.Selection)
 
     @functools.cached_property
@@ -105,14 +105,9 @@ def open_checkpoint(
     if model == "tiny":
         config = transformers.Wav2Vec2Config(**_TINY, do_stable_layer_norm=bool(adapter))
         return _without_weights(model, config, adapter)
-    if saved := hub.checkpoint_file(model):
-        if not ((folder := saved.absolute().parents[1] / "model") / "config.json").is_file():
-            raise InputError(
-                f"{saved} holds only weights, and their config and vocabulary are not in {folder}. "
-                "Set MODEL to a checkpoint that lies in its run's OUTPUT_DIR, with model/ there."
-            )
-    else:
-        folder = hub.locate(model, with_weights=pretrained)
+    if saved := warm_start.find(model, pretrained=pretrained):
+        return _open_saved(model, saved, adapter)
+    folder = hub.locate(model, with_weights=pretrained)
     config = hub.read_config(folder, ["wav2vec2"])
     if not pretrained:
         return _without_weights(model, config, adapter)
@@ -125,7 +120,7 @@ def open_checkpoint(
         )
     own = vocabulary_files.load(folder, config, choice.start)
     normalises = settings.get("do_normalize", True)
-    return PretrainedWav2Vec2(model, folder, config, own, normalises, saved, choice)
+    return PretrainedWav2Vec2(model, folder, config, own, normalises, adapter=choice)
 
 
 def open_ensemble(models: paths.Sources, adapter: str = "") -> list[PretrainedWav2Vec2]:
@@ -216,13 +211,7 @@ def build_model(
             layers, and the head.
         will_train: Whether a device needs room for gradients and an optimizer too.
     """
-    config = copy.deepcopy(checkpoint.config)
-    config.vocab_size, config.pad_token_id = len(tokens), tokens.blank_id
-    for name, token in (("bos_token_id", "<s>"), ("eos_token_id", "</s>")):
-        setattr(config, name, tokens.tokens.index(token) if token in tokens.tokens else None)
-    config.apply_spec_augment = spec_augment
-    if spec_augment and not (config.mask_time_prob or config.mask_feature_prob):
-        config.mask_time_prob = transformers.Wav2Vec2Config().mask_time_prob
+    config = _config_for(checkpoint.config, tokens, spec_augment)
     if dropout is not None:
         parameters.fraction(DROPOUT=dropout)
         config.update({f"{name}_dropout": dropout for name in _DROPOUTS})
@@ -237,10 +226,13 @@ def build_model(
 
     if outline := capacity.outline(make, checkpoint.folder, will_train=will_train):
         return outline
+    tensors = _saved_tensors(checkpoint, checkpoint.saved, make) if checkpoint.saved else None
     model = make()
-    if checkpoint.folder is None:
+    if checkpoint.folder:
+        tensors = _tensors(checkpoint.folder, checkpoint.adapter, model)
+    if tensors is None:
         return weights.at_random(model, seed)
-    tensors, may_be_new = _tensors(checkpoint, checkpoint.folder, model), dict(mapping.MAY_BE_NEW)
+    may_be_new = dict(mapping.MAY_BE_NEW)
     if checkpoint.adapter.is_new and not any(".adapter_layer." in name for name in tensors):
         may_be_new["*.adapter_layer.*"] = "a new adapter"
     old, name = checkpoint.vocabulary, checkpoint.name
@@ -330,38 +322,73 @@ def _without_weights(model: str, config: Any, adapter: str) -> PretrainedWav2Vec
     return PretrainedWav2Vec2(model, None, config, None, adapter=choice)
 
 
+def _config_for(config: Any, tokens: Vocabulary, spec_augment: bool) -> Any:
+    config = copy.deepcopy(config)
+    config.vocab_size, config.pad_token_id = len(tokens), tokens.blank_id
+    for name, token in (("bos_token_id", "<s>"), ("eos_token_id", "</s>")):
+        setattr(config, name, tokens.tokens.index(token) if token in tokens.tokens else None)
+    config.apply_spec_augment = spec_augment
+    if spec_augment and not (config.mask_time_prob or config.mask_feature_prob):
+        config.mask_time_prob = transformers.Wav2Vec2Config().mask_time_prob
+    return config
+
+
 def _tensors(
-    checkpoint: PretrainedWav2Vec2, folder: Path, model: Wav2Vec2ForCTC
+    folder: Path, language: adapters.Selection, model: Wav2Vec2ForCTC
 ) -> dict[str, np.ndarray]:
-    """Return the shared weights, overlaid with the language's and a training checkpoint's."""
-    tensors, language = {}, checkpoint.adapter
-    if language.name or not checkpoint.saved:  # An adapter's checkpoint lacks the rest.
-        tensors = mapping.standard_names(hub.read_tensors(folder))
+    """Return the shared weights, overlaid with the language's."""
+    tensors = mapping.standard_names(hub.read_tensors(folder))
     if language.file:
         own = hub.read_file(language.file)
         if lacking := sorted({link.name for link in model.language_links()} - own.keys()):
             raise InputError(f"{language.file} lacks {lacking[0]}. Check MODEL and ADAPTER.")
         tensors |= own
-    if checkpoint.saved:
-        tensors |= _saved_tensors(checkpoint.saved, own_vocabulary(checkpoint), model)
     return tensors
 
 
-def _saved_tensors(path: Path, own: Vocabulary, model: Wav2Vec2ForCTC) -> dict[str, np.ndarray]:
-    """Return a training checkpoint's weights as an export would have them."""
-    arrays, identity = checkpoints.read_model(path)
-    if identity.get("LORA_RANK"):
-        raise InputError(
-            f"{path} holds only LoRA's updates, and not the weights that they update. Set MODEL to "
-            f"{path.absolute().parents[1] / 'model'}, in which the best ones are merged."
+def _open_saved(model: str, saved: warm_start.SavedStep, adapter: str) -> PretrainedWav2Vec2:
+    opened = _open_as_in_run(saved, saved.config_source())
+    tokens = _saved_vocabulary(saved, opened.vocabulary)
+    config = _config_for(opened.config, tokens, saved.parameter("SPEC_AUGMENT", False))
+    config.architectures = ["Wav2Vec2ForCTC"]
+    trained, asked = opened.adapter.name, adapters.choose(model, None, adapter).name
+    choice = adapters.Selection(
+        trained if asked.lower() in ("", trained.lower()) else asked, trained
+    )
+    config = adapters.configured(config, model, None, choice)
+    return PretrainedWav2Vec2(model, None, config, tokens, opened.normalises, saved, choice)
+
+
+def _open_as_in_run(saved: warm_start.SavedStep, source: warm_start.Source) -> PretrainedWav2Vec2:
+    adapter = saved.parameter("ADAPTER", "")
+    return open_checkpoint(source.model, pretrained=source.pretrained, adapter=adapter)
+
+
+def _saved_vocabulary(saved: warm_start.SavedStep, known: Vocabulary | None) -> Vocabulary:
+    """Return a checkpoint's tokens: the `known` or a new vocabulary's first, and then letters."""
+    joined = saved.head("VOCABULARY", known and "".join(known.tokens))
+    new = dataclasses.replace(
+        vocabulary.build([]), ends_with_delimiter=known.ends_with_delimiter if known else None
+    )
+    start = known if known and joined.startswith("".join(known.tokens)) else new
+    letters = joined.removeprefix("".join(start.tokens))
+    return dataclasses.replace(start, tokens=(*start.tokens, *letters))
+
+
+def _saved_tensors(
+    checkpoint: PretrainedWav2Vec2, saved: warm_start.SavedStep, make: Callable[[], Wav2Vec2ForCTC]
+) -> dict[str, np.ndarray]:
+    def rebuild(source: warm_start.Source) -> Wav2Vec2ForCTC:
+        assert checkpoint.vocabulary is not None
+        return build_model(
+            _open_as_in_run(saved, source),
+            checkpoint.vocabulary,
+            spec_augment=saved.parameter("SPEC_AUGMENT", False),
+            seed=saved.parameter("SEED", 0),
+            lora_rank=saved.lora_rank,
         )
-    if identity.get("VOCABULARY", joined := "".join(own.tokens)) != joined:
-        raise InputError(
-            f"{path} was trained with another vocabulary than the model/ beside it has. Set MODEL "
-            "to a checkpoint that lies in its own run's OUTPUT_DIR."
-        )
-    links = [link for link in model.weight_links() if link.variable.path in arrays]
-    return {link.name: link.to_torch(arrays[link.variable.path]) for link in links}
+
+    return saved.tensors(make, rebuild, optional=["masked_spec_embed", ".adapter_layer."])
 
 
 def _audio_settings(folder: Path) -> dict[str, Any]:

@@ -5,15 +5,15 @@ It may be a RoBERTa, XLM-RoBERTa, BERT, ELECTRA or DeBERTa-v2 or v3.
 
 import copy
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import transformers
 
-from common import hub, progress, runtime, weights
+from common import hub, progress, runtime, warm_start, weights
 from common.models import lora
 from common.runtime import processes
 from common.text import lossless, recall
@@ -44,7 +44,8 @@ class PretrainedRoberta:
     """What a model's folder says about it, short of its weights.
 
     Attributes:
-        folder: None if there are no weights to load.
+        folder: None unless it has weights to load.
+        saved: The training checkpoint that has them instead.
         targets: Those of its head, if it has one.
     """
 
@@ -53,6 +54,7 @@ class PretrainedRoberta:
     config: Any
     tokenizer: Tokenizer
     targets: Targets | None = None
+    saved: warm_start.SavedStep | None = None
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -66,7 +68,7 @@ class PretrainedRoberta:
 
 
 def open_checkpoint(model: str, *, pretrained: bool = True) -> PretrainedRoberta:
-    """Return the checkpoint of a hub name, a folder, or `tiny`.
+    """Return the checkpoint of a hub name, a folder, a file in a run's `checkpoints/`, or `tiny`.
 
     Args:
         pretrained: False reads the config, and the tokenizer if there is one.
@@ -74,6 +76,8 @@ def open_checkpoint(model: str, *, pretrained: bool = True) -> PretrainedRoberta
     if model == "tiny":
         config = transformers.RobertaConfig(**_TINY)
         return PretrainedRoberta(model, None, config, lossless.for_tiny_roberta())
+    if saved := warm_start.find(model, pretrained=pretrained):
+        return _open_saved(model, saved)
     folder = hub.locate(model, with_weights=pretrained)
     config = hub.read_config(folder, list(ENCODERS))
     ENCODERS[config.model_type][0].check(config)
@@ -85,6 +89,8 @@ def open_checkpoint(model: str, *, pretrained: bool = True) -> PretrainedRoberta
 
 def targets_of(model: str) -> Targets | None:
     """Return the `targets` of a checkpoint, from its config alone."""
+    if hub.checkpoint_file(model):
+        return open_checkpoint(model).targets
     return _targets_if_any(hub.read_config(hub.locate(model, with_weights=False), list(ENCODERS)))
 
 
@@ -143,11 +149,14 @@ def build_model(
 
     if outline := capacity.outline(make, checkpoint.folder, will_train=will_train):
         return outline
+    tensors = _saved_tensors(checkpoint, checkpoint.saved, make) if checkpoint.saved else None
     model = make()
-    if checkpoint.folder is None:
+    if checkpoint.folder:
+        tensors = _tensors(checkpoint.folder, model.prefix)
+    if tensors is None:
         weights.at_random(model, seed)
     else:
-        _load(model, checkpoint, checkpoint.folder, targets, seed)
+        _load(model, checkpoint, tensors, targets, seed)
     if not checkpoint.has_head_for(targets):
         model.head.bias.assign(targets.first_bias.astype(np.float32))
     return model
@@ -155,7 +164,10 @@ def build_model(
 
 def load_weights(model: Classifier, name: str) -> None:
     """Give `model` the weights of another classifier of its form, such as the next fold's."""
-    tensors = processes.from_leader(lambda: _tensors(hub.locate(name), model.prefix))
+    if saved := warm_start.find(name):
+        tensors = _saved_tensors(_open_saved(name, saved), saved, lambda: model)
+    else:
+        tensors = processes.from_leader(lambda: _tensors(hub.locate(name), model.prefix))
     weights.load(
         model.weight_links(), tensors, source=name, left_out={**_NEVER_USED, **model.left_out}
     )
@@ -181,10 +193,35 @@ def _targets_if_any(config: Any) -> Targets | None:
     return head_of(config) if has_head else None
 
 
+def _open_saved(model: str, saved: warm_start.SavedStep) -> PretrainedRoberta:
+    source = saved.config_source()
+    opened = open_checkpoint(source.model, pretrained=source.pretrained)
+    names = saved.head("LABEL_COLUMN", list(opened.labels))
+    targets = Targets(saved.identity.get("PROBLEM", SINGLE), tuple(names))
+    if saved.export or opened.has_head_for(targets):  # A config has the separator and the grades.
+        targets = opened.targets or targets
+    return replace(opened, name=model, folder=None, targets=targets, saved=saved)
+
+
+def _saved_tensors(
+    checkpoint: PretrainedRoberta, saved: warm_start.SavedStep, make: Callable[[], Classifier]
+) -> dict[str, np.ndarray]:
+    def rebuild(source: warm_start.Source) -> Classifier:
+        first = open_checkpoint(source.model, pretrained=source.pretrained)
+        seed = saved.parameter("SEED", 0)
+        return build_model(first, checkpoint.targets or (), seed=seed, lora_rank=saved.lora_rank)
+
+    return saved.tensors(make, rebuild)
+
+
 def _load(
-    model: Classifier, checkpoint: PretrainedRoberta, folder: Path, targets: Targets, seed: int
+    model: Classifier,
+    checkpoint: PretrainedRoberta,
+    tensors: Mapping[str, np.ndarray],
+    targets: Targets,
+    seed: int,
 ) -> None:
-    tensors, may_be_new = _tensors(folder, model.prefix), {}
+    may_be_new = {}
     if not checkpoint.targets:
         if any(name.startswith("classifier.") for name in tensors):
             tensors = weights.without(tensors, "classifier.", "the head of another task")

@@ -2,14 +2,15 @@
 
 import copy
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import transformers
 
-from common import hub, outputs, progress, runtime, weights
+from common import hub, outputs, progress, runtime, warm_start, weights
+from common.errors import InputError
 from common.files import json_files
 from common.models import lora
 from common.text import lossless, recall
@@ -32,7 +33,8 @@ class PretrainedT5:
     """What a model's folder says about it, short of its weights.
 
     Attributes:
-        folder: None if there are no weights to load.
+        folder: None unless it has weights to load.
+        saved: The training checkpoint that has them instead.
         tied: Whether the config says that the head reuses the embeddings.
         scaled: Whether the head's input is scaled down, as in the original T5.
     """
@@ -43,10 +45,11 @@ class PretrainedT5:
     tokenizer: Tokenizer
     tied: bool = True
     scaled: bool = True
+    saved: warm_start.SavedStep | None = None
 
 
 def open_checkpoint(model: str, *, pretrained: bool = True) -> PretrainedT5:
-    """Return the checkpoint of a hub name, a folder, or `tiny`.
+    """Return the checkpoint of a hub name, a folder, a file in a run's `checkpoints/`, or `tiny`.
 
     Args:
         pretrained: False reads the config, and the tokenizer if there is one.
@@ -54,6 +57,8 @@ def open_checkpoint(model: str, *, pretrained: bool = True) -> PretrainedT5:
     if model == "tiny":
         config = transformers.T5Config(**_TINY, decoder_start_token_id=0)
         return PretrainedT5(model, None, config, lossless.for_tiny_t5())
+    if saved := warm_start.find(model, pretrained=pretrained):
+        return _open_saved(model, saved)
     folder = hub.locate(model, with_weights=pretrained)
     config = hub.read_config(folder, list(_ARCHITECTURES))
     if getattr(config, "decoder_start_token_id", None) is None:
@@ -104,10 +109,21 @@ def build_model(
 
     if outline := capacity.outline(make, checkpoint.folder, will_train=will_train):
         return outline
-    if checkpoint.folder is None:
+    if saved := checkpoint.saved:
+        tensors = saved.tensors(
+            lambda: make(own_head="head/table" in saved.shapes),
+            lambda source: build_model(
+                open_checkpoint(source.model, pretrained=source.pretrained),
+                checkpoint.tokenizer,
+                seed=saved.parameter("SEED", 0),
+                lora_rank=saved.lora_rank,
+            ),
+        )
+    elif checkpoint.folder:
+        tensors = hub.read_tensors(checkpoint.folder)
+    else:
         return weights.at_random(make(), seed)
 
-    tensors = hub.read_tensors(checkpoint.folder)
     # A tied tensor may be stored under any of its names, or under all of them.
     for name in (*_COPIES, *([t5.HEAD] if checkpoint.tied else [])):
         if name in tensors and np.array_equal(
@@ -144,6 +160,20 @@ def export(
     outputs.write_json(folder / "config.json", settings)
     weights.save(model.weight_links(), folder)
     chosen.save(folder)
+
+
+def _open_saved(model: str, saved: warm_start.SavedStep) -> PretrainedT5:
+    source = saved.config_source()
+    opened = open_checkpoint(source.model, pretrained=source.pretrained)
+    rows = saved.shapes.get("embedding/table", (0,))[0]
+    is_extended = rows > opened.config.vocab_size or "embedding/new_rows" in saved.shapes
+    if is_extended and not saved.export:
+        raise InputError(
+            f"{saved.path} was trained with an extended tokenizer, which only its run's model/ "
+            "holds. Set MODEL to a checkpoint that lies in that run's OUTPUT_DIR. If the run "
+            "stopped before it wrote model/, continue it first, with RESUME_FROM."
+        )
+    return replace(opened, name=model, folder=None, saved=saved)
 
 
 def _grow(table: np.ndarray, rows: int, seed: int) -> np.ndarray:

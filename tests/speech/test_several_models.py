@@ -70,11 +70,8 @@ def test_a_checkpoint_gives_its_own_weights_and_not_those_of_the_export(tmp_path
 
     vocabulary = (run / "model/vocab.json").read_text()
     (run / "model/vocab.json").write_text(vocabulary.replace("ক", "q").replace("\\u0995", "q"))
-    with pytest.raises(InputError, match="another vocabulary"):
+    with pytest.raises(InputError, match="another VOCABULARY"):
         weights(run / SAVED)
     (run / SAVED).write_bytes((run / SAVED).read_bytes()[:-9])
     with pytest.raises(InputError, match=r"is damaged.*MODEL"):
-        weights(run / SAVED)
-    shutil.rmtree(run / "model")
-    with pytest.raises(InputError, match="holds only weights"):
         weights(run / SAVED)

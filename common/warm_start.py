@@ -1,0 +1,186 @@
+"""Use a training checkpoint as `MODEL`.
+
+A checkpoint holds weights by their Keras paths, and no config or tokenizer. Those come from its
+run's `model/`, or else from the `MODEL` that the run began from. So do the frozen weights that
+it leaves out under LoRA or an adapter.
+"""
+
+import contextlib
+import gc
+import io
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from common import checkpoints, hub
+from common.errors import InputError
+from common.models import keras_internals
+
+__all__ = ["find"]
+
+_SHOWN_MODEL = re.compile(r"(.*?)( with random weights)? \(checksum (\w{8})\)")
+
+
+class Source(NamedTuple):
+    """The arguments with which a task's `open_checkpoint` opens another model."""
+
+    model: str
+    pretrained: bool = True
+
+
+@dataclass(frozen=True)
+class SavedStep:
+    """What a checkpoint says about its model, short of the weights.
+
+    Attributes:
+        export: The `model/` of its run, if that is beside it.
+        shapes: Of the model's variables that it holds, by Keras path.
+        identity: What its run had to match, such as the labels.
+        settings: Its run's parameters.
+    """
+
+    path: Path
+    export: Path | None
+    shapes: Mapping[str, tuple[int, ...]]
+    identity: Mapping[str, Any]
+    settings: Mapping[str, Any]
+
+    @property
+    def lora_rank(self) -> int:
+        """The rank of its updates, or 0."""
+        ranks = [shape[1] for path, shape in self.shapes.items() if path.endswith("/lora_kernel_a")]
+        return max(ranks, default=0)
+
+    def parameter(self, name: str, default: Any) -> Any:
+        """Return the value that a parameter such as `SEED` had in its run."""
+        return self.identity.get(name, self.settings.get(name, default))
+
+    def head(self, name: str, exported: Any) -> Any:
+        """Return what its identity calls `name`, which says what the head's outputs mean.
+
+        Args:
+            exported: The same, as the config's source has it. A `model/` must agree.
+        """
+        own = self.identity.get(name, exported if self.export else None)
+        if own is None:
+            raise self._of_another_model(f"it names no {name}")
+        if self.export and own != exported:
+            raise InputError(
+                f"{self.path} was trained with another {name} than {self.export} has. Set MODEL "
+                "to a checkpoint that lies in its own run's OUTPUT_DIR."
+            )
+        return own
+
+    def config_source(self) -> Source:
+        """Return the model that has its config and its tokenizer."""
+        if self.export:
+            return Source(str(self.export))
+        source = self._first_model(
+            "has no config, and no model/ beside its folder",
+            "set MODEL to a checkpoint that lies in its run's OUTPUT_DIR, with model/ there",
+        )
+        print(f"{self.path} has no model/ beside it, so its config is that of {source.model}.")
+        return source
+
+    def tensors(
+        self,
+        make: Callable[[], keras.Model],
+        rebuild: Callable[[Source], keras.Model],
+        optional: Sequence[str] = (),
+    ) -> dict[str, np.ndarray]:
+        """Return its weights as an export of its step would have them, with any updates merged.
+
+        Args:
+            make: Builds the model that is to take them. Only its variables' names are used.
+            rebuild: Builds the run's model again, from the source of its frozen weights.
+            optional: Parts of the names of tensors that the run's model may not have had.
+        """
+        with keras_internals.unallocated():
+            model = make()
+        links = [
+            link
+            for link in model.weight_links()
+            if link.variable.path in self.shapes or not any(part in link.name for part in optional)
+        ]
+        if not self.lora_rank and all(link.variable.path in self.shapes for link in links):
+            arrays = self._read_for(model)
+            return {link.name: link.to_torch(arrays[link.variable.path]) for link in links}
+
+        source = self._frozen_source()
+        print(f"The weights that were frozen in {self.path} come from {source.model}.")
+        with contextlib.redirect_stdout(io.StringIO()):
+            model = rebuild(source)
+        self.restore(model)
+        tensors = {link.name: link.value for link in model.weight_links()}
+        del model
+        gc.collect()  # The devices may have room for only one model.
+        return tensors
+
+    def restore(self, model: keras.Model) -> None:
+        """Give its values to a model that is built as its run's was."""
+        variables = {variable.path: variable for variable in model.variables}
+        for path, array in self._read_for(model).items():
+            if array.shape != (shape := tuple(variables[path].shape)):
+                raise self._of_another_model(f"its {path} is {array.shape}, and not {shape}")
+            variables[path].assign(array)
+
+    def _read_for(self, model: keras.Model) -> dict[str, np.ndarray]:
+        if unknown := sorted(self.shapes.keys() - {variable.path for variable in model.variables}):
+            raise self._of_another_model(f"that has no {unknown[0]}")
+        return checkpoints.read_model(self.path)[0]
+
+    def _frozen_source(self) -> Source:
+        # An export has LoRA's best updates merged in, and a later stage may have trained the rest.
+        if self.export and hub.weight_files(self.export) and not self.lora_rank:
+            latest = hub.checkpoint_file(str(self.path.parent)) or self.path
+            if latest == self.path or _read(latest).shapes == self.shapes:
+                return Source(str(self.export))
+        return self._first_model(
+            "leaves out the weights that were frozen",
+            "set MODEL to the run's model/, which has all the weights of its best step",
+        )
+
+    def _first_model(self, problem: str, remedy: str) -> Source:
+        """Return the `MODEL` that the run began from, if that is still as it was."""
+        if not (shown := _SHOWN_MODEL.fullmatch(self.identity.get("MODEL", ""))):
+            raise InputError(f"{self.path} {problem}, and names no first MODEL. So {remedy}.")
+        source = Source(shown[1], pretrained=not shown[2])
+        try:
+            found = hub.fingerprint(source.model, pretrained=source.pretrained)
+        except (InputError, OSError) as error:
+            raise InputError(
+                f"{self.path} {problem}. Its run began from {source.model}, which cannot be "
+                f"found. Put that model back there, or {remedy}."
+            ) from error
+        if found.checksum != int(shown[3], 16):
+            raise InputError(
+                f"{self.path} {problem}. Its run began from {source.model}, which has changed "
+                f"since. Put that model back as it was, or {remedy}."
+            )
+        return source
+
+    def _of_another_model(self, reason: str) -> InputError:
+        return InputError(
+            f"{self.path} is not a checkpoint of the model that this notebook builds: {reason}. "
+            "Choose another MODEL."
+        )
+
+
+def find(model: str, *, pretrained: bool = True) -> SavedStep | None:
+    """Return the checkpoint that `model` names, if it is one or a run's `checkpoints/`."""
+    if not (path := hub.checkpoint_file(model)):
+        return None
+    if not pretrained:
+        print("MODEL is a checkpoint, so its weights are used although PRETRAINED is False.")
+    return _read(path)
+
+
+def _read(path: Path) -> SavedStep:
+    arrays, identity, settings = checkpoints.read_model(path)
+    shapes = {name: array.shape for name, array in arrays.items()}
+    return SavedStep(path, hub.export_beside(path), shapes, identity, settings)
