@@ -13,7 +13,7 @@ import matplotlib
 import pytest
 
 from common import progress, runtime
-from common.runtime import rules, tpu_compiler
+from common.runtime import tpu_compiler
 
 NO_COMPILER = "The TPU compiler (libtpu) is not installed."
 
@@ -53,7 +53,6 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
-    rules.use(rules.LATEST)
     if item.get_closest_marker("tpu_compiler") and not tpu_compiler.is_installed():
         pytest.skip(NO_COMPILER)
 

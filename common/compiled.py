@@ -1,6 +1,7 @@
 """Compile a function of a model, and place its batch, on either backend."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from typing import Any, NamedTuple
@@ -88,18 +89,61 @@ def function(model: keras.Model, step: Callable[[Any], Any]) -> Function:
     return Function(model, step)
 
 
+class TrainingStep:
+    """A model's `train_step`, compiled. Its variables hold the new state as soon as it returns.
+
+    Attributes:
+        jitted: On JAX, unless the model is to run eagerly, the function of `(state, batch)`.
+    """
+
+    def __init__(self, model: keras.Model) -> None:
+        self._groups, self.jitted = _state_groups(model), None
+        self._variables = list(itertools.chain(*self._groups))
+        if keras.backend.backend() == "tensorflow":
+            self._step = _training_on_tensorflow(model)
+            return
+        import jax
+
+        def step(state: Any, batch: Any) -> Any:
+            with keras.StatelessScope(list(zip(self._groups[2], state[2], strict=True))):
+                rate = keras.ops.convert_to_tensor(model.optimizer.learning_rate)
+            logs, state = model.train_step(state, batch)
+            return {**logs, "learning_rate": rate}, state
+
+        options = sharding.jit_options()
+        if keras.distribution.distribution() is not None:
+            layouts = tuple([each.value.sharding for each in group] for group in self._groups)
+            options["out_shardings"] = None, layouts
+        if model.jit_compile:
+            self.jitted = jax.jit(step, donate_argnums=0, **options)
+        self._step = self.jitted or step
+
+    def __call__(self, batch: Any) -> dict[str, Any]:
+        """Start a step on this process's rows. Reading its losses or its rate waits for it."""
+        if keras.backend.backend() == "tensorflow":
+            return self._step(batch)
+        state = tuple(map(keras_internals.arrays_of, self._groups))
+        logs, state = self._step(state, _place(batch))
+        keras_internals.replace_arrays(self._variables, itertools.chain(*state))
+        return logs
+
+    @classmethod
+    def of(cls, model: keras.Model) -> "TrainingStep":
+        """Return the model's step. It is made once, so that later runs compile nothing again."""
+        present = model.compiled_step
+        if not (present and _ids(present._groups) == _ids(_state_groups(model))):
+            model.compiled_step = cls(model)
+        return model.compiled_step
+
+
 def training_step(model: keras.Model, batch: Any) -> Program:
-    """Return what `fit` would compile for `batch`, with the new state first among its results."""
+    """Return what training would compile for `batch`, with the new state first among its results."""
     is_plan = runtime.active and runtime.active.preflight
     if not model.optimizer.built:
         with keras_internals.unallocated() if is_plan else contextlib.nullcontext():
             model.optimizer.build(model.trainable_variables)
-    if not is_plan:
-        model.make_train_function()
-    groups = (model.trainable_variables, model.non_trainable_variables)
-    groups += (model.optimizer.variables, model.metrics_variables)  # type: ignore[assignment]
-    state = tuple(map(_state, groups))
-    jitted = getattr(model, "compiled_step", None)
+    state = tuple(map(_state, _state_groups(model)))
+    jitted = None if is_plan else TrainingStep.of(model).jitted
     return Program(TRAIN, lambda *both: model.train_step(*both)[::-1], state, batch, jitted)
 
 
@@ -133,16 +177,32 @@ def ahead(first: Iterable[Program], later: Iterable[Program]) -> Iterator[None]:
 
 def distribute(batch: Any) -> Any:
     """Give each of JAX's devices its rows of a global `batch`, as `fit` does."""
+    if processes.count > 1:
+        batch = keras.tree.map_structure(lambda rows: rows[processes.own_rows(len(rows))], batch)
+    return _place(batch)
+
+
+def _place(local_rows: Any) -> Any:
+    """Start sending this process's rows of a batch to its devices."""
     if keras.distribution.distribution() is None:
-        return keras.tree.map_structure(keras.ops.convert_to_tensor, batch)
+        return keras.tree.map_structure(keras.ops.convert_to_tensor, local_rows)
 
     import jax
 
     def place(array: Any) -> Any:
-        own = np.asarray(array)[processes.own_rows(len(array))]
-        return jax.make_array_from_process_local_data(_layout(array.shape), own)
+        return jax.make_array_from_process_local_data(_layout(array.shape), np.asarray(array))
 
-    return keras.tree.map_structure(place, batch)
+    return keras.tree.map_structure(place, local_rows)
+
+
+def _state_groups(model: keras.Model) -> tuple[list[keras.Variable], ...]:
+    """Return the variables that `train_step` takes on JAX, in its order."""
+    trainable, others = model.trainable_variables, model.non_trainable_variables
+    return trainable, others, model.optimizer.variables, model.metrics_variables
+
+
+def _ids(groups: Iterable[Iterable[keras.Variable]]) -> list[list[int]]:
+    return [list(map(id, group)) for group in groups]
 
 
 def _state(variables: Iterable[keras.Variable]) -> list[Any]:
@@ -164,9 +224,8 @@ def _layout(shape: tuple[int, ...]) -> Any:
 def _for_tensorflow(step: Callable[[Any], Any]) -> Callable[[Any], Any]:
     import tensorflow as tf
 
-    if (count := replicas()) == 1:
+    if replicas() == 1:
         return tf.function(step, jit_compile=True, autograph=False)
-    strategy = tf.distribute.get_strategy()
 
     def inner(shard: Any) -> Any:
         if runtime.on_cpu():  # XLA compiles once for each device, which only real ones repay.
@@ -175,12 +234,33 @@ def _for_tensorflow(step: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
     @tf.function(autograph=False)
     def run(batch: Any) -> Any:
-        def own_rows(context: Any) -> Any:
-            number = context.replica_id_in_sync_group
-            return tf.nest.map_structure(lambda part: tf.split(part, count)[number], batch)
-
-        shards = strategy.experimental_distribute_values_from_function(own_rows)
-        results = strategy.experimental_local_results(strategy.run(inner, (shards,)))
+        results = _on_each_replica(inner, batch)
         return tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *results)
 
     return run
+
+
+def _training_on_tensorflow(model: keras.Model) -> Callable[[Any], Any]:
+    import tensorflow as tf
+
+    def run(batch: Any) -> Any:
+        rate = keras.ops.convert_to_tensor(model.optimizer.learning_rate)
+        return {**_on_each_replica(model.train_step, batch)[0], "learning_rate": rate}
+
+    if model.run_eagerly:
+        return run
+    return tf.function(run, jit_compile=model.jit_compile, autograph=False)
+
+
+def _on_each_replica(step: Callable[[Any], Any], batch: Any) -> Any:
+    """Return what `step` gives for each of TensorFlow's replicas, on its own rows."""
+    import tensorflow as tf
+
+    strategy = tf.distribute.get_strategy()
+
+    def own_rows(context: Any) -> Any:
+        count, number = context.num_replicas_in_sync, context.replica_id_in_sync_group
+        return tf.nest.map_structure(lambda part: tf.split(part, count)[number], batch)
+
+    shards = strategy.experimental_distribute_values_from_function(own_rows)
+    return strategy.experimental_local_results(strategy.run(step, (shards,)))

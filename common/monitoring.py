@@ -8,10 +8,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from common import callbacks, outputs
-from common.models import late_logs
+from common import outputs
 
-__all__ = ["tensorboard_callbacks", "watchers"]
+__all__ = ["tensorboard_callbacks"]
 
 FOLDER = "tensorboard"
 _PROFILE_FROM_STEP, _PROFILED_STEPS = 10, 3
@@ -19,34 +18,30 @@ _FLUSH_SECONDS = 5
 
 
 def tensorboard_callbacks(
-    tracker: callbacks.Tracker, folder: Path, *, tensorboard: bool, profile: bool
+    run: Any, folder: Path, *, tensorboard: bool, profile: bool
 ) -> list[keras.callbacks.Callback]:
-    """Return the callbacks asked for, which write under `folder`. List them after `tracker`."""
+    """Return the callbacks asked for, which write under `folder`."""
     wanted = {_ScalarWriter: tensorboard, _Profiler: profile}
-    return [kind(tracker, folder / FOLDER) for kind, asked in wanted.items() if asked]
-
-
-watchers = tensorboard_callbacks  # The released name.
+    return [kind(run, folder / FOLDER) for kind, asked in wanted.items() if asked]
 
 
 class _ScalarWriter(keras.callbacks.Callback):
     """Writes the history as events. `tf.summary` would need TensorBoard to be installed."""
 
-    def __init__(self, tracker: callbacks.Tracker, folder: Path) -> None:
+    def __init__(self, run: Any, folder: Path) -> None:
         super().__init__()
-        self._tracker, self._folder, self._flushed = tracker, folder, -math.inf
+        self._run, self._folder, self._flushed = run, folder, -math.inf
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._folder.mkdir(exist_ok=True)
         path = self._folder / f"events.out.tfevents.{time.time_ns()}"
         self._writer = tf.io.TFRecordWriter(str(path))
         self._write(tf.compat.v1.Event(file_version="brain.Event:2"))
-        self._written = max(len(self._tracker.finished_rows) - 1, 0)  # From the last scores on.
+        self._written = max(len(self._run.finished_rows) - 1, 0)  # From the last scores on.
         self.on_train_batch_end(0)
 
-    @late_logs.accepts
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        for row in self._tracker.finished_rows[self._written :]:
+        for row in self._run.finished_rows[self._written :]:
             event = tf.compat.v1.Event(step=int(row["step"]))
             for name, value in row.items():
                 if name != "step" and math.isfinite(value):
@@ -75,10 +70,9 @@ class _ScalarWriter(keras.callbacks.Callback):
 class _Profiler(keras.callbacks.Callback):
     """Traces a few steps, late enough that most shapes have been compiled."""
 
-    def __init__(self, tracker: callbacks.Tracker, folder: Path) -> None:
+    def __init__(self, run: Any, folder: Path) -> None:
         super().__init__()
-        self._tracker, self._folder, self._tracing = tracker, folder, False
-        self._first = min(_PROFILE_FROM_STEP, tracker.steps // 2)
+        self._run, self._folder, self._tracing = run, folder, False
         if keras.backend.backend() == "jax":
             import jax
 
@@ -86,15 +80,17 @@ class _Profiler(keras.callbacks.Callback):
         else:
             self._start, self._stop = tf.profiler.experimental.start, tf.profiler.experimental.stop
 
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._first = self._run.step + min(_PROFILE_FROM_STEP, self._run.remaining // 2)
+
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        if self._tracker.step == self._first:
+        if self._run.step == self._first:
             self._start(str(self._folder))
             self._tracing = True
 
-    @late_logs.accepts
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         # Asking for the latest row waits for the traced steps.
-        if self._tracker.step == self._first + _PROFILED_STEPS and self._tracker.latest:
+        if self._run.step == self._first + _PROFILED_STEPS and self._run.latest:
             self.on_train_end()
 
     def on_train_end(self, logs: Any = None) -> None:

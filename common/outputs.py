@@ -18,15 +18,16 @@ import pandas as pd
 
 from common import paths
 from common.errors import InputError
-from common.files import claims, detour, kaggle_mounts, workbooks
+from common.files import claims, kaggle_mounts, workbooks
 from common.runtime import hardware, processes
 
 __all__ = ["TRAINING_OUTPUTS", "end_notebook", "place", "prepare", "release", "write_json"]
 
 CHECKPOINTS, COMPILED, UNFINISHED = "checkpoints", "compiled", "unfinished.json"
+OUTDATED = "outdated"
 TRAINING_OUTPUTS = (  # The files and folders that a training run writes.
     *("metrics.json", "predictions.csv", "history.csv", "model", "tensorboard"),
-    *(CHECKPOINTS, COMPILED, "pace.json"),
+    *(CHECKPOINTS, COMPILED, "pace.json", OUTDATED),
 )
 _NO_ROOM = tuple(map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)))
 _WEIGHTS, _DRIVES = ".safetensors", {"MyDrive", "My Drive", "Shareddrives"}
@@ -101,9 +102,7 @@ def _prepare(
         for path in taken:
             _check_movable(path, claims.names_in(folder), inputs)
         claims.lock(folder)
-        has_checkpoint = CHECKPOINTS in names and (
-            any(folder.glob(f"{CHECKPOINTS}/step-*")) or detour.stranded(folder / CHECKPOINTS)
-        )
+        has_checkpoint = CHECKPOINTS in names and any(folder.glob(f"{CHECKPOINTS}/step-*"))
         if not (keep or has_checkpoint or folder / UNFINISHED in taken):
             move_aside(folder, [name for name in names if name != COMPILED])
         ours = sorted({*claims.names_in(folder), *names})
@@ -139,7 +138,8 @@ def replacing(path: Path) -> Iterator[Path]:
 def replacing_together(folder: Path) -> Iterator[Path]:
     """Yield an empty folder, whose content moves into `folder` only once all of it is whole.
 
-    A folder that exists is merged with, so what the user has put in it stays.
+    A folder that exists is merged with, so what the user has put in it stays. The old files go
+    first and the new ones come last, so a kill never leaves a model beside another's scores.
     """
     remove(staged := folder / ".results.partial")
     try:
@@ -147,6 +147,8 @@ def replacing_together(folder: Path) -> Iterator[Path]:
             staged.mkdir()
             yield staged
             flush(staged)
+            for new in filter(Path.is_file, sorted(staged.iterdir())):
+                (folder / new.name).unlink(missing_ok=True)
             for new in sorted(staged.iterdir(), key=Path.is_file):
                 target = folder / new.name
                 if not target.is_dir():
@@ -226,17 +228,26 @@ def as_inert(cell: Any) -> Any:
     return f"'{cell}" if is_formula else cell
 
 
-def move_aside(folder: Path, names: Sequence[str]) -> None:
-    """Move those of an earlier run's outputs that exist to `previous/<number>`."""
+def move_aside(folder: Path, names: Sequence[str]) -> Path | None:
+    """Move those of an earlier run's outputs that exist to `previous/<number>`, and return that."""
     taken = [folder / name for name in names if (folder / name).exists()]
     if not taken:
-        return
+        return None
     places = (folder / claims.PREVIOUS / str(number) for number in itertools.count(1))
     target = next(target for target in places if not target.exists())
     for path in taken:
         (moved := target / path.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
         path.rename(moved)
     print(f"The earlier run's results moved to {target}. Delete them to free the space.")
+    return target
+
+
+def mark_outdated(folder: Path, names: Sequence[str]) -> None:
+    """Move the files that an earlier model of the same run made to `outdated/`."""
+    for path in filter(Path.is_file, (folder / name for name in names)):
+        (folder / OUTDATED).mkdir(exist_ok=True)
+        path.replace(folder / OUTDATED / path.name)
+        print(f"{path.name} is of an earlier model, so it moved to {folder / OUTDATED}.")
 
 
 def flush(path: Path) -> None:

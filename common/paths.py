@@ -129,8 +129,15 @@ def without_outputs(files: Sequence[Path], parameter: str) -> list[Path]:
 
 
 def nearest(folder: Path, pattern: str, depths: Iterable[int] = range(5)) -> list[Path]:
-    """Return the matches of `pattern` at the first of `depths` below `folder` that has any."""
-    return next(filter(None, (sorted(folder.glob("*/" * n + pattern)) for n in depths)), [])
+    """Return the matches of `pattern` at the first of `depths` below `folder` that has any.
+
+    A run in `previous/` is found only if `folder` lies there.
+    """
+    for depth in depths:
+        matched = sorted(folder.glob("*/" * depth + pattern))
+        if found := [path for path in matched if not claims.is_set_aside(path, folder)]:
+            return found
+    return []
 
 
 def is_plain_name(name: str) -> bool:

@@ -16,7 +16,7 @@ from common.compiled import TRAIN, training_step
 from common.files import kaggle_mounts
 from common.models import sharding
 from common.runtime import tpu_compiler
-from common.training import capacity, model_state
+from common.training import capacity, disk
 
 __all__ = ["finish"]
 
@@ -193,13 +193,13 @@ def _advise(
 
 def _about_the_disk(model: keras.Model) -> list[str]:
     """Say what becomes of checkpoints that are too large for Kaggle to hold two."""
-    checkpoint, export = model_state.stored_sizes(model)
-    if 2 * checkpoint + export <= kaggle_mounts.OUTPUT_BYTES:
+    sizes = disk.Sizes.of(model)
+    if sizes.needed(sizes.checkpoint) <= kaggle_mounts.OUTPUT_BYTES:
         return []
-    outcome = "The run will keep only the latest in OUTPUT_DIR, so write nothing else large there."
-    if checkpoint + export > kaggle_mounts.OUTPUT_BYTES:
-        outcome = "Not even one fits. Set LORA_RANK, or choose a smaller MODEL."
+    outcome = "Those that do not fit will be compact, with an estimate of the optimizer's state."
+    if sizes.needed(sizes.compact) > kaggle_mounts.OUTPUT_BYTES:
+        outcome = "So do two compact ones. Set LORA_RANK, or choose a smaller MODEL."
     return [
-        f"Two checkpoints of {checkpoint / 1e9:.1f} GB and a model of {export / 1e9:.1f} GB exceed "
-        f"Kaggle's 20 GB of output. {outcome}"
+        f"Two checkpoints of {sizes.checkpoint / 1e9:.1f} GB and a model of "
+        f"{sizes.export / 1e9:.1f} GB exceed Kaggle's 20 GB of output. {outcome}"
     ]

@@ -1,22 +1,45 @@
-"""Make a training run from a notebook's parameters: its folder, checkpoints, stages and epochs."""
+"""A training run: where it starts, how it is scored, and what it keeps on disk."""
 
 import contextlib
+import dataclasses
 import gc
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import keras
+import pandas as pd
+import tensorflow as tf
 
-from common import callbacks, checkpoints, compiled, hub, monitoring, outputs, parameters
+from common import batching, checkpoints, compiled, kernel, monitoring, outputs, parameters
 from common.errors import InputError
-from common.models import keras_internals, late_logs
-from common.runtime import processes, rules
-from common.training import background, lineage, model_state, rates, scoreboard, stages
+from common.files import claims
+from common.models import sharding
+from common.models.steps import WAYS_TO_CLIP, Model
+from common.runtime import processes
+from common.training import (
+    averaging,
+    checkpoint_format,
+    description,
+    disk,
+    divergence,
+    loop,
+    model_history,
+    model_state,
+    pace,
+    rates,
+    resume,
+    stopping,
+    trainer_state,
+    writer,
+)
+from common.training.description import Description
+from common.training.resume import Action, Decision
+from common.training.trainer_state import Evaluation, TrainerState
 
 __all__ = ["Run", "count_steps"]
 
-_IDENTIFYING = ("SEED", "FREEZE_FEATURE_ENCODER", "AVERAGE_DECAY", "LORA_RANK", "ADAPTER")
 _STEPS_A_SHAPE = 2
 
 
@@ -32,293 +55,446 @@ def count_steps(steps: int, epochs: int, *, rows: int, batch_size: int) -> int:
     return epochs * math.ceil(rows / batch_size) or steps
 
 
-class Run(callbacks.Tracker):
-    """A `Tracker` for a notebook, to be made anew for each `fit`.
+class Run:
+    """One run of training, or one stage of it. Make it anew for each `model.fit`.
 
-    It continues the run in `OUTPUT_DIR` if it can, and otherwise moves that to `previous/`. If
-    the model was unfrozen or given another optimizer after a run, the next stage begins.
-
-    To Keras, an epoch is the steps between two validations, whose scores are in its logs as
-    `val_cer` and the like. So give `fit` this run's `fit_options`.
+    `OUTPUT_DIR` gets `history.csv` after each validation. It gets `model/`, `metrics.json` and
+    `predictions.csv` whenever the score is the best so far. The validation before the first step
+    is a baseline: the user has that model already.
 
     Args:
         settings: The notebook's parameters.
         rows: In one pass over the training data.
-        must_match: What identifies the run, beside the parameters that always do.
+        must_match: By parameter, what identifies the data and the labels.
+        evaluate: Scores the model as it stands.
+        export: Writes the model as it stands into an empty folder.
         monitor: The score that picks the best model if `MONITOR` is empty.
+        higher_is_better: Which way that score improves, if it is one of your own.
+        recipe: By name, what shapes training beside the model, its optimizer and its loss, such
+            as the augmentation. If any of it changes, a finished run gives way to a new one.
         also_writes: The notebook's other outputs, which move with those of the run.
         dummies: A training batch of each shape. These are compiled side by side before step 1.
         programs: Returns what validation compiles, to be compiled with them.
-        options: As for `Tracker`: `evaluate`, `export`, `printed`, `warming_up` and `average`.
+        warming_up: Given the metrics, says that the model has yet to start learning. Such
+            validations do not use up anyone's patience.
+        average: If given, this is what is validated and kept, in place of the weights.
+        printed: The metrics to print. By default, all.
+        in_background: Write files while training goes on. `export` then runs in another thread,
+            and may only read the model's weights.
 
     Attributes:
         folder: `OUTPUT_DIR`, ready to be written to.
         loggers: The callbacks that `TENSORBOARD` and `PROFILE` ask for.
+        steps: The step at which it ends, which is always validated.
+        first_step: Where the present optimizer took over: 0, unless this is a later stage.
+        every: The steps between validations.
         peak_rate: The optimizer's highest learning rate.
+        patience: Set by `callbacks.EarlyStopping`.
     """
 
     def __init__(
         self,
-        model: keras.Model,
+        model: Model,
         settings: Mapping[str, Any],
         *,
         rows: int,
         batch_size: int,
         must_match: Mapping[str, Any],
+        evaluate: Callable[[], Evaluation],
+        export: Callable[[Path], None],
         monitor: str = "",
+        higher_is_better: bool | None = None,
+        recipe: Mapping[str, Any] | None = None,
         also_writes: Sequence[str] = (),
         dummies: Sequence[Any] = (),
         programs: Callable[[], Sequence[compiled.Program]] = list,
-        **options: Any,
+        warming_up: Callable[[dict[str, float]], bool] = lambda metrics: False,
+        average: averaging.MovingAverage | None = None,
+        printed: Sequence[str] = (),
+        in_background: bool = True,
     ) -> None:
-        if not model.compiled:
-            raise InputError("The model has no optimizer. Run from the cell with model.compile.")
-        background.finish_earlier_writes()
-        self._dummies, self._programs = dummies, programs
+        kernel.check()
+        writer.finish_earlier_writes()
         gc.collect()  # An earlier model or optimizer may be all that fills the devices.
-        keras_internals.move_to_devices(model)
-        monitor = scoreboard.score_name(settings["MONITOR"] or monitor)
-        self._settings = given = {**settings, "MONITOR": monitor}
-        self._pass_steps, self._rows = math.ceil(rows / batch_size), rows
-        steps = count_steps(given["STEPS"], given["EPOCHS"], rows=rows, batch_size=batch_size)
-        self._identity = {
-            "MODEL": hub.fingerprint(given["MODEL"], pretrained=given["PRETRAINED"]),
-            **must_match,
-            "BATCH_SIZE": batch_size,
-            **{name: given[name] for name in _IDENTIFYING if name in given},
-        }
+        model_state.prepare(model)
+        self.model, self._settings = model, dict(settings)
+        self._rows, self._batch_size, self._must_match = rows, batch_size, must_match
+        self._evaluate, self._warming_up, self._printed = evaluate, warming_up, printed
+        self._dummies, self._programs, self._average = dummies, programs, average
+        self._in_background, self._higher_is_better = in_background, higher_is_better
+        self.monitor = settings["MONITOR"] or monitor
+        self.recipe = {"the plateau schedule": None, **(recipe or {})}
+        self.recipe["the monitored score"] = trainer_state.score_name(self.monitor)
+        self.recipe["higher_is_better"] = bool(higher_is_better)
+
+        steps = count_steps(settings["STEPS"], settings["EPOCHS"], rows=rows, batch_size=batch_size)
+        usual = math.ceil(rows / batch_size) if settings["EPOCHS"] > 1 else max(steps // 4, 1)
+        self.steps, self.first_step, self.patience = steps, 0, 0
+        self.every = settings["EVALUATE_EVERY"] or usual
+        parameters.at_least(1, EVALUATE_EVERY=self.every)
+        self.peak_rate = rates.of(model.optimizer, steps).peak
+
         self._written = [*outputs.TRAINING_OUTPUTS, *also_writes]
-        self.folder = outputs.prepare(given["OUTPUT_DIR"], self._written, [given["MODEL"]])
-        store = checkpoints.Store(
-            self.folder,
-            self._identity,
-            given,
-            every=given["CHECKPOINT_EVERY"],
-            gigabytes=given["CHECKPOINT_GB"],
-            resume_from=given["RESUME_FROM"],
-        )
-        usual = self._pass_steps if given["EPOCHS"] > 1 else max(steps // 4, 1)
-        super().__init__(
-            model,
-            self.folder,
-            monitor=monitor,
-            higher_is_better=scoreboard.is_higher_better(monitor),
-            steps=steps,
-            every=given["EVALUATE_EVERY"] or usual,
-            store=store,
-            max_hours=given["MAX_HOURS"],
-            **{"in_background": True, **options},
-        )
-        if keras_internals.is_optimizer_outdated(model):
-            keras_internals.reset_optimizer(model)
-        schedule = rates.Rates(model.optimizer)
-        self.peak_rate, self._has_schedule = schedule.peak(steps), not schedule.is_constant
-        self._stages = [stages.describe(model, given, steps, self.peak_rate)]
-        self._is_next_stage = self._is_earlier_stage = self._has_ended = self._is_pausing = False
-        self._stored_settings: Mapping[str, Any] = {}
-        self._choose(store)
-        self.stop_rules.append(lambda: self._has_ended)
+        read = [settings["MODEL"]]
+        self.folder = outputs.prepare(settings["OUTPUT_DIR"], self._written, read, keep=True)
         self.loggers = monitoring.tensorboard_callbacks(
-            self, self.folder, tensorboard=given["TENSORBOARD"], profile=given["PROFILE"]
+            self, self.folder, tensorboard=settings["TENSORBOARD"], profile=settings["PROFILE"]
         )
+        self._sizes, self._pace = disk.Sizes.of(model), pace.Pace()
+        self._deadline = stopping.Deadline(settings["MAX_HOURS"], self._sizes.checkpoint)
+        parts = self._deadline, self._pace
+        self._writer = writer.CheckpointWriter(model, self.folder, export, also_writes, *parts)
+        self._loop = loop.Loop(self, self._writer, *parts, settings["CHECKPOINT_EVERY"])
+        self._checkpoints = disk.CheckpointFolder(self.folder, settings["CHECKPOINT_GB"], self._sizes)
+        self.state = TrainerState()
+        self._is_over = self._is_exported = self._is_compiled = False
+
+    @property
+    def step(self) -> int:
+        """The steps taken."""
+        return self.state.step
+
+    @property
+    def remaining(self) -> int:
+        """The steps left to train."""
+        return 0 if self._is_over or self.is_out_of_patience else self.steps - self.step
+
+    @property
+    def is_out_of_patience(self) -> bool:
+        """Whether `patience` validations in a row have brought no improvement."""
+        return 0 < self.patience <= sum(self.stale[-1:])
+
+    @property
+    def stale(self) -> list[int]:
+        """For each validation, how many in a row had not improved by then."""
+        return self.state.stale
+
+    @property
+    def baseline(self) -> Evaluation:
+        """The validation before the first step. Ask after `begin`."""
+        if self.state.baseline is None:
+            raise InputError("The run has not begun. Call run.begin() first.")
+        return self.state.baseline
+
+    @property
+    def best(self) -> Evaluation | None:
+        """The best validation so far."""
+        return self.state.best
+
+    @property
+    def best_step(self) -> int:
+        """The step of the best validation."""
+        return self.state.best_step
+
+    @property
+    def history(self) -> pd.DataFrame:
+        """A row for each step, with metrics on those that were validated."""
+        self._loop.catch_up()
+        return pd.DataFrame(self.state.rows)
+
+    @property
+    def latest(self) -> dict[str, float]:
+        """The last row of the history, if there is one. During `fit`, this waits for its step."""
+        self._loop.catch_up()
+        return dict(self.state.rows[-1]) if self.state.rows else {}
+
+    @property
+    def finished_rows(self) -> Sequence[dict[str, float]]:
+        """The rows of the history whose losses have been read. This never waits."""
+        return self.state.rows
 
     @property
     def fit_options(self) -> dict[str, Any]:
-        """The arguments with which `fit` trains the steps that remain. Ask after `begin`."""
-        return {
-            "initial_epoch": (self.step - self.first_step) // self.every,
-            "epochs": math.ceil((self.steps - self.first_step) / self.every),
-            "steps_per_epoch": self.every,
-            "shuffle": False,  # The batches come shuffled.
-            "verbose": 0,
-        }
+        """The arguments with which `model.fit` hands its batches and callbacks to `train`."""
+        return {"run": self}
 
-    def arrange(self, listed: Sequence[Any]) -> list[Any]:
-        """Return `fit`'s callbacks with this one first, and tell them if higher is better."""
-        for callback in listed:
-            scoreboard.direct(callback, self.baseline.metrics)
-        return [self, *(callback for callback in listed if callback is not self)]
+    def begin(self) -> Evaluation:
+        """Put the model where the run starts, as docs/resuming.md says, and return the baseline."""
+        self._past = model_history.of(self.model)
+        own, earlier = processes.from_leader(self._find_checkpoints)
+        self._asked, trained = self._describe(own, earlier)
+        restart, patience = bool(self._settings.get("RESTART")), self.patience
+        about_own = resume.decide(own, self._asked, patience=patience, restart=restart, trained=trained)
+        decision, stored = about_own, own
+        if earlier and resume.prefers_earlier(own, about_own, earlier, self._asked):
+            decision, stored = resume.decide_on_earlier(earlier, self._asked, patience), earlier
+        is_elsewhere = self._past.folder != self.folder.resolve()
+        discards = about_own.action is Action.NEW_RUN
+        discards |= about_own.action is Action.NEXT_STAGE and is_elsewhere
+
+        self._restore(decision, stored)
+        self._checkpoints.latest = own.path if own and not discards else None
+        if self.remaining:
+            processes.from_leader(lambda: self._plan_disk(discards, earlier))
+        is_new = decision.action is Action.NEW_RUN
+        with self._pace.timing("compile"), self._compiling_ahead():
+            if is_new:
+                self.state.set_baseline(self._score())
+            elif stored and resume.may_score_differently(stored, self._asked):
+                self._score_again(stored, decision)
+            self.monitor = self.state.choose_monitor(self.monitor, self._higher_is_better)
+            # Only now that this run is known to work is another moved out of its way.
+            processes.from_leader(lambda: self._clear_folder(discards, about_own.reasons))
+            if is_new:
+                self._loop.add_row(0, math.nan, math.nan)
+                self._record(self.baseline)
+            else:
+                self._writer.history(self.state)
+        is_stored = decision.action is Action.NOTHING and stored is own
+        if self._is_over and not is_stored and decision.stage == len(self._stages) - 1:
+            self.save()
+        return self.baseline
 
     @contextlib.contextmanager
     def feeding(self, batches: Iterable[Any]) -> Iterator[Any]:
-        """Do as `Tracker` does, and leave the model fit for another run whatever happens."""
+        """Give `batches` for `model.fit` as NumPy arrays, and stop loading them afterwards."""
+        if not isinstance(batches, tf.data.Dataset):
+            yield batches
+            return
+        with contextlib.closing(batching.arrays(batches)) as stream:
+            yield stream
+
+    def train(self, batches: Iterable[Any], callbacks: Sequence[Any]) -> keras.callbacks.History:
+        """Train the steps that remain, as `model.fit` does when it is given `fit_options`."""
+        listed = [*callbacks, history := keras.callbacks.History()]
+        epochs = math.ceil((self.steps - self.first_step) / self.every)
+        directions = {self.monitor: self._sign < 0, **self.state.higher_is_better}
+        for callback in listed:
+            trainer_state.set_mode(callback, self.baseline, directions)
+            callback.set_model(self.model)
+            callback.set_params({"epochs": epochs, "steps": self.every, "verbose": 0})
+        options = {"is_compiled": self._is_compiled, "in_background": self._in_background}
         try:
-            with super().feeding(batches) as stream:
-                yield stream
+            with self.feeding(batches) as stream, self._loop.showing(**options):
+                self._loop.train(stream, listed)
         except FloatingPointError:
-            self._past.saved = []  # No stage may go on from these weights.
+            self._past.stages = []  # No stage may go on from these weights.
             raise
         finally:
             self._past.recover(self.model)
-            if not self._has_schedule:  # A callback may have lowered it.
-                self.model.optimizer.learning_rate = self.peak_rate
+            if isinstance(self.model.optimizer.learning_rate, keras.Variable):
+                self.set_rate(self.peak_rate)  # A callback may have lowered it.
+        self._write_pace()
+        return history
 
-    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        """Read a rate that one of Keras's callbacks may have set between two epochs."""
-        if not batch and not self._has_schedule:
-            self._rate = rates.Rates(self.model.optimizer)
-        super().on_train_batch_begin(batch, logs)
+    def validate(self) -> Evaluation:
+        """Score the model now, and keep it if it is the best so far."""
+        self._loop.catch_up()
+        with self._average.applied() if self._average else contextlib.nullcontext():
+            self._record(evaluation := self._score())
+        return evaluation
 
-    @late_logs.accepts
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        """Do as `Tracker` does, and end an epoch that a resumed run or the last step shortens."""
-        super().on_train_batch_end(batch, logs)
-        if self._is_due(self.step) and batch + 1 < self.every:
-            self._is_pausing = bool(self.remaining and not self._cut_short)
-            self.model.stop_training = True
+    def save(self) -> None:
+        """Write a checkpoint of the present step."""
+        self._loop.catch_up()
+        state = self.state.snapshot()
+        is_best_in_place = state.best_step == state.step and not self._average
+        best = {} if is_best_in_place else state.best_weights
+        best = {model_state.BEST + path: array for path, array in best.items()}
+        run = dataclasses.replace(self._asked, stages=self._stages, step=state.step)
+        stored = checkpoint_format.as_json(run, state.as_json())
+        self._writer.checkpoint(state, lambda arrays: self._checkpoints.write(arrays | best, stored))
+        self._past.stages = self._stages
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        """Give the other callbacks the validation scores."""
-        if self._is_pausing:
-            self._is_pausing = self.model.stop_training = False
-        if self.monitor not in self.latest and not self._cut_short:
-            self._note_ending()
+    def end_early(self) -> None:
+        """Count the run as finished, as when one of Keras's callbacks has stopped it."""
+        if self.remaining:
+            print(f"A callback ended the run at step {self.step}.")
+            patience = self._settings.get("PATIENCE") or 0
+            ended = dataclasses.replace(self._stages[-1], ended_by_callback=patience)
+            self._stages, self._is_over = [*self._stages[:-1], ended], True
+            self.save()
+
+    def reason_to_stop(self) -> str:
+        """Return why this session should train no more, if the user or the clock says so."""
+        return self._loop.reason_to_stop()
+
+    def restore_best(self, *, advise: bool = True) -> Evaluation:
+        """Put the best weights back in the model, and return their evaluation.
+
+        Args:
+            advise: Say how to continue a run that was cut short.
+        """
+        baseline = self.baseline.metrics[self.monitor]
         if self.monitor not in self.latest:
             self.validate()
-        scored = self.baseline.metrics.keys() & self.latest.keys()
-        logs |= scoreboard.as_logs({name: self.latest[name] for name in sorted(scored)})
-
-    def on_train_end(self, logs: Any = None) -> None:
-        """Remember it if one of the user's callbacks has ended the run."""
-        super().on_train_end(logs)
-        if self.model.stop_training and not self._cut_short:
-            self._note_ending()
-
-    def _choose(self, store: checkpoints.Store) -> None:
-        """Find this run's stage, and clear the folder of a run that it cannot continue."""
-        (now,), patience = self._stages, self._settings["PATIENCE"]
-        own, earlier = store.peek()
-        different = store.differences(own) if own else []
-        fitting = [state for state in (None if different else own, earlier) if state]
-        state = max(fitting, key=lambda each: each["step"], default=None)
-        if state and state["progress"]["baseline"]:
-            scoreboard.check_monitor(self.monitor, state["progress"]["baseline"]["metrics"])
-
-        past, stored = lineage.of.get(self.model), stages.of_checkpoint(state) if state else []
-        if past and past.identity == self._identity and past.is_followed_by(now, stored):
-            if own and past.folder != self.folder.resolve() and not processes.index:
-                outputs.move_aside(self.folder, self._movable())
-            store.spare_latest()
-            self._is_next_stage = True
-            self._enter([*past.saved, now._replace(start=past.board.step)], len(past.saved))
-            return
-
-        is_own_later = own and not (earlier and earlier["step"] >= own["step"])
-        if reasons := different or (own and is_own_later and stages.why_new(own, now, patience)):
-            print(f"This is a new run, and not the one in {self.folder}: {'; '.join(reasons)}.")
-            processes.from_leader(lambda: outputs.move_aside(self.folder, self._movable()))
-            if rules.are_first() and not earlier:
-                print(
-                    "WARNING: Its labels and token ids were made as that run's were, by the rules "
-                    "of release 0.1. For today's, run all cells with another OUTPUT_DIR."
-                )
-            state = earlier
-        if state:
-            self._go_on_from(state)
-
-    def _go_on_from(self, state: Mapping[str, Any]) -> None:
-        (now,), stored = self._stages, stages.of_checkpoint(state)
-        self._stored_settings = state["settings"]
-        if (at := stages.place(stored, now)) is None:
-            raise InputError(
-                "The run in RESUME_FROM has another optimizer, or trains other weights. Change "
-                "that back, or clear RESUME_FROM and set MODEL to that run's model folder."
+        assert self.best is not None
+        self._put(self._past.best_weights, model_state.changing_weights(self.model))
+        if not self._is_exported:
+            self._export_best()
+        print(f"Kept the model of step {self.best_step}.")
+        if self._sign * baseline < self._sign * self.best.metrics[self.monitor]:
+            print(f"Its {self.monitor} is worse than it was before training ({baseline:.4f}).")
+        if self.state.seen_rows:
+            print(
+                f"Its scores are too good: under an earlier release it trained on "
+                f"{self.state.seen_rows:,} of the rows that now validate it. For true scores, set "
+                "RESTART=True and no RESUME_FROM."
             )
-        self._is_earlier_stage = at < len(stored) - 1
-        patience = self._settings["PATIENCE"]
-        then = stored[at]
-        stored[at] = now._replace(start=then.start)
-        if self._is_earlier_stage or stages.is_over(then, state, now.steps, patience):
-            self._has_ended = self._is_earlier_stage or then.ended_by_callback is not None
-            # It was trained with the settings that it had then.
-            stored[at] = then if self._has_ended else stored[at]._replace(settings=then.settings)
-        self._enter(stored, at)
+        if advise and self._loop.cut_short:
+            print(
+                f"Stopped at step {self.step} of {self.steps}: {self._loop.cut_short}. To continue, "
+                "run again with the same OUTPUT_DIR. In a new Kaggle session, attach this one's "
+                f"output and set RESUME_FROM to its {self.folder}."
+            )
+        if not (self.folder / pace.NAME).exists():
+            self._write_pace()
+        outputs.release()
+        return self.best
 
-    def _enter(self, all_stages: list[stages.Stage], at: int) -> None:
-        self._stages, self.first_step = all_stages, all_stages[at].start
-        self.steps += self.first_step
+    def set_rate(self, rate: float) -> None:
+        """Change a learning rate that has no schedule, in the middle of `fit`."""
+        self.model.optimizer.learning_rate = rate
 
-    def _movable(self) -> list[str]:
-        return [name for name in self._written if name != outputs.COMPILED]
+    @property
+    def _sign(self) -> int:
+        """1 if a lower `monitor` is better, and -1 if a higher one is."""
+        return -1 if self.state.higher_is_better.get(self.monitor, self._higher_is_better) else 1
 
-    def _load(self) -> None:
-        """Put the model where this run starts: at a checkpoint, as it is, or as it was built."""
-        is_new = self.model not in lineage.of
-        self._past = past = lineage.remember(self.model)
-        if not (is_new or self._is_next_stage):
-            past.restore_fixed(self.model)
-        if self._is_next_stage and not self.step:
-            print(f"Stage {len(self._stages)} goes on from the present weights.")
-            past.board.stale = []
-            self._take_up(past.board)
-        elif not self._is_earlier_stage:
-            super()._load()
-        elif self._store and (found := self._store.load()):
-            arrays = {n: a for n, a in found.arrays.items() if not n.startswith("optimizer/")}
-            model_state.note_changed(self.model, [name.partition("/")[2] for name in arrays])
-            variables = model_state.own_variables(self.model)
-            variables = model_state.without_fixed(self.model, variables)
-            self._resume(found._replace(arrays=arrays), variables)
+    def _find_checkpoints(self) -> tuple[Description | None, Description | None]:
+        """Return the run in `OUTPUT_DIR`, and that in `RESUME_FROM`."""
+        claims.lock(self.folder)
+        own = divergence.sound(checkpoints.in_folder(self.folder))
+        earlier = checkpoints.latest_whole(checkpoints.in_resume_from(self._settings["RESUME_FROM"]))
+        try:
+            return checkpoints.latest_whole(own), earlier
+        except InputError:
+            if earlier or self._settings.get("RESTART"):
+                return None, earlier
+            raise
 
-        if self.step == self.first_step and int(self.model.optimizer.iterations.numpy()):
-            keras_internals.rewind_optimizer(self.model)
-        if not self.step and not is_new:
-            print("The model starts again from the weights that it was built with.")
-            model_state.put(self.model, past.first_weights)
-        if not self._is_next_stage:
-            past.saved = self._stages if self.step else []
-        past.identity, past.board = self._identity, self._board
-        past.folder = self.folder.resolve()
-        self._score_again_if_asked()
-        self._announce()
+    def _describe(self, *stored: Description | None) -> tuple[Description, list[description.Stage]]:
+        """Return the run that is asked for, and the stages that it may follow."""
+        decay = self._average.decay if self._average else 0
+        asked = description.of_run(
+            self.model,
+            self._settings,
+            self._must_match,
+            steps=self.steps - self.first_step,
+            recipe=self.recipe,
+            fixed={"BATCH_SIZE": self._batch_size, "AVERAGE_DECAY": decay},
+            evaluate=self._evaluate,
+        )
+        trained, optimizer = self._past.stages_before(self.model, asked), self.model.optimizer
+        is_stated = any(getattr(optimizer, way) is not None for way in WAYS_TO_CLIP)
+        if is_stated or getattr(optimizer, "states_clipping", False):
+            return asked, trained
+        later = [stage for run in stored if run for stage in run.stages[1:]]
+        if not (clipping := description.inherited_clipping(asked.stages[0], later, trained)):
+            return asked, trained
+        ((way, limit),) = clipping.items()
+        print(f"This stage keeps the clipping of the one before it: {way}={limit}.")
+        setattr(optimizer, way, limit)
+        self.model.check_optimizer()
+        return self._describe(*stored)
+
+    def _restore(self, decision: Decision, stored: Description | None) -> None:
+        """Give the model, its optimizer and this run the state that a decision calls for."""
+        past, action, (stage,) = self._past, decision.action, self._asked.stages
+        if action is Action.NEW_RUN:
+            description.check_fit_for_new_run(self._must_match, decision.reasons)
+            past.start_again(self.model)
+            self._stages = [stage]
+        elif action is Action.NEXT_STAGE:
+            print(f"Stage {decision.stage + 1} goes on from the present weights.")
+            past.state = dataclasses.replace(past.state.snapshot(), stale=[])
+            self._stages = [*past.stages, dataclasses.replace(stage, start=past.state.step)]
+        else:
+            assert stored is not None
+            print(resume.announcement(decision, stored, self._asked))
+            past.load(self.model, stored, with_optimizer=decision.stage == len(stored.stages) - 1)
+            past.stages = self._stages = resume.updated_stages(decision, stored, stage)
+            given = {name: value for name, value in self._asked.settings.items() if value is not None}
+            self._asked = dataclasses.replace(self._asked, settings=stored.settings | given)
+        past.note(self.model, self._asked, self.folder)
+        self.state, self.first_step = past.state, self._stages[decision.stage].start
+        self.steps = self.first_step + stage.steps
+        self._is_over, self._is_exported = action in (Action.SCORE_AGAIN, Action.NOTHING), False
+        if self.step == self.first_step:
+            model_state.rewind_optimizer(self.model)
+        self._loop.set_clock(self.latest.get("seconds", 0))
+        self._deadline.note("validation", self.state.validation_seconds)
+        if self.remaining:
+            share = stage.steps / max(math.ceil(self._rows / self._batch_size), 1)
+            passes = round(share, 1) if share > 1 else float(f"{share:.2g}")
+            print(
+                f"{stage.steps:,} steps make {passes:g} {'pass' if passes == 1 else 'passes'} over "
+                f"the {self._rows:,} training rows, with a validation every {self.every:,}."
+            )
+
+    def _plan_disk(self, is_new: bool, earlier: Description | None) -> None:
+        has_room = disk.plan(self.folder, self._sizes, is_new=is_new)
+        disk.place_cache(self.folder, earlier and earlier.path.parents[1], has_room=has_room)
+
+    def _clear_folder(self, discards: bool, reasons: Sequence[str]) -> None:
+        """Move aside a run that is not to go on, or else the checkpoints that are not to be used."""
+        stored = checkpoints.in_folder(self.folder)
+        if wrecked := stored[len(divergence.sound(stored)) :]:
+            print(f"The last run diverged. Its checkpoints from {wrecked[0].name} on are not used.")
+        if discards and reasons:
+            print(f"This is a new run, and not the one in {self.folder}: {'; '.join(reasons)}.")
+        names = [str(path.relative_to(self.folder)) for path in wrecked]
+        disk.discard(self.folder, self._written if discards else names)
 
     def _compiling_ahead(self) -> contextlib.AbstractContextManager[None]:
         # A very short run may never meet some of its shapes.
         is_worthwhile = self.remaining >= _STEPS_A_SHAPE * len(self._dummies) > 0
-        if not is_worthwhile or keras.backend.backend() != "jax":
+        self._is_compiled = is_worthwhile and keras.backend.backend() == "jax"
+        if not self._is_compiled:
             return contextlib.nullcontext()
-        self._is_compiled = True
         steps = (compiled.training_step(self.model, batch) for batch in self._dummies)
         return compiled.ahead(self._programs(), steps)
 
-    def _score_again_if_asked(self) -> None:
-        now = {name: self._settings[name] for name in parameters.SCORING if name in self._settings}
-        if not (self.best and (changed := stages.changes(self._stored_settings, now))):
-            return
-        print(f"Scoring the first and the best model again: {'; '.join(changed)}.")
-        board, variables = self._board, model_state.own_variables(self.model)
-        present = model_state.read(variables, self.step)
-        model_state.put(self.model, self._past.first_weights)
-        board.baseline = self._evaluate()
-        model_state.put(self.model, board.best_weights)
-        board.best = self._evaluate()
-        model_state.put(self.model, present)
+    def _score(self) -> Evaluation:
+        with self._deadline.timing("validation"), self._pace.timing("validation"):
+            evaluation = self._evaluate()
+        self.state.validation_seconds = self._deadline.longest["validation"]
+        return evaluation
 
-    def _announce(self) -> None:
-        if steps := self.steps - self.first_step:
-            share = steps / max(self._pass_steps, 1)
-            passes = round(share, 1) if share > 1 else float(f"{share:.2g}")
-            print(
-                f"{steps:,} steps make {passes:g} {'pass' if passes == 1 else 'passes'} over the "
-                f"{self._rows:,} training rows, with a validation every {self.every:,}."
-            )
+    def _score_again(self, stored: Description, decision: Decision) -> None:
+        """Score the first and the best weights as they are scored now, so that all compare."""
+        changes = "; ".join(stored.changed_parameters(self._settings))
+        print(f"Scoring the first and the best model again{f': {changes}' if changes else ''}.")
+        state, variables, old = self.state, model_state.changing(self.model), self.baseline
+        present = model_state.copy(variables)
+        try:
+            self._put(self._past.first_weights, variables)
+            state.set_baseline(self._score())
+            self._put(self._past.best_weights, variables)
+            state.best = state.best and self._score()
+        finally:
+            model_state.restore(variables, present)
+        if decision.is_corrected:
+            then, now = (set(each.predictions.get("id", ())) for each in (old, self.baseline))
+            state.seen_rows = min(state.seen_rows + len(now - then), len(now))
 
-    def _end_at_once(self) -> None:
-        if self._is_earlier_stage or self._is_next_stage:
-            print("This stage has no steps left to train.")
-        else:
-            super()._end_at_once()
+    def _record(self, evaluation: Evaluation) -> None:
+        """Add a validation to the history, and keep the model if it is the best so far."""
+        state, metrics = self.state, evaluation.scores
+        state.rows[-1] = state.rows[-1] | metrics
+        printed = dict.fromkeys([*(self._printed or metrics), self.monitor])
+        scores = "  ".join(f"{name} {metrics[name]:.4f}" for name in printed)
+        if self.step or not self.steps:
+            if not all(map(math.isfinite, metrics.values())):
+                self._writer.history(state, has_diverged=True)
+                raise model_state.diverged(f"The scores at step {self.step} are {scores}")
+            excused = self._warming_up(evaluation.metrics)
+            if state.judge(evaluation, self.monitor, self._sign, excused=excused):
+                weights = model_state.changing_weights(self.model)
+                state.best_weights = self._writer.copy(writer.BEST, weights)
+                state.best, state.best_step = evaluation, self.step
+                self._export_best()
+                scores += "  (best)"
+        self._writer.history(state)
+        print(f"step {self.step:>6}  validation  {scores}")
 
-    def _note_ending(self) -> None:
-        if self.remaining:
-            print(f"A callback ended the run at step {self.step}.")
-            ended = self._stages[-1]._replace(ended_by_callback=self._settings["PATIENCE"])
-            self._stages, self._has_ended = [*self._stages[:-1], ended], True
-            self._save(again=True)
+    def _put(self, arrays: model_state.Arrays, variables: Mapping[str, keras.Variable]) -> None:
+        model_state.restore(variables, {path: arrays[path] for path in variables})
 
-    def _remembered(self) -> dict[str, Any]:
-        return super()._remembered() | {"stages": [stage._asdict() for stage in self._stages]}
+    def _export_best(self) -> None:
+        self._writer.best(self.state, self._past.first_weights | self.state.best_weights)
+        self._is_exported = True
 
-    def _save(self, *, again: bool = False) -> None:
-        super()._save(again=again)
-        self._past.saved = self._stages
+    def _write_pace(self) -> None:
+        size = sharding.bytes_per_device([*self.model.weights, *self.model.optimizer.variables])
+        outputs.write_json(self.folder / pace.NAME, self._pace.as_json(size))

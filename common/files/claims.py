@@ -1,6 +1,7 @@
 """Keep track of what in an output folder is a run's, and of which run is using it."""
 
 import contextlib
+import itertools
 from pathlib import Path
 
 import filelock
@@ -29,6 +30,13 @@ def is_output(path: Path) -> bool:
         (names := names_in(part.parent)) and part.name in (*names, PREVIOUS)
         for part in (path, *path.parents[:-1])
     )
+
+
+def is_set_aside(path: Path, named: Path) -> bool:
+    """Return whether a search from `named` reached `path` through a discarded or unfinished run."""
+    parts = path.relative_to(named).parts
+    is_discarded = any(a == PREVIOUS and b.isdigit() for a, b in itertools.pairwise(parts))
+    return is_discarded or any(part.startswith(".") for part in parts[:-1])
 
 
 def run_of(folder: Path) -> Path:

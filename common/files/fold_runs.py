@@ -1,21 +1,28 @@
 """Find and read `folds/folds.json`, which lists the finished folds of a cross-validation."""
 
+import functools
 from pathlib import Path
 from typing import Any
 
-from common.errors import InputError
-from common.files import json_files
+import safetensors
 
-NAME, FORMAT_VERSION = "folds.json", 1
+from common.errors import InputError
+from common.files import claims, fingerprints, json_files
+
+NAME, FORMAT_VERSION = "folds.json", 2
 _DEEPEST = 6  # An attached notebook's output holds its OUTPUT_DIR a few folders down.
 
 
 def find(folder: Path, parameter: str, rival: str) -> Path | None:
     """Return the `folds` folder at or below `folder`, unless a file called `rival` is as near."""
+
+    def below(pattern: str) -> list[Path]:
+        return sorted(path for path in folder.glob(pattern) if not claims.is_set_aside(path, folder))
+
     for depth in range(_DEEPEST):
-        if any(folder.glob("*/" * depth + rival)):
+        if below("*/" * depth + rival):
             break
-        found = sorted(path.parent for path in folder.glob("*/" * depth + NAME))
+        found = [path.parent for path in below("*/" * depth + NAME)]
         if len(found) > 1:
             raise InputError(
                 f"{folder} holds several runs, such as {found[0].parent} and {found[1].parent}. "
@@ -27,12 +34,32 @@ def find(folder: Path, parameter: str, rival: str) -> Path | None:
 
 
 def read(folder: Path, parameter: str = "OUTPUT_DIR") -> dict[str, Any]:
-    """Return its `folds`, the numbers of those that are `finished`, and the run's `identity`."""
+    """Return the file's content. Of the `finished` folds, those whose weights are whole are left."""
     content = json_files.read_object(path := folder / NAME, parameter)
     json_files.check_version(content.get("format_version", 0), FORMAT_VERSION, path)
     count, finished = content.get("folds"), content.get("finished")
     if not (isinstance(count, int) and isinstance(finished, list) and "identity" in content):
         raise InputError(f"{path} is not the list of a run's folds. Check {parameter}.")
-    # A fold whose model has been deleted is to be trained again.
-    numbers = (n for n in finished if isinstance(n, int) and 0 < n <= count)
-    return content | {"finished": [n for n in numbers if (folder / f"{n}/model").is_dir()]}
+    whole = []
+    for number in (number for number in range(1, count + 1) if number in finished):
+        present = checksum(folder, number)
+        if present is not None and content.get("checksums", {}).get(str(number), present) == present:
+            whole.append(number)
+        else:
+            print(f"The weights in {folder / str(number)} are damaged or gone, so it is not finished.")
+    return content | {"finished": whole}
+
+
+def checksum(folder: Path, number: int) -> int | None:
+    """Return that of a fold's exported weights, or None if they are absent or cut short."""
+    path = folder / f"{number}/model/model.safetensors"
+    try:
+        with safetensors.safe_open(path, "numpy"):
+            return _checksum(path, path.stat().st_ctime_ns)
+    except (OSError, safetensors.SafetensorError):
+        return None
+
+
+@functools.cache
+def _checksum(path: Path, changed: int) -> int:
+    return fingerprints.of_files("", [path]).checksum

@@ -28,9 +28,12 @@ def highest_precision() -> contextlib.AbstractContextManager[Any]:
 
 
 def to_host(value: Any) -> np.ndarray:
-    """Return the whole of an array. If other processes hold some of it, all must call this."""
-    if getattr(value, "is_fully_addressable", True) or value.is_fully_replicated:
-        return np.array(value)
+    """Return the whole of a JAX array, read-only. If processes share it, all must call this."""
+    # JAX keeps what it has sent to the host with the array, so a copy of that would be a second.
+    if isinstance(value, np.ndarray) or value.is_fully_replicated:
+        return np.asarray(value)
+    if value.is_fully_addressable:
+        return np.asarray(value.copy())  # The slices that it keeps then go with the copy.
     from jax.experimental import multihost_utils
 
     return multihost_utils.process_allgather(value, tiled=True)

@@ -1,4 +1,4 @@
-"""Every use of Keras's private or undocumented members, and the one patch to TensorFlow.
+"""Every use of Keras's private or undocumented members.
 
 A new Keras can break this file without notice, so pyproject.toml bounds its version, and
 `make test` tries the file on both the oldest and the newest that it allows.
@@ -22,34 +22,7 @@ _STATE_GROUPS = tuple(
 
 
 class BuiltModel(keras.Model):
-    """A model whose layers are built already, so that `fit` needs no batch to build them."""
-
-    compiled_step: Any = None
-    jit_options: Callable[[], dict[str, Any]] = dict  # Further arguments for JAX's training step.
-    train_function: Any
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        """Keras would search the state for layers after each step: 1 ms for ResNet-50's."""
-        if name == "_jax_state":
-            object.__setattr__(self, name, value)
-        else:
-            super().__setattr__(name, value)
-
-    def make_train_function(self, force: bool = False) -> None:
-        """On JAX, keep the jitted step within reach, so that its shapes can be compiled ahead."""
-        if self.train_function is not None and not force:
-            return
-        super().make_train_function(force)
-        self.compiled_step = None
-        if keras.backend.backend() == "jax" and self.jit_compile and self.steps_per_execution == 1:
-            import jax
-
-            is_spread = keras.distribution.distribution() is not None
-            layouts = (None, self._get_state_sharding_spec()) if is_spread else None
-            options = self.jit_options()
-            step = jax.jit(self.train_step, donate_argnums=0, out_shardings=layouts, **options)
-            self.compiled_step = step
-            self.train_function = lambda state, batches: step(state, next(batches))
+    """A model whose layers are built already, so that Keras's own `fit` needs no batch for that."""
 
     def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
         """Under a TensorFlow strategy, Keras would take batches here and never train on them."""
@@ -110,27 +83,28 @@ def rate_or_schedule(optimizer: keras.Optimizer) -> Any:
     return optimizer._learning_rate
 
 
-def sync_state(model: keras.Model) -> None:
-    """Give a model its variables back: on JAX, `fit` holds them between steps."""
-    if keras.backend.backend() == "jax":
-        model.jax_state_sync()
+def optimizer_config(optimizer: keras.Optimizer) -> dict[str, Any]:
+    """Return `get_config` without the name and the rate. A user's schedule may have no config."""
+    without_rate = object.__new__(type(optimizer))
+    vars(without_rate).update(vars(optimizer), _learning_rate=None)
+    config = without_rate.get_config()
+    return {key: value for key, value in config.items() if key not in ("name", "learning_rate")}
 
 
-def set_rate(model: keras.Model, rate: float) -> None:
-    """Set a plain learning rate. During `fit` on JAX, `sync_state` would touch every variable."""
-    optimizer = model.optimizer
-    held = None if getattr(model, "_jax_state_synced", True) else model._jax_state
-    places = [n for n, each in enumerate(optimizer.variables) if each is optimizer._learning_rate]
-    if held and places and isinstance(model, BuiltModel):  # Any other holds a copy of the list.
-        import jax
+def decayed_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    """Return the variables that a built optimizer's weight decay applies to."""
+    return list(filter(optimizer._use_weight_decay, optimizer._trainable_variables))
 
-        values = held["optimizer_variables"]  # The very list that `fit` gives its next step.
-        old = values[places[0]]
-        layout = old.sharding if old.committed else None
-        values[places[0]] = jax.device_put(np.asarray(rate, old.dtype), layout)
-    else:
-        sync_state(model)
-        optimizer.learning_rate = rate
+
+def arrays_of(variables: Iterable[keras.Variable]) -> list[Tensor]:
+    """Return the variables' arrays. `value` would look for a scope each time, at every step."""
+    return [variable._value for variable in variables]
+
+
+def replace_arrays(variables: Iterable[keras.Variable], arrays: Iterable[Tensor]) -> None:
+    """Give variables a step's results. `assign` would convert, check and place each again."""
+    for variable, array in zip(variables, arrays, strict=True):
+        variable._value = array
 
 
 @contextlib.contextmanager
@@ -182,13 +156,6 @@ def unallocated() -> Iterator[None]:
         global_state.set_global_attribute("uninitialized_variables", [])
 
 
-def is_mid_step(model: keras.Model) -> bool:
-    """Return whether a JAX step has used up the model's arrays, and Keras lacks the new ones."""
-    held = getattr(model, "_jax_state", None) or {}
-    is_out = not getattr(model, "_jax_state_synced", True)
-    return is_out and any(map(_is_deleted, held.get("trainable_variables", [])))
-
-
 def lost_variables(model: keras.Model) -> list[keras.Variable]:
     """Return the variables whose arrays a JAX step used up before it failed."""
     return [variable for variable in _all_variables(model) if _is_deleted(variable._value)]
@@ -200,7 +167,7 @@ def keeping_weights(model: keras.Model) -> Iterator[None]:
     if keras.backend.backend() != "jax":
         yield
         return
-    sync_state(model)
+    model.jax_state_sync()
     variables = [*model.variables, *model.metrics_variables]
     copies = [variable.value.copy() for variable in variables]
     try:
@@ -215,7 +182,7 @@ def keeping_weights(model: keras.Model) -> Iterator[None]:
 def move_to_host(model: keras.Model) -> None:
     """Free the device memory of a model and its optimizer, and keep their values."""
     if keras.backend.backend() == "jax":
-        sync_state(model)
+        model.jax_state_sync()
         for variable in _all_variables(model):
             if variable._value is not None and not _is_deleted(variable._value):
                 variable._value = backends.to_host(variable._value)
@@ -235,30 +202,17 @@ def is_optimizer_outdated(model: keras.Model) -> bool:
     return model.optimizer.built and list(built_for) != list(map(id, model.trainable_variables))
 
 
-def reset_optimizer(model: keras.Model) -> None:
-    """Make a model's optimizer as it was before its first step, in place."""
+def rebuild_optimizer(model: keras.Model) -> None:
+    """Make a model's optimizer as it is before its first step, for the weights that now train."""
     optimizer = model.optimizer
-    config, rate = optimizer.get_config(), rate_or_schedule(optimizer)
-    config |= {} if isinstance(rate, keras.Variable) else {"learning_rate": rate}
-    # A configuration leaves out the choices that name variables.
-    kept = {n: v for n, v in vars(optimizer).items() if n.startswith(("_exclude_from", "_fast"))}
-    vars(optimizer).clear()
-    type(optimizer).__init__(optimizer, **config)
-    vars(optimizer).update(kept)
-    model.train_function = None
-    if getattr(model, "_compiled_trainable_state", None):
-        model._compiled_trainable_state = {layer: layer.trainable for layer in all_layers(model)}
-
-
-def rewind_optimizer(model: keras.Model) -> None:
-    """Do as `reset_optimizer` does. For Adam, whose state starts at 0, keep the compiled step."""
-    optimizer = model.optimizer
-    if not isinstance(optimizer, keras.optimizers.Adam):
-        reset_optimizer(model)
-        return
     for variable in optimizer.variables:
-        if variable is not optimizer._learning_rate:
-            variable.assign(np.zeros(variable.shape, variable.dtype))
+        if variable is not optimizer._iterations and variable is not optimizer._learning_rate:
+            optimizer._tracker.untrack(variable)
+    optimizer._iterations.assign(0)
+    optimizer._trainable_variables_indices, optimizer.built = {}, False
+    optimizer.build(model.trainable_variables)
+    model.train_function = None
+    model._compiled_trainable_state = {layer: layer.trainable for layer in all_layers(model)}
 
 
 def jax_mesh() -> Any:
@@ -276,36 +230,6 @@ def on_own_rows(function: Callable[..., Tensor], rows: Tensor, whole: Tensor) ->
     split = jax.P(mesh.axis_names[0])
     mapped = jax.shard_map(function, mesh=mesh, in_specs=(split, jax.P()), out_specs=split)
     return mapped(rows, whole)
-
-
-def jax_gradients(model: keras.Model, state: Any, batch: Any) -> tuple[Tensor, Any, Any]:
-    """Return a batch's loss, its gradients, and the new non-trainable variables."""
-    import jax
-
-    trainable, others, optimizer, metrics = state
-    (loss, (_, _, others, _)), gradients = jax.value_and_grad(
-        model.compute_loss_and_updates, has_aux=True
-    )(trainable, others, metrics, *batch, training=True, optimizer_variables=optimizer)
-    return loss, gradients, others
-
-
-def jax_logs(model: keras.Model, metrics: Any, loss: Tensor, batch: Any) -> tuple[Any, Any]:
-    """Return the logs of a step on JAX, and the new metric variables."""
-    inputs, targets, sample_weight = batch
-    return model._update_metrics_variables(metrics, loss, inputs, targets, None, sample_weight)
-
-
-def running_loss(model: keras.Model) -> keras.metrics.Mean:
-    """Return the metric that `fit` logs as `loss`."""
-    return model._loss_tracker
-
-
-def patch_replica_datasets(change: Callable[[Any], Any]) -> None:
-    """Apply `change` to the dataset that TensorFlow makes for each replica: no option does."""
-    from tensorflow.python.data.ops import multi_device_iterator_ops as iterators
-
-    if create := getattr(iterators, "_create_device_dataset", None):
-        iterators._create_device_dataset = lambda *arguments: change(create(*arguments))
 
 
 def _own_scope() -> Any:

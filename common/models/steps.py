@@ -4,18 +4,33 @@ Every loss is a sum with weights that add up to 1 over the global batch, and dro
 on a row's place in that batch. So the gradients of any parts only need adding up.
 """
 
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
-from common import parameters
+from common import kernel, parameters
 from common.errors import InputError
-from common.models import backends, keras_internals, late_logs, losses, randomness, sharding
+from common.models import backends, keras_internals, losses, randomness, sharding
 
 Tensor = Any
+_INSTEAD = {
+    **dict.fromkeys(
+        ("metrics", "weighted_metrics"), "Add a score to the run's `evaluate`: see docs/recipes.md."
+    ),
+    **dict.fromkeys(
+        ("class_weight", "sample_weight", "loss_weights"),
+        "Put the weights in a function for model.compile(loss=…): see docs/recipes.md.",
+    ),
+    **dict.fromkeys(("epochs", "steps_per_epoch"), "Set STEPS or EPOCHS."),
+    **dict.fromkeys(("validation_data", "validation_split"), "Set VALID_DATA."),
+    "validation_freq": "Set EVALUATE_EVERY.",
+    "batch_size": "Set BATCH_SIZE.",
+}
+WAYS_TO_CLIP = ("clipnorm", "global_clipnorm", "clipvalue")
 
 
 class Model(keras_internals.BuiltModel):
@@ -28,12 +43,17 @@ class Model(keras_internals.BuiltModel):
     Attributes:
         padded: The names of its padded input and of that input's true lengths, if it has one.
         fixed: The paths of the weights that LoRA or an adapter froze, and that have never trained.
+        custom_loss: What `compile` was given as its `loss`.
+        compiled_in: The cell of each call of `compile`, or outside a notebook, its line.
+        compiled_step: What `compiled.training_step` has made since the last of those calls.
     """
 
     padded: tuple[str, str] | None = None
     fixed: frozenset[str] = frozenset()
     accumulation_steps, rematerialise = 1, False
-    jit_options = staticmethod(sharding.jit_options)
+    custom_loss: Any = None
+    compiled_in: tuple[Hashable, ...] = ()
+    compiled_step: Any = None
 
     def __init__(self, name: str, *, for_cpu: bool = False) -> None:
         super().__init__(name=name)
@@ -57,7 +77,7 @@ class Model(keras_internals.BuiltModel):
                 return call(inputs, *arguments, **options), [seed.value for seed in seeds]
 
         stored = [variable.value for variable in self.variables]
-        outputs, advanced = jax.jit(stateless, **self.jit_options())(stored, inputs)
+        outputs, advanced = jax.jit(stateless, **sharding.jit_options())(stored, inputs)
         for seed, value in zip(seeds, advanced, strict=True):
             seed.assign(value)
         return outputs
@@ -65,6 +85,15 @@ class Model(keras_internals.BuiltModel):
     def unweighted_losses(self, inputs: Any, targets: Any, outputs: Any) -> Tensor:
         """Return the loss of each row or token, in the shape of the batch's `sample_weight`."""
         raise NotImplementedError
+
+    def custom_loss_targets(self, inputs: Any, targets: Any) -> Any:
+        """Return the targets as a custom loss gets them, since that never sees the inputs."""
+        return targets
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """By parameter, what tells this model from another of the same `MODEL` and shapes."""
+        return {}
 
     def compute_loss(
         self,
@@ -80,7 +109,12 @@ class Model(keras_internals.BuiltModel):
                 "These models train on (inputs, targets, sample_weight), and this batch has no "
                 "sample_weight. Give one that adds up to 1, with 0 for any padding."
             )
-        loss = ops.sum(self.unweighted_losses(x, y, y_pred) * sample_weight)
+        if self.custom_loss is None:
+            values = self.unweighted_losses(x, y, y_pred)
+        else:
+            targets = self.custom_loss_targets(x, y)
+            values = losses.apply_custom(self.custom_loss, targets, y_pred, sample_weight)
+        loss = ops.sum(values * sample_weight)
         self.batch_loss.update_state(loss)
         return loss
 
@@ -92,19 +126,29 @@ class Model(keras_internals.BuiltModel):
 
     def compile(
         self,
-        *arguments: Any,
+        optimizer: Any = "rmsprop",
+        loss: Any = None,
+        *,
         accumulation_steps: int = 1,
         rematerialise: bool = False,
-        **options: Any,
+        jit_compile: bool | str = "auto",
+        run_eagerly: bool = False,
+        **unsupported: Any,
     ) -> None:
-        """Set the optimizer, as Keras does. Neither new option changes the result.
+        """Set the optimizer, as Keras does, and any loss in place of the model's own.
 
         Args:
+            loss: A function of `(targets, outputs)` that gives each row's or token's loss, or a
+                Keras loss.
             accumulation_steps: Take each batch in this many passes. A step is still one
-                update from a whole batch, so schedules and checkpoints count as before.
+                update from a whole batch, so the result, schedules and checkpoints stay the same.
             rematerialise: Keep only each block's input, and work out the rest again when
                 the gradient needs it.
         """
+        _refuse(unsupported, "model.compile", {"steps_per_execution": 1, "auto_scale_loss": True})
+        loss = keras.losses.get(loss) if isinstance(loss, str) else loss
+        if loss is not None:
+            losses.check_custom(loss)
         parameters.at_least(1, ACCUMULATION_STEPS=accumulation_steps)
         if accumulation_steps > 1 and not self.can_accumulate:
             raise InputError(
@@ -121,30 +165,41 @@ class Model(keras_internals.BuiltModel):
             if isinstance(layer, RematBlock):
                 layer.rematerialise = rematerialise
         if backends.replicas() > 1:
-            options["jit_compile"] = False  # XLA cannot span replicas: see `_tensorflow_step`.
-        super().compile(*arguments, **options)
+            jit_compile = False  # XLA cannot span replicas: see `_tensorflow_step`.
+        super().compile(optimizer, jit_compile=jit_compile, run_eagerly=run_eagerly)
+        self.custom_loss, self.compiled_step = loss, None
+        caller = traceback.extract_stack(limit=2)[0]
+        self.compiled_in += (kernel.present_cell() or f"{caller.filename}:{caller.lineno}",)
+        self.check_optimizer()
+
+    def check_optimizer(self) -> None:
+        """Refuse an optimizer whose settings this model's step would not honour."""
         optimizer = self.optimizer
-        clips = optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue
+        clips = any(getattr(optimizer, way) for way in WAYS_TO_CLIP)
         is_safe = isinstance(optimizer, keras_internals.ReduceThenClipAdamW)
         if backends.replicas() > 1 and clips and not is_safe:
             raise InputError(
                 f"{type(optimizer).__name__} would clip each replica's gradient before they are "
-                "added. Use training.AdamW, or set CLIP_NORM=0."
+                "added. Use training.AdamW, or give it global_clipnorm=0."
             )
+        scales = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+        if scales or optimizer.loss_scale_factor:
+            raise InputError("Loss scaling is for float16, which these models never train in.")
 
-    def fit(self, *arguments: Any, **options: Any) -> Any:
-        """Train as Keras does. A `runs.Run` among the callbacks first arranges the others."""
+    def fit(self, x: Any = None, *arguments: Any, run: Any = None, **options: Any) -> Any:
+        """Train in the loop of a `runs.Run`, if there is one, and otherwise as Keras does."""
         keras_internals.move_to_devices(self)
-        if isinstance(listed := options.get("callbacks"), list | tuple):
-            for callback in listed:
-                if hasattr(callback, "arrange"):
-                    options["callbacks"] = callback.arrange(listed)
-            if options.get("verbose") == 0 and (steps := options.get("steps_per_epoch")):
-                counts = {"epochs": options.get("epochs", 1), "steps": steps, "verbose": 0}
-                options["callbacks"] = late_logs.Callbacks(
-                    options["callbacks"], add_history=True, model=self, **counts
-                )
-        return super().fit(*arguments, **options)
+        listed = options.pop("callbacks", None) or []
+        listed = list(listed) if isinstance(listed, list | tuple) else [listed]
+        run = run or next((each for each in listed if hasattr(each, "fit_options")), None)
+        if run is None:
+            return super().fit(x, *arguments, callbacks=listed, **options)
+        if run.model is not self:
+            raise InputError("This run was made for another model. Make it again, with this one.")
+        if arguments:
+            raise InputError("With a run, model.fit takes batches that hold their own targets.")
+        _refuse(options, "model.fit, with a run,", {"shuffle": False, "verbose": 0})
+        return run.train(x, [callback for callback in listed if callback is not run])
 
     def predict(self, x: Any, *arguments: Any, **options: Any) -> Any:
         """Predict as Keras does, but leave the model its weights if that fails."""
@@ -182,9 +237,17 @@ class Model(keras_internals.BuiltModel):
         listed = enumerate(self.non_trainable_variables)
         changing = [at for at, variable in listed if variable.path not in self.fixed]
 
+        def loss_of(trainable: list[Tensor], part: Any) -> tuple[Tensor, list[Tensor]]:
+            inputs, targets, sample_weight = part
+            outputs, updated = self.stateless_call(trainable, others, inputs, training=True)
+            loss, _ = self.stateless_compute_loss(
+                trainable, updated, metrics, inputs, targets, outputs, sample_weight
+            )
+            return loss, updated
+
         def add(totals: Any, part: Any) -> Any:
             # Every pass starts from the same `state`, and so draws the same dropout key.
-            loss, gradients, updated = keras_internals.jax_gradients(self, state, part)
+            (loss, updated), gradients = jax.value_and_grad(loss_of, has_aux=True)(trainable, part)
             added = jax.tree.map(ops.add, totals[0], (loss, gradients))
             return (added, {at: updated[at] for at in changing}), None
 
@@ -193,9 +256,9 @@ class Model(keras_internals.BuiltModel):
         ((loss, gradients), changed), _ = jax.lax.scan(add, start, self._passes(batch, 0))
         others = [changed.get(at, value) for at, value in enumerate(others)]
         trainable, optimizer = self.optimizer.stateless_apply(optimizer, gradients, trainable)
-        pairs = list(zip(self.metrics_variables, metrics, strict=True))
-        metrics = [loss if variable is self.batch_loss.latest else old for variable, old in pairs]
-        logs, metrics = keras_internals.jax_logs(self, metrics, loss, batch)
+        with keras.StatelessScope(list(zip(self.metrics_variables, metrics, strict=True))):
+            logs = self._logs(loss)
+            metrics = [variable.value for variable in self.metrics_variables]
         return logs, (trainable, others, optimizer, metrics)
 
     def _tensorflow_step(self, batch: Any) -> dict[str, Tensor]:
@@ -207,10 +270,15 @@ class Model(keras_internals.BuiltModel):
             differentiate = tf.function(differentiate, jit_compile=True, autograph=False)
         loss, gradients = differentiate(batch, tf.cast(replica.replica_id_in_sync_group, "int32"))
         self.optimizer.apply(gradients, self.trainable_weights)
-        running_loss = keras_internals.running_loss(self)
-        running_loss.update_state(total := replica.all_reduce("SUM", loss))
-        self.batch_loss.update_state(loss)
-        return {"batch_loss": total, "loss": running_loss.result()}
+        logs = self._logs(replica.all_reduce("SUM", loss))
+        self.batch_loss.update_state(loss)  # Read from outside, the replicas' are added up.
+        return logs
+
+    def _logs(self, loss: Tensor) -> dict[str, Tensor]:
+        """Give a step's loss to both metrics: `batch_loss`, and Keras's running mean."""
+        for metric in self.metrics:
+            metric.update_state(loss)
+        return {metric.name: metric.result() for metric in self.metrics}
 
     def _tensorflow_gradients(self, batch: Any, replica: Tensor) -> tuple[Tensor, list[Tensor]]:
         import tensorflow as tf
@@ -318,3 +386,11 @@ def _numbered(batch: Any, replica: Tensor | int) -> Any:
         rows = ops.shape(sample_weight)[0]
         inputs = {**inputs, randomness.ROWS: ops.arange(rows, dtype="int32") + replica * rows}
     return inputs, targets, sample_weight
+
+
+def _refuse(options: dict[str, Any], function: str, harmless: dict[str, Any]) -> None:
+    """Raise an error for a Keras argument that would be ignored, and say what does its work."""
+    for name, value in options.items():
+        if value is not None and (name not in harmless or value != harmless[name]):
+            advice = _INSTEAD.get(name, "Leave it out.")
+            raise InputError(f"{function} would ignore {name}. {advice}")

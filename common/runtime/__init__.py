@@ -18,7 +18,6 @@ from common.runtime import (
     jax_devices,
     libtpu,
     processes,
-    rules,
     session,
     tensorflow_devices,
     tpu_compiler,
@@ -132,7 +131,6 @@ def setup(
         shard_weights: Divide the variables of any model that is built later among the devices.
     """
     global active
-    rules.use(rules.LATEST)
     backend = parameters.one_of("BACKEND", backend, ["jax", "tensorflow"])
     accelerator = parameters.one_of("ACCELERATOR", accelerator, ["auto", "tpu", "gpu", "cpu"])
     if precision in ("float16", "mixed_float16"):

@@ -12,7 +12,7 @@ from pathlib import Path
 from common.runtime import hardware
 
 _USERS_CHOICE = "JAX_COMPILATION_CACHE_DIR"
-_MAX_BYTES = 2 * 10**9
+MAX_BYTES = 2 * 10**9
 
 
 def use_local() -> None:
@@ -43,6 +43,6 @@ def _use(folder: Path) -> None:
     if _USERS_CHOICE not in os.environ:
         compilation_cache.reset_cache()
         compilation_cache.set_cache_dir(str(folder.absolute()))
-        jax.config.update("jax_compilation_cache_max_size", _MAX_BYTES)
+        jax.config.update("jax_compilation_cache_max_size", MAX_BYTES)
         # Otherwise the folder's own path is part of every key, and a moved entry never matches.
         jax.config.update("jax_persistent_cache_enable_xla_caches", "none")

@@ -11,8 +11,8 @@ def start(accelerator: str, cpu_devices: int) -> tuple[str, str, int]:
     """Make the strategy that of the whole process. Return the platform, its kind and its count."""
     if processes.is_planned():
         raise InputError(
-            "BACKEND='tensorflow' runs on one host: Keras's fit fails under "
-            "MultiWorkerMirroredStrategy. Set BACKEND='jax'."
+            "BACKEND='tensorflow' runs on one host, and not under MultiWorkerMirroredStrategy. "
+            "Set BACKEND='jax'."
         )
     wants_tpu = accelerator == "tpu" or (accelerator == "auto" and hardware.tpu_devices())
     if wants_tpu and not _has_tpu_runtime():
@@ -37,9 +37,6 @@ def start(accelerator: str, cpu_devices: int) -> tuple[str, str, int]:
     devices = tf.config.list_logical_devices("GPU" if gpus else "CPU")
     if len(devices) > 1 and not tf.distribute.has_strategy():
         tf.get_logger().setLevel("ERROR")  # It logs every reduction.
-        from common.models import keras_internals  # Loads Keras, so not before the backend is set.
-
-        keras_internals.patch_replica_datasets(without_autotune)
         reduction = None if gpus else tf.distribute.ReductionToOneDevice()
         tf.distribute.experimental_set_strategy(tf.distribute.MirroredStrategy(devices, reduction))
     if not gpus:

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,23 +11,24 @@ import keras
 import numpy as np
 import pandas as pd
 
-from common import callbacks, checkpoints, hub, outputs, progress, runs
+from common import callbacks, checkpoints, hub, kernel, outputs, progress, runs
 from common.errors import InputError
 from common.files import claims, fingerprints
 from common.runtime import processes
 from common.text import ensembles, evaluation
 from common.text.corpus import Corpus
-from common.text.pipeline import dealing, ledger, padding
+from common.text.pipeline import dealing, padding
 from common.text.targets import MULTI, SINGLE, Targets
-from common.training import lineage, model_state, pace, rates, stages
+from common.training import description, disk, fold_state, model_history, model_state, pace
 
 __all__ = ["Folds", "Training"]
 
 SCORES, HELD_OUT = "fold_scores.csv", "valid_predictions.csv"
 # All that notebook 05 may write beside a training run's own outputs.
 OUTPUTS = (*evaluation.TEST_OUTPUTS, claims.FOLDS, SCORES, HELD_OUT)
-# Beside those that shape training, the parameters that all folds must have alike.
-_SHARED = ("STEPS", "EPOCHS", "SEED", "PATIENCE", "EVALUATE_EVERY", "LORA_RANK")
+_JOINT = ("metrics.json", "predictions.csv", "history.csv", pace.NAME, *OUTPUTS)
+# A single run may go on with other values of these, but all folds must have the same.
+_SHARED = ("STEPS", "EPOCHS", "PATIENCE", "EVALUATE_EVERY")
 
 
 class Folds:
@@ -128,26 +130,16 @@ class Training:
         *,
         batch_size: int,
     ) -> None:
+        kernel.check()
         self._folds, self._settings, self._must_match = folds, dict(settings), dict(must_match)
+        self._model, self._batch_size = model, batch_size
         self.also_writes = OUTPUTS if folds.count == 1 else ()
         self._run: runs.Run | None = None
-        if folds.count == 1:
-            return
-        if model in lineage.of:
-            lineage.of[model].saved = []  # A second stage would be of one fold alone.
-        checksum = fingerprints.of_values(f"{folds.count} folds", [folds.of_row.tobytes()])
-        # VALID_DATA has no part in training the folds, so it may change.
-        self._must_match |= {"VALID_DATA": "", "FOLDS": checksum, "BATCH_SIZE": batch_size}
-        self._place, names = outputs.place(settings["OUTPUT_DIR"]), [*outputs.TRAINING_OUTPUTS]
-        start = settings["MODEL"]
-        start = start if start == "tiny" else hub.locate(start, with_weights=False)
-        read = [start, settings["SAMPLE_SUBMISSION"]]
-        self._folder = outputs.prepare(self._place, [*names, *OUTPUTS], read, keep=True)
-        arguments = folds.count, self._identity(model), [*names, *OUTPUTS], settings["RESUME_FROM"]
-        self._ledger = processes.from_leader(lambda: ledger.Ledger(self._place, *arguments))
-        if self._ledger.is_new:
-            size, trained = map(model_state.size, (model.weights, model.trainable_weights))
-            checkpoints.Store(self._place, {}).check_room(4 * trained, folds.count * size)
+        if folds.count > 1:
+            checksum = fingerprints.of_values(f"{folds.count} folds", [folds.of_row.tobytes()])
+            # VALID_DATA has no part in training the folds, so it may change.
+            self._must_match |= {"VALID_DATA": "", "FOLDS": checksum}
+            self._place = outputs.place(settings["OUTPUT_DIR"])
 
     def unfinished(self) -> Iterator[Fold]:
         """Yield each fold that is left. Give its run to `add` before asking for the next."""
@@ -155,18 +147,17 @@ class Training:
         if folds.count == 1:
             yield Fold(folds.train, folds.valid, folds.rows, self._settings, self._must_match)
             return
+        self._begin()
         for number in range(1, folds.count + 1):
-            if number in self._ledger.finished:
+            if number in self._fold_state.finished:
                 print(f"Fold {number} of {folds.count} is finished.")
                 continue
             if self._run and (reason := self._run.reason_to_stop()):
                 self._stop(f"before fold {number}", reason)
             print(f"\nFold {number} of {folds.count}")
             self._number, held = number, folds.of_row == number
-            own = {"OUTPUT_DIR": str(self._place / claims.FOLDS / str(number))}
-            own["RESUME_FROM"] = processes.from_leader(
-                lambda: self._ledger.resume_from(self._number)
-            )
+            own = {"OUTPUT_DIR": str(self._place / claims.FOLDS / str(number)), "RESTART": False}
+            own["RESUME_FROM"] = processes.from_leader(partial(self._fold_state.resume_from, number))
             parts = folds.train.part(~held), folds.train.part(held), int((~held).sum())
             yield Fold(*parts, self._settings | own, self._must_match | {"FOLD": number})
 
@@ -178,7 +169,7 @@ class Training:
             processes.from_leader(lambda: claims.lock(self._place))
             if run.remaining:
                 self._stop(f"at step {run.step} in fold {self._number}", run.reason_to_stop())
-            processes.from_leader(lambda: self._ledger.finish(self._number))
+            processes.from_leader(lambda: self._fold_state.finish(self._number))
 
     def finish(
         self, evaluator: evaluation.ClassificationEvaluator, shapes: padding.Shapes
@@ -201,15 +192,21 @@ class Training:
         numbers = range(1, self._folds.count + 1)
         folders = [self._place / claims.FOLDS / str(number) for number in numbers]
         shares = {str(folder / "model"): 1 / len(folders) for folder in folders}
-        lineage.remember(evaluator.model)  # A later run must not start from a fold's weights.
+        # A later run must not start from a fold's weights.
+        model_history.of(evaluator.model).folder = self._place
         ensemble = ensembles.Ensemble(shares, evaluator, self._settings)
         found, rows = np.zeros((len(self._folds.of_row), len(evaluator.targets.names))), {}
         for number, (_, own) in zip(numbers, ensemble.each(), strict=True):
             part = train.part(held := self._folds.of_row == number)
             found[held] = own.predict(part, shapes)
-            rows[str(number)] = own.judge(part, found[held]).metrics
+            judged = own.judge(part, found[held])
+            stored = processes.from_leader(partial(_stored_scores, folders[number - 1], judged))
+            rows[str(number)] = stored | judged.metrics
         overall = evaluator.judge(train, found, probabilities=True)
         overall.predictions.insert(3, "fold", self._folds.of_row)
+        for name in sorted(set.intersection(*map(set, rows.values())) - overall.metrics.keys()):
+            print(f"Only the runs know the score {name}, so overall it is the mean of the folds'.")
+            overall.metrics[name] = float(np.mean([each[name] for each in rows.values()]))
         scores = pd.DataFrame(rows | {"overall": overall.metrics}).T.rename_axis("fold")
         metrics = overall.metrics | {"folds": len(folders)}
         metrics |= {f"fold_{n}_{name}": v for n, own in rows.items() for name, v in own.items()}
@@ -241,19 +238,38 @@ class Training:
             outputs.write_json(staged / pace.NAME, paces)
         outputs.release()
 
-    def _identity(self, model: keras.Model) -> dict[str, Any]:
-        """Return all that the finished folds and the coming ones must have in common."""
-        given = self._settings
-        rate = rates.Rates(model.optimizer)(0)
-        stage = stages.describe(model, given, 0, float(f"{rate:.3g}"))
-        named = {"MODEL": hub.fingerprint(given["MODEL"], pretrained=given["PRETRAINED"])}
-        found = {
-            name: f"{own.checksum:08x}" if isinstance(own, fingerprints.Fingerprint) else own
-            for name, own in (named | self._must_match).items()
-        }
-        found |= {name: given[name] for name in _SHARED if name in given} | stage.settings
-        made = fingerprints.of_values("", [stage.structure, stage.optimizer])
-        return json.loads(json.dumps(found | {"the optimizer": f"{made.checksum:08x}"}))
+    def _begin(self) -> None:
+        """Go on with the folds in `OUTPUT_DIR` and `RESUME_FROM`, or make way for new ones."""
+        model, settings, count = self._model, self._settings, self._folds.count
+        model_state.prepare(model)
+        model_history.of(model).stages = []  # A second stage would be of one fold alone.
+        start, names = settings["MODEL"], [*outputs.TRAINING_OUTPUTS, *OUTPUTS]
+        start = start if start == "tiny" else hub.locate(start, with_weights=False)
+        read = [start, settings["SAMPLE_SUBMISSION"]]
+        self._folder = outputs.prepare(self._place, names, read, keep=True)
+        sizes = {"rows": self._folds.rows, "batch_size": self._batch_size}
+        asked = description.of_run(
+            model,
+            settings,
+            self._must_match,
+            steps=runs.count_steps(settings["STEPS"], settings["EPOCHS"], **sizes),
+            recipe={"MONITOR": settings["MONITOR"]},
+            fixed={"BATCH_SIZE": self._batch_size, **{name: settings[name] for name in _SHARED}},
+        )
+
+        def begin() -> fold_state.FoldState:
+            earlier = checkpoints.earlier_folds(settings["RESUME_FROM"])
+            state = fold_state.FoldState(self._place, count, asked, earlier)
+            state.begin(names, restart=bool(settings.get("RESTART")))
+            if not state.finished and not any(self._place.glob(f"*/*/{outputs.CHECKPOINTS}")):
+                disk.plan(self._place, disk.Sizes.of(model), is_new=False, exports=count)
+            if len(state.finished) < count:
+                outputs.mark_outdated(self._place, _JOINT)
+            else:
+                print("No fold is left to train. To train them again, set RESTART=True.")
+            return state
+
+        self._fold_state = processes.from_leader(begin)
 
     def _stop(self, where: str, reason: str) -> None:
         outputs.end_notebook(
@@ -261,6 +277,18 @@ class Training:
             "the same OUTPUT_DIR. In a new Kaggle session, attach this one's output and set "
             f"RESUME_FROM to its {self._place}."
         )
+
+
+def _stored_scores(folder: Path, judged: callbacks.Evaluation) -> dict[str, float]:
+    """Return the scores that a fold's own run gave it, and say if it was of other rows."""
+    ids = pd.read_csv(folder / "predictions.csv", dtype=str, keep_default_na=False).get("id")
+    if ids is not None and (seen := len(set(map(str, judged.predictions["id"])) - set(ids))):
+        print(
+            f"The scores of fold {folder.name} are too good: under an earlier release it trained "
+            f"on {seen:,} of the rows that now validate it. For true scores, set RESTART=True."
+        )
+    scores = json.loads((folder / "metrics.json").read_bytes())
+    return {name: value for name, value in scores.items() if name != "step"}
 
 
 def _gathered(folders: Sequence[Path]) -> tuple[pd.DataFrame, dict[str, float]]:

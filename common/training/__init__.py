@@ -1,4 +1,4 @@
-"""An optimizer and schedules for fine-tuning. The rest of this folder serves `callbacks`."""
+"""An optimizer and schedules for fine-tuning. The rest of this folder serves `runs`."""
 
 from common.training.optimizers import AdamW, InverseSquareRoot, warmup_cosine
 

@@ -1,6 +1,6 @@
 """Hold the steps that the devices have been given, and read their results a few steps late."""
 
-from collections import deque
+from collections import UserDict, deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -9,6 +9,14 @@ from common.runtime import processes
 # Their batches wait on the devices, so a pause of the host as long as these steps costs nothing.
 AHEAD = 4
 _SLOW_STEP_SECONDS = 0.1  # One such step is cover enough, and more would delay the stop button.
+
+
+class Logs(UserDict[str, Any]):
+    """A step's logs. The host waits for the step only if one of them is read."""
+
+    def __getitem__(self, name: str) -> Any:
+        value = self.data[name]
+        return float(value) if getattr(value, "shape", None) == () else value
 
 
 class Signals(NamedTuple):
@@ -20,13 +28,6 @@ class Signals(NamedTuple):
     has_failed: bool = False
 
 
-class _Step(NamedTuple):
-    number: int
-    rate: float
-    loss: Any
-    agreed: Callable[[], list[int]]
-
-
 class InFlight:
     """A queue of steps.
 
@@ -35,23 +36,33 @@ class InFlight:
     """
 
     def __init__(self) -> None:
-        self._steps: deque[_Step] = deque()
+        self._steps: deque[tuple[int, Logs, Callable[[], list[int]]]] = deque()
+        self._step_seconds = 1.0
         self.agreed = Signals()
 
     def __len__(self) -> int:
         return len(self._steps)
 
-    def add(self, number: int, rate: float, loss: Any, signals: Signals) -> None:
+    @property
+    def depth(self) -> int:
+        """How many steps to leave unread. Several processes must all leave the same."""
+        return AHEAD if processes.count > 1 or self._step_seconds < _SLOW_STEP_SECONDS else 1
+
+    def add(self, number: int, logs: Logs, signals: Signals) -> None:
         """Note a step that has been started."""
-        self._steps.append(_Step(number, rate, loss, processes.largest_later(*signals)))
+        self._steps.append((number, logs, processes.largest_later(*signals)))
+
+    def took(self, seconds: float) -> None:
+        """Note a step's time. One that finds room in the queue takes none, so forget slowly."""
+        self._step_seconds = max(seconds, min(self._step_seconds, 1) / 2)
 
     def read(self, spared: int = 0) -> Iterator[tuple[int, float, float]]:
         """Wait for all but the last `spared` steps, and yield each one's number, loss and rate."""
         while len(self._steps) > spared:
-            number, rate, loss, agreed = self._steps[0]
-            loss, self.agreed = float(loss), Signals(*map(bool, agreed()))
+            number, logs, agreed = self._steps[0]
+            loss, self.agreed = logs["batch_loss"], Signals(*map(bool, agreed()))
             self._steps.popleft()
-            yield number, loss, rate
+            yield number, loss, logs["learning_rate"]
 
     def clear(self) -> None:
         """Forget the steps that have not been read."""
@@ -59,10 +70,6 @@ class InFlight:
         self.agreed = Signals()
 
     def is_idle(self) -> bool:
-        """Return whether the devices have run out of steps."""
-        return all(getattr(s.loss, "is_ready", lambda: True)() for s in list(self._steps)[-1:])
-
-
-def depth(step_seconds: float) -> int:
-    """Return how many steps to leave unread. Several processes must all leave the same."""
-    return AHEAD if processes.count > 1 or step_seconds < _SLOW_STEP_SECONDS else 1
+        """Return whether the devices have run out of steps. TensorFlow never leaves them one."""
+        loss = self._steps[-1][1].data["batch_loss"] if self._steps else None
+        return not hasattr(loss, "is_ready") or loss.is_ready()

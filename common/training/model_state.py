@@ -1,59 +1,67 @@
 """Read and restore all that training changes in a model: weights, optimizer and seeds."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeVar
 
 import keras
 import numpy as np
 
 from common.errors import InputError
-from common.models import backends, sharding
+from common.models import backends, keras_internals, sharding
 
 Arrays = dict[str, np.ndarray]
-Value = TypeVar("Value")
+MODEL, OPTIMIZER, BEST = "model/", "optimizer/", "best/"  # The groups in a checkpoint.
+
+
+def by_path(variables: Iterable[keras.Variable]) -> dict[str, keras.Variable]:
+    """Return some of a model's variables by their paths."""
+    return {variable.path: variable for variable in variables}
+
+
+def changing(model: keras.Model) -> dict[str, keras.Variable]:
+    """Return a model's variables, but for those that LoRA or an adapter left as `MODEL` has them."""
+    return by_path(variable for variable in model.variables if variable.path not in model.fixed)
+
+
+def changing_weights(model: keras.Model) -> dict[str, keras.Variable]:
+    """Return those of `changing` that are not dropout's seeds."""
+    return by_path(weight for weight in model.weights if weight.path not in model.fixed)
 
 
 def variables(model: keras.Model) -> dict[str, keras.Variable]:
     """Return the variables that a checkpoint holds, by names that no backend changes."""
-    optimizer = model.optimizer
-    if not optimizer.built:
-        optimizer.build(model.trainable_variables)
+    if not model.optimizer.built:
+        model.optimizer.build(model.trainable_variables)
     # The learning rate is left out: the notebook's schedule sets it.
-    own = [variable for variable in optimizer.variables if variable.name != "learning_rate"]
-    named = own_variables(model)
-    named |= {f"optimizer/{variable.name}": variable for variable in own}
-    if len(named) < len(model.variables) + len(own):
+    moments = [each for each in model.optimizer.variables if each.name != "learning_rate"]
+    named = {OPTIMIZER + variable.name: variable for variable in moments}
+    if len(by_path(model.variables)) < len(model.variables) or len(named) < len(moments):
         raise ValueError("Two variables share a path. Give each layer a name of its own.")
-    note_changed(model, [weight.path for weight in model.trainable_weights])
-    return without_fixed(model, named)
+    return {MODEL + path: variable for path, variable in changing(model).items()} | named
 
 
-def without_fixed(model: keras.Model, named: Mapping[str, Value]) -> dict[str, Value]:
-    """Leave out the weights that are still as `MODEL` gave them, under LoRA or an adapter."""
-    fixed = getattr(model, "fixed", ())
-    return {name: value for name, value in named.items() if name.partition("/")[2] not in fixed}
+def prepare(model: keras.Model) -> None:
+    """Make a compiled model ready to train, even if other weights are now trainable."""
+    if not model.compiled:
+        raise InputError("The model has no optimizer. Run from the cell with model.compile.")
+    if model.optimizer.use_ema and not model.optimizer.ema_overwrite_frequency:
+        raise InputError("A run validates and exports the weights, so it would ignore use_ema.")
+    keras_internals.move_to_devices(model)
+    model.fixed = model.fixed.difference(by_path(model.trainable_weights))
+    if keras_internals.is_optimizer_outdated(model):
+        keras_internals.rebuild_optimizer(model)
 
 
-def note_changed(model: keras.Model, paths: Iterable[str]) -> None:
-    """Have checkpoints hold these weights from now on, even if they are frozen again."""
-    if getattr(model, "fixed", None):
-        model.fixed = model.fixed.difference(paths)
-
-
-def own_variables(model: keras.Model) -> dict[str, keras.Variable]:
-    """Return those of `variables` that are not the optimizer's."""
-    return {f"model/{variable.path}": variable for variable in model.variables}
-
-
-def weights(model: keras.Model) -> dict[str, keras.Variable]:
-    """Return the weights alone, by the names that a checkpoint gives the best ones."""
-    return {f"best/{weight.path}": weight for weight in model.weights}
-
-
-def read(named: Mapping[str, keras.Variable], step: int) -> Arrays:
-    """Return the variables' values, unless any is unfit to be saved."""
-    check(arrays := copy(named), step)
-    return arrays
+def rewind_optimizer(model: keras.Model) -> None:
+    """Put the optimizer back before its first step."""
+    if not int(model.optimizer.iterations.numpy()):
+        return
+    if not isinstance(model.optimizer, keras.optimizers.Adam):
+        keras_internals.rebuild_optimizer(model)
+        return
+    # Adam's state starts at 0. Zeroing it in place keeps the compiled step, for the next fold.
+    for name, variable in variables(model).items():
+        if name.startswith(OPTIMIZER):
+            variable.assign(np.zeros(variable.shape, variable.dtype))
 
 
 def copy(named: Mapping[str, keras.Variable]) -> Arrays:
@@ -61,8 +69,25 @@ def copy(named: Mapping[str, keras.Variable]) -> Arrays:
     if keras.backend.backend() != "jax":
         return {name: np.asarray(variable.numpy()) for name, variable in named.items()}
     for variable in named.values():
-        getattr(variable.value, "copy_to_host_async", int)()
+        if variable.value.is_fully_replicated:
+            variable.value.copy_to_host_async()
     return {name: backends.to_host(variable.value) for name, variable in named.items()}
+
+
+def restore(named: Mapping[str, keras.Variable], arrays: Mapping[str, np.ndarray]) -> None:
+    """Give each array to the variable of its name."""
+    for name, array in arrays.items():
+        named[name].assign(array.astype(named[name].dtype, copy=False))
+
+
+def put(model: keras.Model, arrays: Mapping[str, np.ndarray]) -> None:
+    """Restore some of a model's own variables, by their paths."""
+    restore(by_path(model.variables), arrays)
+
+
+def group(arrays: Mapping[str, np.ndarray], prefix: str) -> Arrays:
+    """Return a checkpoint's `MODEL` or `BEST` arrays, by their paths."""
+    return {n.removeprefix(prefix): array for n, array in arrays.items() if n.startswith(prefix)}
 
 
 def check(arrays: Arrays, step: int) -> None:
@@ -72,36 +97,9 @@ def check(arrays: Arrays, step: int) -> None:
             raise diverged(f"{name} is not finite after step {step}")
 
 
-def restore(named: Mapping[str, keras.Variable], arrays: Mapping[str, np.ndarray]) -> None:
-    """Give every variable its stored value, or say how the two models differ."""
-    stored = {name: array.shape for name, array in arrays.items()}
-    present = {name: tuple(variable.shape) for name, variable in named.items()}
-    if odd := sorted(n for n in stored.keys() | present.keys() if stored.get(n) != present.get(n)):
-        then, now = (shapes.get(odd[0], "absent") for shapes in (stored, present))
-        raise InputError(
-            f"The checkpoint is of a different model: {len(odd)} variables differ. For one, "
-            f"{odd[0]} was {then} and is now {now}. Change MODEL and its settings back, or to "
-            "start afresh, set another OUTPUT_DIR and no RESUME_FROM."
-        )
-    for name, variable in named.items():
-        variable.assign(arrays[name].astype(variable.dtype, copy=False))
-
-
-def put(model: keras.Model, arrays: Mapping[str, np.ndarray]) -> None:
-    """Restore what was read from this model's `own_variables` or `weights`."""
-    named = own_variables(model) | weights(model)
-    restore({name: named[name] for name in arrays}, arrays)
-
-
 def size(named: Sequence[keras.Variable]) -> int:
     """Return the bytes that these variables take, at four to a number."""
     return sharding.bytes_per_device(named, 1)
-
-
-def stored_sizes(model: keras.Model) -> tuple[int, int]:
-    """Return the bytes of the largest checkpoint, best weights included, and of `model/`."""
-    stored = [*variables(model).values(), *without_fixed(model, weights(model)).values()]
-    return size(stored), size(model.weights)
 
 
 def diverged(what: str) -> FloatingPointError:

@@ -1,12 +1,14 @@
 """AdamW with a faster head, and the learning-rate schedules."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 from common.models import keras_internals
+from common.models.steps import WAYS_TO_CLIP
 
 Tensor = Any
 
@@ -18,7 +20,12 @@ class AdamW(keras_internals.ReduceThenClipAdamW):
 
     Args:
         fast_variables: Usually a new head, which has further to go than the rest.
-        fast_factor: What their learning rate is multiplied by.
+        fast_factor: What their learning rate is multiplied by: one number, or one for each.
+
+    Attributes:
+        rate_factors: Those numbers, by the variables' paths.
+        states_clipping: Whether it was told how to clip, if only with None. If not, in a later
+            stage it clips as the stage before did.
     """
 
     def __init__(
@@ -26,20 +33,22 @@ class AdamW(keras_internals.ReduceThenClipAdamW):
         learning_rate: Any,
         *,
         fast_variables: Iterable[keras.Variable] = (),
-        fast_factor: float = 1.0,
+        fast_factor: float | Sequence[float] = 1.0,
         **options: Any,
     ) -> None:
         super().__init__(learning_rate, **options)
-        self._fast_keys = {
-            keras_internals.variable_key(self, variable) for variable in fast_variables
-        }
-        self._fast_factor = fast_factor
+        variables = list(fast_variables)
+        factors = np.broadcast_to(fast_factor, len(variables)).tolist()
+        pairs = list(zip(variables, factors, strict=True))
+        self._factors = {keras_internals.variable_key(self, v): factor for v, factor in pairs}
+        self.rate_factors = {variable.path: factor for variable, factor in pairs if factor != 1}
+        self.states_clipping = not options.keys().isdisjoint(WAYS_TO_CLIP)
         self.exclude_from_weight_decay(var_names=["bias", "gamma", "beta", "magnitude"])
 
     def update_step(self, gradient: Tensor, variable: Any, learning_rate: Tensor) -> None:
         """Update one variable."""
-        if keras_internals.variable_key(self, variable) in self._fast_keys:
-            learning_rate = learning_rate * self._fast_factor
+        if (key := keras_internals.variable_key(self, variable)) in self._factors:
+            learning_rate = learning_rate * self._factors[key]
         super().update_step(gradient, variable, learning_rate)
 
 

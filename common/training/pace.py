@@ -3,9 +3,13 @@
 import contextlib
 import time
 from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
 
 from common import progress
-from common.runtime import compilations
+from common.runtime import compilations, processes
 
 NAME = "pace.json"
 GOAL = 0.95  # The share of a run in which the devices should be training.
@@ -71,3 +75,47 @@ class Pace:
 
     def _counted(self) -> float:
         return sum(self._seconds.values()) + compilations.seconds
+
+
+class Throughput:
+    """Counts the rows and the padding of the batches in one `fit`.
+
+    Args:
+        padded: The names of the padded input and of its true lengths, if there is one.
+
+    Attributes:
+        is_compiling: Whether the step in hand is the first of its shape.
+    """
+
+    def __init__(self, padded: tuple[str, str] | None, pace: Pace) -> None:
+        self._padded, self._pace, self._shapes = padded, pace, set[tuple[int, ...]]()
+        self._rows = self._real = self._places = 0
+        self._before = pace.seconds("train", "input_wait")
+        self.is_compiling = False
+
+    def __str__(self) -> str:
+        padding = f"Padding was {1 - self._real / max(self._places, 1):.0%} of the batches."
+        seconds = self._pace.seconds("train", "input_wait") - self._before
+        if not (self._rows and seconds):
+            return f"{padding} Every step compiled, so there is no throughput to give."
+        return f"Trained on {self._rows * processes.count / seconds:,.1f} rows a second. {padding}"
+
+    @contextlib.contextmanager
+    def counting(self, inputs: Any, weights: np.ndarray) -> Iterator[None]:
+        """Enclose the step on one batch."""
+        rows = int(np.count_nonzero(weights.reshape(len(weights), -1).sum(axis=1)))
+        shape, real, places = weights.shape, rows, len(weights)
+        if self._padded:
+            values, lengths = (inputs[name] for name in self._padded)
+            shape, real, places = shape + values.shape, int(lengths.sum()), values.size
+            if weights.size > len(weights):  # A weight for each token of a padded target.
+                real, places = real + int(np.count_nonzero(weights)), places + weights.size
+        self.is_compiling, began = shape not in self._shapes, time.time()
+        yield
+        if self.is_compiling and keras.backend.backend() == "tensorflow":
+            compilations.note(began, time.time())  # It does not tell compiling from the step.
+        else:
+            self._rows += rows
+        self._real, self._places = self._real + real, self._places + places
+        self._shapes.add(shape)
+        self.is_compiling = False

@@ -1,45 +1,44 @@
-"""Tell an optimizer's learning rate at any step, without asking the devices at each one."""
+"""Sample an optimizer's learning rate over a run, in one call to the devices."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
 from common.models import keras_internals
 
-_BLOCK = 2048
+_FOR_THE_PEAK, _KEPT = 2048, 32
 
 
-class Rates:
-    """Call it with a number of steps taken. Make it while the optimizer has its variables."""
+class Rates(NamedTuple):
+    """What a schedule does.
 
-    def __init__(self, optimizer: keras.Optimizer) -> None:
-        source = keras_internals.rate_or_schedule(optimizer)
-        self.is_constant = not isinstance(source, keras.optimizers.schedules.LearningRateSchedule)
-        self._block: dict[int, float] = {}
-        self._size = 1
-        self._many: Any
-        if self.is_constant:
-            rate = float(source.numpy())
-            self._many = lambda steps: [rate] * len(steps)
-        elif keras.backend.backend() == "jax":
-            self._many, self._size = _for_many_steps(source), _BLOCK
-        else:
-            self._many = lambda steps: [float(source(step)) for step in steps.tolist()]
+    Attributes:
+        peak: The highest rate, to within a hundredth for a long run.
+        samples: At evenly spaced steps, and at others that are closer together early on.
+    """
 
-    def __call__(self, step: int) -> float:
-        """Return the rate of the step that follows `step` others."""
-        if step not in self._block:
-            steps = np.arange(step, step + self._size, dtype=np.int32)
-            rates = np.asarray(self._many(steps)).tolist()
-            self._block = dict(zip(steps.tolist(), rates, strict=True))
-        return self._block[step]
+    is_constant: bool
+    peak: float
+    samples: list[float]
 
-    def peak(self, steps: int) -> float:
-        """Return the highest rate in a run of `steps`, to within a hundredth for a long one."""
-        tried = np.geomspace(1, max(steps, 1), _BLOCK).round().astype(np.int32) - 1
-        return float(np.max(self._many(tried if self._size > 1 else np.unique(tried))))
+
+def of(optimizer: keras.Optimizer, steps: int) -> Rates:
+    """Return the rates of a run of `steps`."""
+    source, last = keras_internals.rate_or_schedule(optimizer), max(steps, 1)
+    early = np.geomspace(1, last, _FOR_THE_PEAK)
+    points = np.concatenate([early, np.linspace(1, last, _KEPT)]).round().astype(np.int32) - 1
+    is_constant = not isinstance(source, keras.optimizers.schedules.LearningRateSchedule)
+    if is_constant:
+        rates = np.full(len(points), float(keras.ops.convert_to_numpy(optimizer.learning_rate)))
+    elif keras.backend.backend() == "jax":
+        rates = np.asarray(_for_many_steps(source)(points))
+    else:
+        distinct, places = np.unique(points, return_inverse=True)
+        rates = np.array([float(source(step)) for step in distinct.tolist()])[places]
+    samples = [*rates[: _FOR_THE_PEAK : _FOR_THE_PEAK // _KEPT], *rates[_FOR_THE_PEAK:]]
+    return Rates(is_constant, float(rates.max()), list(map(float, samples)))
 
 
 @functools.lru_cache(1)  # The folds of a cross-validation share their schedule.

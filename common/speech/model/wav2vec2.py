@@ -279,6 +279,15 @@ class Wav2Vec2ForCTC(steps.Model):
         )
         return losses / ops.cast(ops.maximum(targets["num_labels"], 1), "float32")
 
+    def custom_loss_targets(self, inputs: Any, targets: Any) -> Any:
+        """Add `num_frames` to `labels` and `num_labels`, since any CTC loss needs it."""
+        return {**targets, "num_frames": num_frames(self.config, inputs["num_samples"])}
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """The language whose adapter trains."""
+        return {"ADAPTER": self.language}
+
     def _through_blocks(self, hidden: Tensor, bias: Tensor, key: randomness.Key | None) -> Tensor:
         # A scan compiles sooner, but its step is slower: see `benchmarks.compile_time`.
         for index, block in enumerate(self.blocks):

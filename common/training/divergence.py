@@ -13,6 +13,15 @@ MARK = "diverged"  # A column of the history that only such a run has.
 _WINDOW, _MOST_RISE, _EXPLOSION = 10, 2, 10
 
 
+def sound(checkpoints: list[Path]) -> list[Path]:
+    """Return those of one run's checkpoints, in order, that are fit to go on from."""
+    losses = losses_if_diverged(checkpoints[0].parent.parent) if checkpoints else None
+    if losses is None:
+        return checkpoints
+    good = [path for path in checkpoints if was_sound(losses, int(path.stem.removeprefix("step-")))]
+    return [path for path in checkpoints if good and path <= good[-1]]
+
+
 def losses_if_diverged(folder: Path) -> pd.Series | None:
     """Return each step's loss, if the run in `folder` ended in numbers that were not finite."""
     try:
