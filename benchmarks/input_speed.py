@@ -78,7 +78,7 @@ def speech(scratch: Path) -> dict[str, float]:
 
 def text(scratch: Path, run: str) -> dict[str, float]:
     """Gather SQuAD's long rows, or BANKING77's short ones. No stage is left to stub out."""
-    from common.text import batches, corpus, encoding, labels, survey, tasks
+    from common.text import batches, corpus, encoding, problems, survey, tasks
     from common.text import roberta_pretrained as roberta
     from common.text import t5_pretrained as t5
 
@@ -90,8 +90,8 @@ def text(scratch: Path, run: str) -> dict[str, float]:
         task = tasks.classification("text", "label")
         rows = corpus.read(support.DATA / "banking77/train.csv", task, "DATA")
         model = roberta.open_checkpoint("distilbert/distilroberta-base", pretrained=False)
-        names = labels.choose(rows, rows)
-        encode = encoding.for_roberta(model.tokenizer, model.config, names, 512, paired=False)
+        targets = problems.choose(rows, rows, "label", "single_label")
+        encode = encoding.for_roberta(model.tokenizer, model.config, targets, 512, paired=False)
     found = survey.of(rows, encode, training=True)
     made = batches.for_training(rows, encode, found.shapes(0), BATCH_SIZE, rows=found.rows, seed=0)
     tokens = float(rate(batching.arrays(made), lambda batch: batch[0]["num_tokens"].sum(), 4000))

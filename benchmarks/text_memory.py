@@ -45,13 +45,13 @@ def stream(path: Path) -> None:
     from common import runtime
 
     runtime.setup(accelerator="cpu")
-    from common.text import batches, corpus, encoding, labels, roberta_pretrained, survey, tasks
+    from common.text import batches, corpus, encoding, problems, roberta_pretrained, survey, tasks
 
     model = roberta_pretrained.open_checkpoint("distilbert/distilroberta-base", pretrained=False)
     started, os.environ["XDG_CACHE_HOME"] = time.monotonic(), str(path.parent)
     train, valid = corpus.splits(path, [], tasks.classification("text", "label"))
-    names = labels.choose(train, valid)
-    encode = encoding.for_roberta(model.tokenizer, model.config, names, 128, paired=False)
+    targets = problems.choose(train, valid, "label", "single_label")
+    encode = encoding.for_roberta(model.tokenizer, model.config, targets, 128, paired=False)
     found = survey.of(train, encode, training=True)
     dataset = batches.for_training(
         train, encode, found.shapes(3), BATCH_SIZE, rows=found.rows, seed=0

@@ -3,8 +3,9 @@
 Importing this package loads no framework. Call `common.runtime.setup` before importing
 the modules that use Keras, because Keras fixes its backend on import.
 
-The names in a module's `__all__` are public, and later releases keep them. Such modules lie at
-the top of this package and of `speech`, `text` and `motion`. What is inside a folder is internal.
+The names in a module's `__all__` are public, and CHANGELOG.md lists any change to them. Such
+modules lie at the top of this package and of `speech`, `text` and `motion`. What is inside a folder
+is internal.
 """
 
 import os

@@ -15,6 +15,7 @@ from common.speech import reader, vocabulary
 from common.speech.augmentation import Augmentation
 from common.text import batches, corpus, encoding, roberta_pretrained, survey, tasks
 from common.text.pipeline import order
+from common.text.targets import Targets
 from tests.motion import helpers
 
 
@@ -58,7 +59,9 @@ def test_text(tmp_path, monkeypatch):
     monkeypatch.setattr(order, "SWEEP_ROWS", 400)
     train = corpus.read(tmp_path / "rows.csv", tasks.classification("text", "label"), "DATA")
     tiny = roberta_pretrained.open_checkpoint("tiny")
-    encode = encoding.for_roberta(tiny.tokenizer, tiny.config, ["0", "1"], 32, paired=False)
+    encode = encoding.for_roberta(
+        tiny.tokenizer, tiny.config, Targets.of(["0", "1"]), 32, paired=False
+    )
     shapes = survey.of(train, encode, training=True).shapes(2)
 
     def make(start):

@@ -15,6 +15,7 @@ from common.motion.lyft import storage
 from common.speech import audio
 from common.text import corpus, tasks
 from common.text import plots as text_plots
+from common.text.targets import Targets
 
 TEXTS = ["=1+1", "@SUM(A1)", "-x", "a\rb", "<b>$x^$</b>", " NA "]
 
@@ -109,5 +110,5 @@ def test_text_stays_text_in_tables_and_plots(monkeypatch):
     assert "&lt;b&gt;$x^$" in table._repr_html_() and "mathjax_ignore" in table._repr_html_()
     drawn = []
     monkeypatch.setattr(plt, "show", lambda: drawn.append(plt.gcf().canvas.draw() or plt.gca()))
-    text_plots.confusion(table)  # As a formula, `x^` would be an error.
+    text_plots.mistakes(table, Targets.of(["a", TEXTS[4]]))  # As a formula, `x^` would be an error.
     assert drawn[0].get_yticklabels()[0].get_text() == TEXTS[4]

@@ -20,7 +20,7 @@ def prepare(data: Path, scratch: Path, file: str, batch_size: int, count: int) -
     from common.text import (
         corpus,
         encoding,
-        labels,
+        problems,
         roberta_pretrained,
         survey,
         t5_pretrained,
@@ -35,8 +35,9 @@ def prepare(data: Path, scratch: Path, file: str, batch_size: int, count: int) -
         encode = encoding.for_t5(t5.tokenizer, t5.config, MAX_INPUT, MAX_TARGET)
     else:
         rows = corpus.read(data / file, tasks.classification("text", "label"), "DATA")
-        model, names = roberta_pretrained.open_checkpoint(ROBERTA), labels.choose(rows, rows)
-        encode = encoding.for_roberta(model.tokenizer, model.config, names, 256, paired=False)
+        model = roberta_pretrained.open_checkpoint(ROBERTA)
+        targets = problems.choose(rows, rows, "label", "single_label")
+        encode = encoding.for_roberta(model.tokenizer, model.config, targets, 256, paired=False)
     encoded = encode(list(rows))
     batches = [
         ([encoded[row].tokens for row in own], [encoded[row].targets for row in own])

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from common.errors import InputError
 from common.files import columns
 from common.files.text_files import TextFile
-from common.runtime import rules
 
 Cells = tuple[int, list[str]]  # A row's first line number, and its cells.
 
@@ -88,8 +87,7 @@ def _quoted_rows(file: TextFile, reader: Any, skip: int, width: int) -> Iterator
             if (span := skip + reader.line_num + 1 - number) > 1:
                 if span > swallowed[0] and _holds_rows(cells, reader.dialect.delimiter, width):
                     swallowed = span, number
-                if not rules.are_first():
-                    cells = [_ESCAPED_RETURN.sub("\r", cell) for cell in cells]
+                cells = [_ESCAPED_RETURN.sub("\r", cell) for cell in cells]
             yield number, cells
             number += span
     except csv.Error as error:

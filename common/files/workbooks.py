@@ -12,7 +12,6 @@ from typing import Any
 from common.errors import InputError
 from common.files import columns, delimited
 from common.files.text_files import TextFile
-from common.runtime import rules
 
 MAX_BYTES = 2**31
 _SHEET_ROWS = 2**20 - 1  # Excel's limit, less the header.
@@ -82,8 +81,6 @@ def _rows(file: TextFile, sheet: Any) -> Iterator[delimited.Cells]:
 
 def _unescaped(cell: str) -> str:
     """Undo Excel's spelling of a control character, such as `_x000D_` for a carriage return."""
-    if rules.are_first():
-        return cell
     return _ESCAPED_CONTROL.sub(lambda found: chr(int(found[1], 16)), cell)
 
 

@@ -20,7 +20,6 @@ from common.runtime import processes
 
 __all__ = [
     "as_training_batch",
-    "blank",
     "count",
     "dummy_batch",
     "for_training",
@@ -181,9 +180,6 @@ def dummy_batch(geometry: Geometry, batch_size: int, cutout_chance: float = 0) -
     )
     patches = np.zeros((batch_size, *cutout.SHAPE), np.int32)
     return {"image": images, "patches": patches} if cutout_chance else images, *rest
-
-
-blank = dummy_batch  # The released name.
 
 
 def spread(source: Source, count: int) -> examples.Arrays:

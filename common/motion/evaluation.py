@@ -17,7 +17,7 @@ from common.motion.model import resnet
 from common.motion.pipeline import reader
 from common.motion.raster import Geometry
 
-__all__ = ["Ensemble", "Evaluator", "Predictor", "comparison"]
+__all__ = ["Ensemble", "Evaluator", "comparison"]
 
 _REPORTED = ("nll", "ade", "fde")
 
@@ -108,9 +108,6 @@ class Evaluator:
                 "REDUCE_MODES='mixture' fits three to all of them."
             )
         print(f"Wrote and checked {path.name}: {count:,} rows, {len(submission.COLUMNS)} columns.")
-
-
-Predictor = Evaluator  # The released name.
 
 
 class Ensemble(Evaluator):

@@ -18,7 +18,7 @@ from common.speech.mixing import Mix
 from common.speech.model import wav2vec2
 from common.speech.vocabulary import Vocabulary
 
-__all__ = ["blanks", "buckets", "dummy_batches", "for_training", "screen", "usable"]
+__all__ = ["buckets", "dummy_batches", "for_training", "screen", "usable"]
 
 USABLE = "usable"
 _BUCKET_MULTIPLE = audio.SAMPLE_RATE // 10
@@ -51,10 +51,10 @@ def screen(
     )
 
 
-def usable(screened: pd.DataFrame, steps: int) -> pd.DataFrame:
-    """Return the clips to train on. If `steps` is not 0, there must be some."""
+def usable(screened: pd.DataFrame, will_train: bool) -> pd.DataFrame:
+    """Return the clips to train on. If the run `will_train`, there must be some."""
     kept = screened[screened["verdict"] == USABLE]
-    if steps and kept.empty:
+    if will_train and kept.empty:
         raise InputError(
             f"None of the {len(screened)} training clips is usable: "
             f"{screened['verdict'].value_counts().to_dict()}. Check TRAIN_DATA, MAX_SECONDS and "
@@ -133,9 +133,6 @@ def dummy_batches(
         )
         for length, label_length in (mix or Mix(clips)).label_lengths(lengths).items()
     ]
-
-
-blanks = dummy_batches  # The released name.
 
 
 def fetcher(clips: pd.DataFrame) -> Callable[[int], np.ndarray]:

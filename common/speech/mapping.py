@@ -4,10 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from common.speech.model.wav2vec2 import POSITIONS, Wav2Vec2ForCTC
-from common.weights import Link
+from common.speech.model.wav2vec2 import POSITIONS
 
-__all__ = ["links"]
+__all__ = []
 
 _OLD_NAMES = {
     f"{POSITIONS}.weight_g": f"{POSITIONS}.parametrizations.weight.original0",
@@ -33,8 +32,3 @@ def standard_names(tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         # A tensor stored under two spellings keeps the odd one, and is reported as unexpected.
         renamed[name if standard in tensors else standard] = tensor
     return renamed
-
-
-def links(model: Wav2Vec2ForCTC) -> list[Link]:
-    """Return `model.weight_links()`."""
-    return model.weight_links()

@@ -5,7 +5,6 @@ import io
 from pathlib import Path
 
 from common import paths
-from common.runtime import rules
 from common.speech import corpus, transcripts, writer
 
 __all__ = ["ENGLISH_TABLE", "ENGLISH_TEXT", "TRAIN_TABLE", "VALID_TABLE", "write_records"]
@@ -19,7 +18,6 @@ ENGLISH_TEXT = paths.samples("english", "sentences.txt")
 
 def write_records(folder: Path) -> Path:
     """Do what `01_speech_records` does by default, into a new `folder`."""
-    rules.samples_are_remade = rules.are_first()
     with contextlib.redirect_stdout(io.StringIO()):
         clips = corpus.read(TRAIN_TABLE, VALID_TABLE)
     clips["text"] = transcripts.normalise(clips["sentence"].tolist(), "bn").sentences

@@ -91,7 +91,7 @@ def write(
     reasons: Mapping[int, str],
     columns: Sequence[str],
     folder: Path,
-    planned: submissions.Submission | None = None,
+    planned: submissions.Submission,
 ) -> pd.DataFrame:
     """Write the submission, list beside it the clips that gave no text, and return its texts.
 
@@ -99,7 +99,7 @@ def write(
         planned: If it is of a sample, the file has that form, and not these `columns`.
     """
     table = pd.DataFrame(dict(zip(columns, (clips["id"].tolist(), texts), strict=True)))
-    if planned and planned.header:
+    if planned.header:
         planned.write(texts, folder)
     else:
         outputs.write_csv(folder / NAME, table)
@@ -138,7 +138,7 @@ def score(
     tuned_on: pd.Index,
     notes: Mapping[str, float],
     folder: Path,
-    originals: pd.Series | None = None,
+    originals: pd.Series,
 ) -> pd.DataFrame:
     """Write `metrics.json`, and return a row of scores for each way of decoding.
 
@@ -155,8 +155,7 @@ def score(
         scores = metrics.score(wanted, said)
         distance = float(np.mean(list(map(metrics.distance, wanted, said))))
         table[method] = {"wer": scores["wer"], "cer": scores["cer"], "levenshtein": distance}
-        if originals is not None:
-            table[method] |= metrics.raw(originals[rows].tolist(), [texts[row] for row in rows])
+        table[method] |= metrics.raw(originals[rows].tolist(), [texts[row] for row in rows])
     flat = {f"{method}_{name}": v for method, own in table.items() for name, v in own.items()}
     counts = {"examples": len(rows), "tuning_examples": len(tuned_on)}
     outputs.write_json(folder / METRICS, {**counts, **table[list(table)[-1]], **flat, **notes})
@@ -170,14 +169,14 @@ def write_errors(
     texts: Sequence[str],
     tokens: Vocabulary,
     folder: Path,
-    confidences: Sequence[float] | None = None,
+    confidences: Sequence[float],
 ) -> pd.DataFrame:
     """Write and return each clip's error rates, worst first, for `EXCLUDE`."""
     table = clips[["id", "path"]].assign(
-        reference=references, prediction=list(map(tokens.clean, texts))
+        reference=references,
+        prediction=list(map(tokens.clean, texts)),
+        confidence=np.round(confidences, 4),
     )
-    if confidences is not None:
-        table["confidence"] = np.round(confidences, 4)
     table = table.join(clips.filter(["record"]))[references != ""]
     pairs = table["reference"], table["prediction"]
     table.insert(2, "cer", np.round(list(map(jiwer.cer, *pairs)), 4))

@@ -13,7 +13,6 @@ from typing import Any, cast
 import numpy as np
 
 from common.errors import InputError
-from common.runtime import rules
 from common.speech import languages
 from common.speech.raw import spelling, words
 
@@ -102,7 +101,7 @@ class Vocabulary:
             ids = self._encode_all(parts.distinct, self._folded_words(parts))
             return parts.joined(ids, [self._ids[" "]])
 
-        found = parts.once(("labels", repr(self), rules.version), joined)
+        found = parts.once(("labels", repr(self)), joined)
         starts, stops = found.offsets.to_numpy()[:-1], found.offsets.to_numpy()[1:]
         has_spare_gap = is_cut and not self.ends_with_delimiter
         return found.values.to_numpy(), starts, np.maximum(stops - has_spare_gap, starts)
@@ -161,8 +160,6 @@ class Vocabulary:
         ids = {unicodedata.normalize("NFC", text): number for number, text in numbered if text}
         if self.phonemes:
             return ids | ({self.delimiter: ids[" "]} if " " in ids else {})
-        if rules.are_first():
-            return ids
         # A text has one form of each mark, which stands for whichever form the vocabulary has.
         forms = ((spelling.unified(text, self.language), number) for text, number in ids.items())
         # Of several forms, the okina is the last to stand for an apostrophe.
@@ -191,8 +188,7 @@ class Vocabulary:
         return [piece for piece in self._ids if " " in piece] == [" "] and not self.phonemes
 
     def _folded_words(self, parts: words.Words) -> list[str]:
-        key = "folded", repr(self), rules.version
-        return parts.once(key, lambda: words.each(self._fold, parts.distinct))
+        return parts.once(("folded", repr(self)), lambda: words.each(self._fold, parts.distinct))
 
     def _encode_all(self, texts: Sequence[str], folded_texts: Sequence[str]) -> list[list[int]]:
         ids, found, unspelled = self._ids, [], {}
@@ -234,7 +230,7 @@ class Vocabulary:
                 if category[0] not in "PC" and piece != "|":
                     pieces += self._parts(piece) or piece
                     continue
-                if category[0] == "C" or _lies_in_word(piece, "".join(pieces[-1:])):
+                if category[0] == "C" or spelling.lies_in_word(piece, "".join(pieces[-1:])):
                     continue  # Such as a joiner or an apostrophe.
                 piece = " "
             if piece != " " or (pieces and pieces[-1] != " "):
@@ -248,8 +244,7 @@ def build(texts: Iterable[str], language: str = languages.UNDETERMINED) -> Vocab
     parts = words.each(lambda text: _folded(text, language, "lower"), words.of(texts).distinct)
     seen = set(folded := " ".join(parts))
     kept = {char for char in seen if _is_letter(char) or char.isdigit() or char in "'\u200c\u200d"}
-    if not rules.are_first():
-        kept |= {m[-1] for m in spelling.SPELLED_MARKS if m in folded}
+    kept |= {mark[-1] for mark in spelling.SPELLED_MARKS if mark in folded}
     # NFC splits these letters, where the Bengali normaliser and the published models join them.
     kept |= {joined for joined in "\u09dc\u09dd\u09df" if "\u09bc" in seen}
     return Vocabulary(("<pad>", "<unk>", "|", *sorted(kept)), 0, language=language)
@@ -257,18 +252,10 @@ def build(texts: Iterable[str], language: str = languages.UNDETERMINED) -> Vocab
 
 def _folded(text: str, language: str, case: str, tokens: Container[str] = ()) -> str:
     """Return `text` in one letter case, unless that is `mixed`, and with one form of each mark."""
-    if rules.are_first():
-        text = {"upper": text.upper(), "lower": text.lower()}.get(case, text)
-        text = text if "’" in tokens else text.replace("’", "'")
-    else:
-        text = spelling.unified(text, language, keeps_okina=spelling.OKINA in tokens)
-        if case != "mixed":
-            text = (spelling.upper if case == "upper" else spelling.lower)(text, language)
+    text = spelling.unified(text, language, keeps_okina=spelling.OKINA in tokens)
+    if case != "mixed":
+        text = (spelling.upper if case == "upper" else spelling.lower)(text, language)
     return " ".join(unicodedata.normalize("NFC", text).split())
-
-
-def _lies_in_word(mark: str, before: str) -> bool:
-    return mark == "'" if rules.are_first() else spelling.lies_in_word(mark, before)
 
 
 def _count(texts: Iterable[str]) -> Counter[str]:

@@ -1,7 +1,7 @@
 """Gather tokenised rows, a pool at a time, into batches of a few static shapes."""
 
 import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from common.text.pipeline import order, padding
 from common.text.pipeline.padding import Encoded
 from common.text.tasks import Example
 
-__all__ = ["blanks", "dummy_batches", "for_training", "teacher_forced"]
+__all__ = ["dummy_batches", "for_training", "teacher_forced"]
 
 # Rows are sorted into buckets within a pool, so only a pool's last batch can be short.
 POOL_BATCHES = 32
@@ -33,7 +33,6 @@ def for_training(
     rows: int,
     seed: int,
     start: int = 0,
-    unused: Collection[int] = (),
 ) -> tf.data.Dataset:
     """Return endless `(inputs, targets, weights)` batches from step `start`, each row once a pass.
 
@@ -42,12 +41,12 @@ def for_training(
     gets its own rows. For regression and several labels, `targets` is float32 `(batch, outputs)`.
 
     Args:
-        rows: From the survey of `data`. It and `unused` must agree with the tokenised rows.
+        rows: From the survey of `data`. It must agree with the tokenised rows.
     """
     if not rows:
         raise InputError("There is nothing to train on. Set TRAIN_DATA, or STEPS=0.")
     cached = data.tokenised(encode, training=True)
-    if rows != len(cached.rows) or not set(unused) <= set(cached.findings.unused):
+    if rows != len(cached.rows):
         raise InputError(
             f"{data} has {len(cached.rows):,} rows to train on, and the survey is of others. Run "
             "from the cell that makes the survey."
@@ -126,9 +125,6 @@ def dummy_batches(
         ({name: own[name] for name in names}, numbers if values else own["targets"], own["weights"])
         for own in dummy_arrays(shapes, batch_size)
     ]
-
-
-blanks = dummy_batches  # The released name.
 
 
 def dummy_arrays(shapes: padding.Shapes, batch_size: int) -> list[Arrays]:

@@ -8,12 +8,11 @@ import numpy as np
 
 from common import parameters
 from common.errors import InputError
-from common.runtime import rules
 from common.text import model
 from common.text.model import classifier
 from common.text.pipeline.padding import Encoded
 from common.text.pipeline.token_cache import Encoder
-from common.text.pipeline.tokenizer import MAX_CHARACTERS, Frame, Tokenizer
+from common.text.pipeline.tokenizer import MAX_CHARACTERS, Tokenizer
 from common.text.targets import Targets
 from common.text.tasks import Example
 
@@ -49,7 +48,7 @@ def for_t5(tokenizer: Tokenizer, config: Any, max_input: int, max_target: int) -
     """Return an encoder whose limits count the special tokens."""
     parameters.at_least(MIN_INPUT_TOKENS, MAX_INPUT_TOKENS=max_input)
     parameters.at_least(1, MAX_TARGET_TOKENS=max_target)
-    start, _, end = Frame([], [], [config.eos_token_id]) if rules.are_first() else tokenizer.frame()
+    start, _, end = tokenizer.frame()
     room, unknown = max_input - len(start) - len(end), tokenizer.original.unk_token_id
     stop = end or [config.eos_token_id]  # Without one, the model would never learn to stop.
 
@@ -79,7 +78,7 @@ def for_t5(tokenizer: Tokenizer, config: Any, max_input: int, max_target: int) -
 def for_roberta(
     tokenizer: Tokenizer,
     config: Any,
-    labels: Sequence[str] | Targets,
+    targets: Targets,
     max_input: int,
     *,
     paired: bool,
@@ -92,13 +91,10 @@ def for_roberta(
             f"MAX_INPUT_TOKENS={max_input}, but this model has positions for {most} tokens. Set "
             f"it to {most} or less."
         )
-    frame, own = tokenizer.frame(paired=paired), tokenizer.original
-    if rules.are_first() and kind is model.RobertaClassifier:
-        frame = Frame([own.bos_token_id], [own.eos_token_id] * 2 * paired, [own.eos_token_id])
-    targets = Targets.of(labels)
+    frame = tokenizer.frame(paired=paired)
     classes = {label: index for index, label in enumerate(targets.names)}
     has_segments = paired and kind.has_segments(config) and tokenizer.marks_second_text()
-    room, unknown = max_input - sum(map(len, frame)), own.unk_token_id
+    room, unknown = max_input - sum(map(len, frame)), tokenizer.original.unk_token_id
     before, between, after = frame
 
     def encode(examples: Sequence[Example]) -> list[Encoded]:

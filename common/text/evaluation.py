@@ -1,18 +1,15 @@
 """Run a text model over every row of a corpus, in order, and score what it says."""
 
-import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from keras import ops
 
-from common import callbacks, compiled, outputs, submissions
-from common.data import parallel
+from common import callbacks, compiled, submissions
 from common.models.losses import cross_entropy
 from common.text import batches, encoding, generation, metrics, roberta_pretrained
 from common.text.encoding import Encoder
@@ -22,18 +19,11 @@ from common.text.pipeline.tokenizer import Tokenizer
 from common.text.targets import REGRESSION
 from common.text.tasks import Example, Task
 
-__all__ = [
-    "TEST_PREDICTIONS",
-    "ClassificationEvaluator",
-    "GenerationEvaluator",
-    "Labeller",
-    "Writer",
-]
+__all__ = ["TEST_PREDICTIONS", "ClassificationEvaluator", "GenerationEvaluator"]
 
 Scorer = Callable[[metrics.References, Sequence[str]], dict[str, float]]
 TEST_PREDICTIONS = "test_predictions.csv"
 TEST_OUTPUTS = TEST_PREDICTIONS, submissions.NAME
-_WRITTEN_ROWS = 4096
 
 
 class GenerationEvaluator:
@@ -177,16 +167,6 @@ class ClassificationEvaluator:
             return found.rename("value")
         return found.rename("probability").nlargest(count)
 
-    def write(self, examples: Iterable[Example], shapes: padding.Shapes, path: Path) -> None:
-        """Stream `id`, `prediction` and how sure that is into a CSV file, for unlabelled rows."""
-        chunks = parallel.chunked(self._logits(examples, shapes), _WRITTEN_ROWS)
-        with outputs.replacing(path) as partial_file:
-            for number, chunk in enumerate(itertools.chain([[]], chunks)):
-                found = self.targets.activate(np.array([own for _, own in chunk]))
-                table = self.targets.table([row.id for row, _ in chunk], found)
-                options = {"header": not number, "index": False, "lineterminator": "\r\n"}
-                table.to_csv(partial_file, mode="a", **options)
-
     def programs(self, *shapes: padding.Shapes) -> list[compiled.Program]:
         """Return what predicting rows of these shapes compiles."""
         dummies = batches.dummy_batches(sorted(set().union(*shapes)), self.batch_size)
@@ -199,6 +179,3 @@ class ClassificationEvaluator:
             return self._forward({name: arrays[name] for name in ("tokens", "num_tokens")})
 
         return batches.in_order(examples, self.encode, shapes, self.batch_size, step)
-
-
-Writer, Labeller = GenerationEvaluator, ClassificationEvaluator  # The released names.

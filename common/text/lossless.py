@@ -20,7 +20,6 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 from common import parameters, progress
 from common.data import parallel
 from common.errors import InputError
-from common.runtime import rules
 from common.text.pipeline.tokenizer import MOST_UNKNOWN, Tokenizer
 
 __all__ = ["choose"]
@@ -57,8 +56,7 @@ def choose(
     choice = parameters.one_of("TOKENIZER", choice, ["auto", "checkpoint", "extended"])
     characters: Counter[str] = Counter()
     suits = _share_unwritten(own, targets, characters) <= tolerance
-    if not rules.are_first():
-        suits &= _can_read(own, inputs, characters)
+    suits &= _can_read(own, inputs, characters)
     _recommend(own, characters, characters.pop(_ALL, 0))
     if choice == "checkpoint" or (choice == "auto" and suits):
         return own

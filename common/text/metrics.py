@@ -13,8 +13,6 @@ import pandas as pd
 import regex
 import sacrebleu
 
-from common.runtime import rules
-
 __all__ = ["code", "free_text", "most_confused", "squad"]
 
 References = Sequence[Sequence[str]]  # For each row, every answer that counts as right.
@@ -58,7 +56,7 @@ def squad(references: References, predictions: Sequence[str]) -> dict[str, float
     no answer, and otherwise those of 1.1. They differ only on answers that have no words.
     References that are not English are split by `words_of_any_script`.
     """
-    is_english = rules.are_first() or _share_with(_NOT_ENGLISH, references) < _FOREIGN_ROWS
+    is_english = _share_with(_NOT_ENGLISH, references) < _FOREIGN_ROWS
     split = squad_words if is_english else words_of_any_script
     version_2 = any(not any(answers) for answers in references)
     exact = overlap = 0.0
@@ -123,7 +121,7 @@ def _share_with(pattern: regex.Pattern[str], references: References) -> float:
 
 def _bleu_for(references: References) -> sacrebleu.BLEU:
     """Return BLEU with the one of sacreBLEU's tokenizers that suits the references' script."""
-    if rules.are_first() or _share_with(_NOT_LATIN, references) < _FOREIGN_ROWS:
+    if _share_with(_NOT_LATIN, references) < _FOREIGN_ROWS:
         return sacrebleu.BLEU(force=True)
     text = "".join(answers[0] for answers in references)
     unspaced, chinese = len(_UNSPACED.findall(text)), len(regex.findall(r"\p{Han}", text))

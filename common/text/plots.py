@@ -11,7 +11,7 @@ from common.text import metrics, survey
 from common.text.pipeline import padding
 from common.text.targets import MULTI, SINGLE, Targets
 
-__all__ = ["confusion", "lengths", "mistakes", "teacher_forcing"]
+__all__ = ["lengths", "mistakes", "teacher_forcing"]
 
 
 def lengths(found: survey.Survey, shapes: padding.Shapes) -> None:
@@ -51,7 +51,17 @@ def teacher_forcing(pieces: Sequence[str]) -> None:
     plt.show()
 
 
-def confusion(predictions: pd.DataFrame, max_classes: int = 12) -> None:
+def mistakes(predictions: pd.DataFrame, targets: Targets, most: int = 12) -> None:
+    """Draw where the `predictions` go wrong, in the way that suits the problem."""
+    if targets.problem == SINGLE:
+        _confusion(predictions, most)
+    elif targets.problem == MULTI:
+        _hits_and_misses(predictions, targets, most)
+    else:
+        _against_truth(predictions, targets.names[:3], has_several=len(targets.names) > 1)
+
+
+def _confusion(predictions: pd.DataFrame, max_classes: int) -> None:
     """Draw the confusion matrix: of every class if there are few, or else of the most confused."""
     worst = metrics.most_confused(predictions, max_classes)[["reference", "prediction"]]
     ranked = dict.fromkeys([*worst.to_numpy().ravel(), *predictions["reference"]])
@@ -69,16 +79,6 @@ def confusion(predictions: pd.DataFrame, max_classes: int = 12) -> None:
     axes.set_yticks(range(len(shown)), names, parse_math=False)
     axes.set(xlabel="Predicted", ylabel="True")
     plt.show()
-
-
-def mistakes(predictions: pd.DataFrame, targets: Targets, most: int = 12) -> None:
-    """Draw where the `predictions` go wrong, in the way that suits the problem."""
-    if targets.problem == SINGLE:
-        confusion(predictions, most)
-    elif targets.problem == MULTI:
-        _hits_and_misses(predictions, targets, most)
-    else:
-        _against_truth(predictions, targets.names[:3], has_several=len(targets.names) > 1)
 
 
 def _hits_and_misses(predictions: pd.DataFrame, targets: Targets, most: int) -> None:

@@ -9,7 +9,6 @@ import numpy as np
 
 from common import parameters, paths, progress
 from common.errors import InputError
-from common.text import labels
 from common.text.corpus import Corpus
 from common.text.pipeline import cells, scores, spellings
 from common.text.targets import MULTI, PROBLEMS, REGRESSION, SINGLE, Targets
@@ -17,6 +16,11 @@ from common.text.tasks import JOINER
 
 __all__ = ["choose"]
 
+_MAX_LABELS = 100_000
+_NONE_OF_ITS_OWN = (
+    "This MODEL has no labels of its own. Set TRAIN_DATA, which supplies them, or set MODEL to the "
+    "model folder of a run."
+)
 _FEW_VALUES = 10  # So few different fractions may as well be the names of classes.
 _WIDE_SPREAD, _LARGEST = 20, 1e18  # Above the second, float32 cannot hold a square.
 
@@ -40,7 +44,7 @@ def choose(
     """
     problem = parameters.one_of("PROBLEM", problem, ["auto", *PROBLEMS])
     if not (train or known):
-        raise InputError(labels.NONE_OF_ITS_OWN)
+        raise InputError(_NONE_OF_ITS_OWN)
     rows = _Rows(train, valid, paths.as_list(columns), no_label)
     if known and not train:
         if problem not in ("auto", known.problem):
@@ -80,7 +84,7 @@ class _Rows:
         self, train: Corpus, valid: Corpus, columns: list[str], no_label: Sequence[str]
     ) -> None:
         self.train, self.valid, self.columns, self.no_label = train, valid, columns, no_label
-        self.counts = labels.count(train), labels.count(valid)
+        self.counts = _count(train), _count(valid)
         every = self.counts[0] + self.counts[1]
         found = {cell for row in every for cell in row.split(JOINER)}
         self.markers = {"", *spellings.markers_among(list(found), found - {""}, no_label)}
@@ -182,10 +186,8 @@ def _ask(rows: _Rows, finding: str, *choices: str) -> NoReturn:
 
 
 def _classes(rows: _Rows, known: Targets | None) -> Targets:
-    own = known.names if known else ()
     if len(rows.columns) == 1:
-        found = labels.from_counts(rows.train, rows.valid, *rows.counts, own, rows.no_label)
-        return Targets.of(found)
+        return Targets.of(_class_names(rows, known.names if known else ()))
     if not rows.are_one_hot():
         raise InputError(
             f"With PROBLEM='single_label' and {rows}, each row of {rows.train or rows.valid} needs "
@@ -197,6 +199,46 @@ def _classes(rows: _Rows, known: Targets | None) -> Targets:
         place = [cells.value(cell) for cell in row.split(JOINER)].index(1)
         rows.train.classes[row] = rows.valid.classes[row] = rows.columns[place]
     return Targets.of(_own_if_same(rows, known))
+
+
+def _class_names(rows: _Rows, known: Sequence[str]) -> list[str]:
+    """Return the classes of one column: the `known` ones, if they cover the training data's.
+
+    From then on, both corpora give each label one spelling, and skip the rows that have none.
+    """
+    train, valid, (in_train, in_valid) = rows.train, rows.valid, rows.counts
+    for data, counts in ((train, in_train), (valid, in_valid)):
+        if len(counts) > _MAX_LABELS:
+            raise InputError(f"{data} has over {_MAX_LABELS:,} labels. Check LABEL_COLUMN.")
+    classes = spellings.resolve(in_train + in_valid, known, rows.no_label)
+    for data in (train, valid):
+        data.classes.update({typed: own for typed, own in classes.items() if own != typed})
+    found, validated = (
+        {own for typed in counts if (own := classes.get(typed, typed))}
+        for counts in (in_train, in_valid)
+    )
+    if valid.sources == train.sources:  # Holding out may have taken all of a rare label.
+        if only_held := sorted(validated - found):
+            print(f"These labels have no training row left: {', '.join(only_held)}")
+        found |= validated
+    if known and found <= set(known):
+        labels = list(known)
+    elif not train:
+        raise InputError(_NONE_OF_ITS_OWN)
+    else:
+        labels = _ordered(found)
+    if len(labels) < 2:
+        raise InputError(f"{train} has the labels {labels}, and needs two. Check LABEL_COLUMN.")
+
+    if unseen := sorted(validated - set(labels)):
+        example = next(example for example in valid if example.targets[0] in unseen)
+        raise InputError(
+            f"{valid}, row {example.id}, has the label {example.targets[0]!r}, which training "
+            f"never shows.{parameters.suggest(example.targets[0], labels)} The unseen labels are "
+            f"{unseen[:20]}. Add such rows to TRAIN_DATA, or take them out of VALID_DATA. If they "
+            "mean no label, put them in NO_LABEL."
+        )
+    return labels
 
 
 def _listed(rows: _Rows, known: Targets | None) -> Targets:
@@ -216,8 +258,8 @@ def _listed(rows: _Rows, known: Targets | None) -> Targets:
     spelled = spellings.resolve(every, own, rows.no_label)
     is_one_file = rows.train.sources == rows.valid.sources
     found = {name for part in (every if is_one_file else +in_train) if (name := spelled[part])}
-    names = list(own) if own and found <= set(own) else labels.ordered(found)
-    if not 0 < len(names) <= labels.MAX_LABELS:
+    names = list(own) if own and found <= set(own) else _ordered(found)
+    if not 0 < len(names) <= _MAX_LABELS:
         raise InputError(f"{rows.train} has {len(names):,} labels in {rows}. Check LABEL_COLUMN.")
     places = {name: place for place, name in enumerate(names)}
     if unseen := {part for part in every if spelled[part] and spelled[part] not in places}:
@@ -276,3 +318,17 @@ def _own_if_same(rows: _Rows, known: Targets | None) -> tuple[str, ...]:
             return known.names
         raise InputError(f"MODEL predicts {list(known.names)}. Set LABEL_COLUMN to that list.")
     return tuple(rows.columns)
+
+
+def _count(data: Corpus) -> Counter[str]:
+    """Return the rows of each label as it was typed, having undone what `choose` did."""
+    data.classes.clear()
+    return Counter(example.targets[0] for example in data)
+
+
+def _ordered(labels: Collection[str]) -> list[str]:
+    """Return numbers by value, and names by spelling."""
+    try:
+        return sorted(sorted(labels), key=float)
+    except ValueError:
+        return sorted(labels)

@@ -8,7 +8,7 @@ from common import parameters, paths
 from common.errors import InputError
 from common.files import columns, json_files, tables
 
-__all__ = ["apps", "apps_input", "classification", "pairs", "squad", "squad_input"]
+__all__ = ["apps", "classification", "pairs", "squad"]
 
 Cells = dict[str, Any]
 Column = str | Sequence[str]  # Its name, or the names that it may have, best first.
@@ -78,12 +78,12 @@ class Task(NamedTuple):
         return self._replace(optional={**self.optional, **named})
 
 
-def squad_input(question: str, context: str) -> str:
+def _squad_input(question: str, context: str) -> str:
     """Return the text that T5 was pretrained to answer. Truncation takes the context's end."""
     return _QUESTION.format(question) + context
 
 
-def apps_input(question: str, starter_code: str = "") -> str:
+def _apps_input(question: str, starter_code: str = "") -> str:
     """Return a problem as one text, starter code first so that truncation spares it."""
     starter = f"starter code: {starter_code}\n" if starter_code.strip() else ""
     return f"{starter}problem: {question}"
@@ -99,7 +99,7 @@ def squad(*, labelled: bool = True) -> Task:
     def convert(row_id: str, cells: Cells) -> Iterator[Example]:
         if not labelled:
             question, context = _text(cells.get("question")), _text(cells.get("context"))
-            yield Example(row_id, squad_input(question, context), group=context)
+            yield Example(row_id, _squad_input(question, context), group=context)
             return
         question, context = _filled(cells, "question"), _filled(cells, "context")
         answers = _answers(cells.get("answers"), context)
@@ -107,13 +107,13 @@ def squad(*, labelled: bool = True) -> Task:
         if answers:
             needed += answers[0][1] + len(answers[0][0])
         references = tuple(dict.fromkeys(text for text, _ in answers)) or ("",)
-        text = squad_input(question, context)
+        text = _squad_input(question, context)
         is_absent = bool(answers) and answers[0][0] not in context
         flaw = "answer not in its context" * is_absent
         yield Example(row_id, text, "", references[:1], references, needed, context, flaw)
 
     required = _named("question", "context", *["answers"] * labelled)
-    return Task(required, _named("id"), convert, _OTHER_COLUMNS, squad_input)
+    return Task(required, _named("id"), convert, _OTHER_COLUMNS, _squad_input)
 
 
 def apps(max_solutions: int, *, labelled: bool = True) -> Task:
@@ -122,7 +122,7 @@ def apps(max_solutions: int, *, labelled: bool = True) -> Task:
 
     def convert(row_id: str, cells: Cells) -> Iterator[Example | Skipped]:
         question = _filled(cells, "question") if labelled else _text(cells.get("question"))
-        text = apps_input(question, _text(cells.get("starter_code")))
+        text = _apps_input(question, _text(cells.get("starter_code")))
         if not labelled:
             yield Example(row_id, text)
             return
@@ -138,7 +138,7 @@ def apps(max_solutions: int, *, labelled: bool = True) -> Task:
 
     optional = {"id": ["problem_id", "id"], **_named("starter_code")}
     required = _named("question", *["solutions"] * labelled)
-    return Task(required, optional, convert, _OTHER_COLUMNS, lambda text, _: apps_input(text))
+    return Task(required, optional, convert, _OTHER_COLUMNS, lambda text, _: _apps_input(text))
 
 
 def pairs(input_column: Column, target_column: str | None, prefix: str = "") -> Task:

@@ -15,7 +15,7 @@ from tests.speech import helpers
 
 
 def state_of(model):
-    return {link.name: link.to_torch(link.variable.numpy()) for link in mapping.links(model)}
+    return {link.name: link.to_torch(link.variable.numpy()) for link in model.weight_links()}
 
 
 def assert_holds(model, state):
@@ -27,7 +27,7 @@ def assert_holds(model, state):
 def test_every_weight_has_one_link(tmp_path):
     reference = helpers.save_reference(tmp_path)
     model, _ = helpers.load(tmp_path)
-    links = mapping.links(model)
+    links = model.weight_links()
     assert sorted(id(link.variable) for link in links) == sorted(map(id, model.weights))
     assert sorted(link.name for link in links) == sorted(reference.state_dict())
 

@@ -25,7 +25,7 @@ def test_clips_that_cannot_be_learned_are_counted():
     screened = batches.screen(clips, vocabulary.build(["ab"]), transformers.Wav2Vec2Config(), 1.0)
     assert screened["verdict"].tolist() == clips["expected"].tolist()
     with pytest.raises(InputError, match=r"'too long': 1.*MAX_SECONDS"):
-        batches.usable(screened[5:], steps=1)
+        batches.usable(screened[5:], will_train=True)
 
 
 def evaluator(model, tokens, clips, batch_size):

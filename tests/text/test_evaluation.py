@@ -13,6 +13,7 @@ from common.text import (
     survey,
 )
 from common.text.pipeline import padding
+from common.text.targets import Targets
 from tests import support
 from tests.text import helpers
 
@@ -43,7 +44,9 @@ def run_t5(data):
 def run_roberta(data):
     labels = sorted({target for _, target in ROWS})
     model, checkpoint = helpers.load_roberta("tiny", labels)
-    encode = encoding.for_roberta(checkpoint.tokenizer, checkpoint.config, labels, 64, paired=False)
+    encode = encoding.for_roberta(
+        checkpoint.tokenizer, checkpoint.config, Targets.of(labels), 64, paired=False
+    )
     shapes = fit(model, data, encode)
     return model, evaluation.ClassificationEvaluator(model, encode, 24).evaluate(data, shapes)
 
@@ -66,7 +69,9 @@ def test_one_call_classifies_a_text_of_any_length_as_transformers_does(tmp_path)
     model, checkpoint = helpers.load_roberta("tiny", labels := ["a", "b", "c"])
     roberta_pretrained.export(model, checkpoint.tokenizer, tmp_path)
     theirs = transformers.pipeline("text-classification", str(tmp_path), top_k=None)
-    encode = encoding.for_roberta(checkpoint.tokenizer, checkpoint.config, labels, 64, paired=False)
+    encode = encoding.for_roberta(
+        checkpoint.tokenizer, checkpoint.config, Targets.of(labels), 64, paired=False
+    )
     evaluator = evaluation.ClassificationEvaluator(model, encode, 2)
     evaluator.evaluate(helpers.pairs(tmp_path, [("x", "a"), ("y", "b")]), [padding.Shape(8, 1)])
     for text in ("short", "a text that is longer than any in validation"):

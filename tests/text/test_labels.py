@@ -1,7 +1,8 @@
 import pytest
 
 from common.errors import InputError
-from common.text import corpus, labels, tasks
+from common.text import corpus, problems, tasks
+from common.text.targets import Targets
 from tests.text import helpers
 
 TASK = tasks.classification("text", "label")
@@ -12,12 +13,17 @@ def labelled(path, names):
     return helpers.write_lines(path, rows)
 
 
+def classes_of(train, valid, known=(), no_label=()):
+    head = Targets.of(known) if known else None
+    return list(problems.choose(train, valid, "label", "single_label", head, no_label).names)
+
+
 def chosen(folder, names, *more):
     """Return the classes, and what each row then is."""
     path = labelled(folder / "a.jsonl", names)
     train, valid = corpus.splits(path, path, TASK)
-    classes = labels.choose(train, valid, *more)
-    assert labels.choose(train, valid, *more) == classes  # As when its cell is run again.
+    classes = classes_of(train, valid, *more)
+    assert classes_of(train, valid, *more) == classes  # As when its cell is run again.
     rows = [item.targets[0] if isinstance(item, tasks.Example) else None for item in train.items()]
     assert list(valid) == list(train)
     return classes, rows
@@ -41,7 +47,7 @@ def test_label_order(tmp_path, names, known, expected):
 
 def test_the_reported_files_have_two_classes(real_data):
     train, valid = corpus.splits(real_data / "reported/labels_as_floats", [], TASK)
-    assert labels.choose(train, valid) == ["0", "1"]
+    assert classes_of(train, valid) == ["0", "1"]
     assert sorted(row.targets[0] for row in [*train, *valid]) == ["0"] * 12 + ["1"] * 12
 
 
@@ -75,7 +81,6 @@ def test_what_is_surely_the_same_is_merged_and_the_unlabelled_skipped(
         (["cafe", "café"], "'cafe' and 'café'"),
         (["1", "True"], "'1' and 'True'"),
         (["0", "1", "about 1"], "['about 1'] count as classes"),
-        (["0.5", "2.25"], "are fractions"),
         (["NA", "EU"], "['NA'] count as classes"),
         (["-1", "0", "1"], "['-1'] count as classes"),
     ],
@@ -93,4 +98,4 @@ def test_an_unseen_validation_label_is_named(tmp_path):
     train = labelled(tmp_path / "train.jsonl", ["refund", "late"])
     valid = labelled(tmp_path / "valid.jsonl", ["Late", "refnud"])
     with pytest.raises(InputError, match=r"valid.jsonl, row 1.*'refnud'.*Did you mean refund"):
-        labels.choose(*corpus.splits(train, valid, TASK))
+        classes_of(*corpus.splits(train, valid, TASK))

@@ -7,7 +7,6 @@ from typing import Any
 from common import hub
 from common.errors import InputError
 from common.files import json_files
-from common.runtime import rules
 from common.speech import languages
 from common.speech.pipeline import adapters
 from common.speech.vocabulary import SPECIAL, Vocabulary
@@ -35,7 +34,7 @@ def load(folder: Path, config: Any, adapter: str = "") -> Vocabulary | None:
         else None
     )
     named = named or getattr(config, "tokenizer_class", None)
-    phonemes = named == _PHONEME_CLASS and not rules.are_first()
+    phonemes = named == _PHONEME_CLASS
     if phonemes:
         kind = transformers.Wav2Vec2PhonemeCTCTokenizer
         tokenizer = hub.read_tokenizer(folder, kind, do_phonemize=False)

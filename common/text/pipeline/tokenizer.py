@@ -11,7 +11,6 @@ import transformers
 from common import hub
 from common.errors import InputError
 from common.files import json_files
-from common.runtime import rules
 
 _FILES = ("tokenizer.json", "spiece.model", "spm.model", "sentencepiece.bpe.model", "merges.txt")
 _BYTE_CLASS = "ByT5Tokenizer"  # It needs no file.
@@ -173,4 +172,4 @@ def _holds_one(folder: Path, config: Any) -> bool:
     # A list of words is read by BERT's rules, or by a class that the folder names, as PhoBERT's.
     is_known = bool(named) or config.model_type in ("bert", "electra")
     has_words = is_known and (folder / "vocab.txt").is_file()
-    return (named == _BYTE_CLASS or has_words) and not rules.are_first()
+    return named == _BYTE_CLASS or has_words

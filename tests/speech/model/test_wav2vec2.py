@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from common import batching, compiled, runtime
-from common.speech import audio, mapping, pretrained
+from common.speech import audio, pretrained
 from common.speech.model import wav2vec2
 from tests import support
 from tests.speech import helpers
@@ -74,7 +74,7 @@ def test_loss_and_gradients_match_transformers_despite_padding_and_filler(tmp_pa
         "num_labels": np.array([4, 2, 0], "int32"),
     }
     loss, gradients = support.loss_and_gradients(
-        model, mapping.links(model), as_batch(clips, 4800, 3), targets, np.float32([0.5, 0.5, 0])
+        model, model.weight_links(), as_batch(clips, 4800, 3), targets, np.float32([0.5, 0.5, 0])
     )
     assert loss == pytest.approx(expected.item(), rel=1e-5)
     support.assert_gradients_match(gradients, reference)

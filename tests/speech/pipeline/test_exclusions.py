@@ -72,7 +72,8 @@ def stored(tmp_path):
 def test_records_are_left_out_by_a_list_that_was_made_from_them(stored, tmp_path):
     clips, tokens = recordings.read(tmp_path / "records"), vocabulary.build(["abc12"])
     said = ["a/1", "wrong", "wrong", "wrong"]
-    submission.write_errors(clips, clips["sentence"].map(tokens.clean), said, tokens, tmp_path)
+    references = clips["sentence"].map(tokens.clean)
+    submission.write_errors(clips, references, said, tokens, tmp_path, [0.5] * len(said))
     for name in ("clip_errors.csv", "clip_errors.xlsx"):
         assert stored(str(tmp_path / name)) == [["a/1"], ["c/1", "c/2"]]
 

@@ -9,7 +9,6 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from common.runtime import rules
 from common.speech import batches
 from common.speech.model import ctc
 from common.speech.raw import words
@@ -44,9 +43,8 @@ def plain_ids(tokens, text):
 
 
 @settings(max_examples=400)
-@given(VOCABULARIES, TEXTS, st.booleans(), st.sampled_from([1, rules.LATEST]))
-def test_labels_counts_and_frames(tokens, texts, closes, version):
-    rules.use(version)
+@given(VOCABULARIES, TEXTS, st.booleans())
+def test_labels_counts_and_frames(tokens, texts, closes):
     closes &= not tokens.phonemes
     tokens = dataclasses.replace(tokens, ends_with_delimiter=closes)
     plain = [plain_ids(tokens, text) for text in texts]

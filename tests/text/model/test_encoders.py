@@ -14,6 +14,7 @@ from common import compiled
 from common.errors import InputError
 from common.text import encoding, lossless, roberta_pretrained
 from common.text.model import classifier, deberta
+from common.text.targets import Targets
 from common.text.tasks import Example
 from tests import support
 from tests.text import helpers
@@ -108,7 +109,9 @@ def test_a_real_bert_matches_transformers_on_pairs_gradients_included(tmp_path):
     model, checkpoint = helpers.load_roberta(name, labels, dropout=0)
     model.head.kernel.assign(model.head.kernel * 50)  # A new head's logits are too small to test.
     pairs = [("A cat [SEP] sat.", "It slept on the mat all day, and then it ate."), ("Hi", "Rain?")]
-    encode = encoding.for_roberta(checkpoint.tokenizer, checkpoint.config, labels, 16, paired=True)
+    encode = encoding.for_roberta(
+        checkpoint.tokenizer, checkpoint.config, Targets.of(labels), 16, paired=True
+    )
     inputs = helpers.as_batch([row.tokens for row in encode([Example("", *p) for p in pairs])], 16)
     logits = compiled.function(model, model)(inputs)
 
@@ -179,7 +182,7 @@ def test_a_deberta_with_only_spm_model_gets_the_ids_of_transformers(tmp_path):
     )
     transformers.DebertaV2Config(**ODD | V3).save_pretrained(tmp_path)
     own = roberta_pretrained.open_checkpoint(str(tmp_path), pretrained=False)
-    encode = encoding.for_roberta(own.tokenizer, own.config, [], 600, paired=True)
+    encode = encoding.for_roberta(own.tokenizer, own.config, Targets.of([]), 600, paired=True)
     first, second = sentencepiece.SentencePieceProcessor(str(tmp_path / "spm.model")).encode(texts)
     assert encode([Example("", *texts)])[0].tokens == [1, *first, 2, *second, 2]
 

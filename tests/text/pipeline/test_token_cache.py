@@ -6,10 +6,10 @@ import pytest
 
 from common.errors import InputError
 from common.files import tables
-from common.runtime import rules
-from common.text import batches, corpus, encoding, labels, roberta_pretrained, survey, tasks
+from common.text import batches, corpus, encoding, problems, roberta_pretrained, survey, tasks
 from common.text.pipeline import order, token_cache
 from common.text.pipeline.tokenizer import Tokenizer
+from common.text.targets import Targets
 
 TASK = tasks.classification("text", "label")
 
@@ -42,8 +42,9 @@ def write(path, word="row", count=300):
 def start(path, limit=32):
     """Do as notebook 05 does, for three passes and validations. Return all that the model sees."""
     train, valid = corpus.splits(path, [], TASK)
-    tiny, names = roberta_pretrained.open_checkpoint("tiny"), labels.choose(train, valid)
-    encode = encoding.for_roberta(tiny.tokenizer, tiny.config, names, limit, paired=False)
+    tiny = roberta_pretrained.open_checkpoint("tiny")
+    targets = problems.choose(train, valid, "label")
+    encode = encoding.for_roberta(tiny.tokenizer, tiny.config, targets, limit, paired=False)
     found = survey.of(train, encode, training=True)
     dataset = batches.for_training(train, encode, found.shapes(2), 90, rows=found.rows, seed=0)
     seen = [inputs["tokens"].tolist() for inputs, _, _ in dataset.take(9).as_numpy_iterator()]
@@ -87,7 +88,7 @@ def test_a_cache_that_cannot_be_written_is_named(tmp_path, work):
 def test_the_fingerprint_is_that_of_the_ids(tmp_path, work):
     data = corpus.read(write(tmp_path / "a.csv", count=2500), TASK, "X")
     tiny = roberta_pretrained.open_checkpoint("tiny")
-    encode = encoding.for_roberta(tiny.tokenizer, tiny.config, "012", 32, paired=False)
+    encode = encoding.for_roberta(tiny.tokenizer, tiny.config, Targets.of("012"), 32, paired=False)
     ids = [each for row in encode(list(data)) for each in (*row.tokens, -1, *row.targets)]
     expected = zlib.crc32(struct.pack(f"<{len(ids)}i", *ids))
     assert survey.of(data, encode, training=True).checksum == expected
@@ -101,8 +102,10 @@ def test_the_shuffle_is_a_full_one_at_any_size():
     assert np.abs(np.bincount(first[:10_000] // 200_000) - 1000).max() < 150
 
 
-def test_a_released_run_keeps_its_order():
-    """The figures are from `corpus.shuffled` of release 0.1."""
-    assert order.shuffled(7, 3, 1).tolist() == [4, 3, 6, 0, 2, 1, 5]
-    rules.use(1)
-    assert zlib.crc32(order.shuffled(120_000, 3, 1).astype("<i8")) == 1687180259
+@pytest.mark.parametrize(
+    ("rows", "checksum"),
+    [(24, 2654976926), (50_000, 3368279365), (50_001, 56860051), (120_000, 966336814)],
+)
+def test_a_stored_run_keeps_its_order(rows, checksum):
+    """The checksums are from release 29f687f. Up to 50,000 rows, ab351d8 had the same order."""
+    assert zlib.crc32(order.shuffled(rows, 3, 1).astype("<i8")) == checksum

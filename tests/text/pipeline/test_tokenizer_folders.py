@@ -9,6 +9,7 @@ import transformers
 from common import hub
 from common.text import corpus, encoding, lossless, roberta_pretrained, survey, t5_pretrained, tasks
 from common.text.pipeline import tokenizer
+from common.text.targets import Targets
 from common.text.tasks import Example
 from tests.text import helpers
 
@@ -82,7 +83,9 @@ def test_a_roberta_with_berts_tokenizer(tmp_path, texts):
     (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "BertTokenizer"}')
     checkpoint = roberta_pretrained.open_checkpoint(str(tmp_path), pretrained=False)
     paired = len(texts) > 1
-    encode = encoding.for_roberta(checkpoint.tokenizer, checkpoint.config, [], 10, paired=paired)
+    encode = encoding.for_roberta(
+        checkpoint.tokenizer, checkpoint.config, Targets.of([]), 10, paired=paired
+    )
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
     expected = theirs(*([text] for text in texts), truncation=True, max_length=10).input_ids
     assert [row.tokens for row in encode([Example("", *texts)])] == expected

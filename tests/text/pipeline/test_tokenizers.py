@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from common import paths
 from common.errors import InputError
 from common.text import corpus, encoding, lossless, roberta_pretrained, survey, t5_pretrained, tasks
+from common.text.targets import Targets
 from common.text.tasks import Example
 
 PARTS = [" ", "\n", "\t", "\r", "▁", "</s>", "<0x41>", "<unk>", "<extra_id_0>", "the", "য়", "ﬁ"]
@@ -96,21 +97,27 @@ def test_a_cut_target_has_no_end_token(t5):
 @given(st.integers(1, 20), st.integers(0, 20), st.integers(8, 30))
 def test_roberta_inputs_equal_those_of_transformers(roberta, first, second, limit):
     texts = [" one" * first, *([" two" * second] if second else [])]
-    encode = encoding.for_roberta(roberta.tokenizer, roberta.config, [], limit, paired=second > 0)
+    encode = encoding.for_roberta(
+        roberta.tokenizer, roberta.config, Targets.of([]), limit, paired=second > 0
+    )
     expected = roberta.tokenizer.original(*texts, truncation=True, max_length=limit).input_ids
     assert encode([Example("", *texts)])[0].tokens == expected
 
 
 def test_roberta_takes_512_tokens_and_not_514(roberta):
-    encode = encoding.for_roberta(roberta.tokenizer, roberta.config, [], 512, paired=False)
+    encode = encoding.for_roberta(
+        roberta.tokenizer, roberta.config, Targets.of([]), 512, paired=False
+    )
     assert len(encode([Example("", " one" * 600)])[0].tokens) == 512
     with pytest.raises(InputError, match=r"MAX_INPUT_TOKENS=514.*512 or less"):
-        encoding.for_roberta(roberta.tokenizer, roberta.config, [], 514, paired=False)
+        encoding.for_roberta(roberta.tokenizer, roberta.config, Targets.of([]), 514, paired=False)
 
 
 def test_xlm_roberta_reads_bengali():
     checkpoint = roberta_pretrained.open_checkpoint("FacebookAI/xlm-roberta-base", pretrained=False)
-    encode = encoding.for_roberta(checkpoint.tokenizer, checkpoint.config, [], 64, paired=True)
+    encode = encoding.for_roberta(
+        checkpoint.tokenizer, checkpoint.config, Targets.of([]), 64, paired=True
+    )
     texts = ("আমি ভাত খাই", "তুমি বই লেখো")
     tokens = encode([Example("", *texts)])[0].tokens
     assert tokens == checkpoint.tokenizer.original(*texts).input_ids
