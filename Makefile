@@ -4,7 +4,7 @@ TORCH := torch==2.13.0
 PAPERMILL := MALLOC_ARENA_MAX=1 $(BIN)/papermill --log-output --no-progress-bar
 # Most of the time goes into compiling, which uses one core. Each process needs up to 8 GB.
 PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist worksteal
-QUICK := docs tests/cells tests/files tests/releases/test_surface.py tests/speech/model/test_ctc.py \
+QUICK := docs tests/notebook tests/files tests/releases/test_surface.py tests/speech/model/test_ctc.py \
 	$(patsubst %,tests/test_%.py,batching docs layout outputs parameters submissions)
 OLDEST_KERAS := TPU_NOTEBOOKS_OLDEST_KERAS=1 PYTHONPATH=$(CURDIR)/.venv/oldest-keras
 

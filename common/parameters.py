@@ -8,8 +8,10 @@ import ast
 import difflib
 import math
 import os
+import re
+import types
 import typing
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from common.errors import InputError
@@ -18,6 +20,7 @@ __all__ = ["check", "one_of"]
 
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _KINDS = {bool: "True or False", int: "a whole number", float: "a number", str: "text"}
+_DECLARATION = re.compile(r"^([A-Z][A-Z0-9_]*) *:", re.MULTILINE)
 # A name means the same in every notebook, and so has the same range.
 _NOT_NEGATIVE = (
     *("STEPS", "LEARNING_RATE", "NEW_HEAD_FACTOR", "CLIP_NORM", "EVALUATE_EVERY", "PATIENCE"),
@@ -58,6 +61,7 @@ def check(namespace: dict[str, Any]) -> dict[str, Any]:
     Returns:
         The value of every parameter.
     """
+    forget_deleted(namespace)
     declared = declared_in(namespace)
     names = [*_injected_names(namespace.get("In", [])), *declared]
     values = checked({name: namespace.get(name) for name in names}, declared)
@@ -68,7 +72,23 @@ def check(namespace: dict[str, Any]) -> dict[str, Any]:
 def declared_in(namespace: Mapping[str, Any]) -> dict[str, Any]:
     """Return the type of each parameter of a notebook."""
     annotations = namespace.get("__annotations__", {})
-    return {name: kind for name, kind in annotations.items() if name.isupper()}
+    return {
+        name: kind for name, kind in annotations.items() if name.isupper() and name in namespace
+    }
+
+
+def forget_deleted(namespace: dict[str, Any]) -> None:
+    """Drop the parameters whose lines are gone from their cell. Python keeps their annotations."""
+    cells: list[set[str]] = []
+    deleted: set[str] = set()
+    for source in namespace.get("In", []):
+        if names := set(_DECLARATION.findall(source)):
+            # A cell that declares half of an earlier one's parameters is that cell, edited.
+            versions = [cell for cell in cells if 2 * len(cell & names) >= len(cell)]
+            cells = [cell for cell in cells if cell not in versions] + [names]
+            deleted = deleted.union(*versions) - names
+    for name in deleted:
+        namespace.get("__annotations__", {}).pop(name, None)
 
 
 def checked(values: Mapping[str, Any], declared: Mapping[str, Any]) -> dict[str, Any]:
@@ -81,6 +101,8 @@ def checked(values: Mapping[str, Any], declared: Mapping[str, Any]) -> dict[str,
             )
     typed = {name: convert(name, value, declared[name]) for name, value in values.items()}
     for name, value in typed.items():
+        if not isinstance(value, int | float):
+            continue
         if name in _NOT_NEGATIVE + _POSITIVE:
             at_least(int(name in _POSITIVE), **{name: value})
         elif name in _FRACTIONS:
@@ -91,27 +113,35 @@ def checked(values: Mapping[str, Any], declared: Mapping[str, Any]) -> dict[str,
 
 
 def convert(name: str, value: Any, kind: Any) -> Any:
-    """Return `value` as `kind`: `bool`, `int`, `float`, `str`, or a list of one or of `object`.
+    """Return `value` as `kind`: `bool`, `int`, `float`, `str`, or a list or `Optional` of one.
 
-    `object` alone means one text or a list of several, which papermill has no annotation for.
+    `object` means one text or a list of several. A value of any other kind is left as it is.
 
     Example:
         >>> convert("LEARNING_RATE", "5e-5", float), convert("PRETRAINED", "false", bool)
         (5e-05, False)
     """
-    if kind is object:
+    origin, inner = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (typing.Union, types.UnionType) and len(inner) == 2 and type(None) in inner:
+        (value_kind,) = (each for each in inner if each is not type(None))
+        is_unset = value is None or (isinstance(value, str) and value == "None")
+        return None if is_unset else convert(name, value, value_kind)
+    if kind is object and isinstance(value, str | os.PathLike | int | list | tuple | None):
         texts = convert(name, value, list[str])
         return texts if len(texts) > 1 else "".join(texts)
-    if typing.get_origin(kind) is list:
-        (own,) = typing.get_args(kind)
-        return [item if own is object else convert(name, item, own) for item in _as_list(value)]
+    if origin is list and inner == (object,):
+        return _as_list(value)
+    if origin is list and inner and inner[0] in list(_KINDS):
+        return [convert(name, item, inner[0]) for item in _as_list(value)]
+    if kind not in list(_KINDS):  # An annotation need not be hashable.
+        return value
     try:
         return _convert_one(value, kind)
     except (KeyError, OverflowError, TypeError, ValueError):
         raise InputError(f"{name} must be {_KINDS[kind]}, but it is {value!r}.") from None
 
 
-def one_of(name: str, value: str, choices: Sequence[str]) -> str:
+def one_of(name: str, value: str, choices: Collection[str]) -> str:
     """Return `value` in lower case if it is among `choices`."""
     if (choice := value.strip().lower()) not in choices:
         raise InputError(

@@ -60,8 +60,9 @@ class Kernel:
         assert may_fail or not shown.error, f"{text}\n{cell}\n{shown.error}"
         return Shown(text, shown.error, html)
 
-    def execute(self, code, presses=()):
+    def execute(self, code, presses=(), *, cell_id=None, **options):
         """Run `code`, and press stop as it prints each of `presses`."""
+        self._client.session.metadata = {"cellId": cell_id} if cell_id else {}
         text, html, errors = [], [], []
 
         def receive(message):
@@ -75,7 +76,7 @@ class Kernel:
                 presses.pop(0)
                 self._manager.interrupt_kernel()
 
-        options = {"allow_stdin": True, "stop_on_error": False, "timeout": 600}
+        options = {"allow_stdin": True, "stop_on_error": False, "timeout": 600} | options
         self._client.execute_interactive(code, output_hook=receive, **options)
         return Shown("".join(text), "".join(errors), html)
 

@@ -1,3 +1,7 @@
+from collections.abc import Callable
+from pathlib import Path
+from typing import Optional
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -20,6 +24,10 @@ from common.errors import InputError
         ("a", object, "a"),
         (["a"], object, "a"),
         ('["a", 2]', object, ["a", "2"]),
+        (None, Optional[int], None),  # noqa: UP045
+        ("None", Optional[str], None),  # noqa: UP045
+        ("", Optional[str], ""),  # noqa: UP045
+        ("256", int | None, 256),
         ("", list[str], []),
         ("a, b.csv", list[str], ["a, b.csv"]),
         ('["a", "b"]', list[str], ["a", "b"]),
@@ -39,6 +47,23 @@ def test_values_mean_what_was_typed(value, kind, expected):
 def test_other_values_are_refused_by_name(value, kind):
     with pytest.raises(InputError, match="NAME must be"):
         parameters.convert("NAME", value, kind)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [dict, dict[str, float], tuple, Path, Callable, list, list[dict], int | str, object, "a", [1]],
+)
+@pytest.mark.parametrize("name", ["CLASS_WEIGHTS", "DROPOUT"])
+def test_a_value_of_the_users_own_kind_is_left_as_it_is(name, kind):
+    value = {"spam": 2.0}
+    assert parameters.check({"__annotations__": {name: kind}, name: value})[name] is value
+
+
+def test_an_optional_parameter_has_its_range_once_it_is_set():
+    declared = {"LM_WEIGHT": float | None}
+    assert parameters.checked({"LM_WEIGHT": None}, declared) == {"LM_WEIGHT": None}
+    with pytest.raises(InputError, match=r"LM_WEIGHT=-1\.0 is too small"):
+        parameters.checked({"LM_WEIGHT": "-1"}, declared)
 
 
 @given(st.floats(allow_nan=False, allow_infinity=False))

@@ -1,18 +1,20 @@
 """Keep tokens and passwords out of whatever is stored or printed."""
 
+import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
 MASK = "***"
 _END = r"""\s"'<>"""  # What ends a URL inside other text.
+# `Path` leaves a URL one slash after its scheme.
 # A password may hold a slash or an @ that nobody escaped. Digits alone after the colon are a port.
 _USER_INFO = re.compile(
-    rf"(?<=://)(?:[^/:{_END}]*:(?!\d*[/?#])[^@{_END}]*@)?(?:[^/?#{_END}]*@)?(?<=@)"
+    rf"(?:(?<=\w://)|(?<=\w\w:/))(?:[^/:{_END}]*:(?!\d*[/?#])[^@{_END}]*@)?(?:[^/?#{_END}]*@)?(?<=@)"
 )
 # ssh's usual user name, or an environment variable that stands for the secret.
 _NO_SECRET = re.compile(r"git|([\w.-]+:|\$\{\w+\}:)?\$\{\w+\}")
-_URL = re.compile(rf"(?<=://)[^{_END}]+")
+_QUERY = re.compile(rf"\?[\w.-]+=[^{_END}]+")
 _QUERY_FIELD = re.compile(r"(?<=[?&;])([\w.-]+)=([^&#]+)")
 _SECRET_FIELD = re.compile("token|key|sig|secret|pass|auth|cred|jwt", re.IGNORECASE)
 _LONGEST_PLAIN_VALUE = 20
@@ -33,7 +35,7 @@ def redact(text: str) -> str:
         'https://example.com/a.zip?ref=main&token=***'
     """
     text = _USER_INFO.sub(_mask_user_info, text)
-    text = _URL.sub(lambda url: _QUERY_FIELD.sub(_mask_field, url[0]), text)
+    text = _QUERY.sub(lambda query: _QUERY_FIELD.sub(_mask_field, query[0]), text)
     return _TOKEN.sub(MASK, text)
 
 
@@ -56,6 +58,13 @@ def redact_all(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(redact_all, value))
     return value
+
+
+def redact_json(text: str) -> str:
+    """Return a JSON document, such as a notebook, with all text in it redacted."""
+    content = json.loads(text)
+    redacted = redact_all(content)
+    return text if redacted == content else json.dumps(redacted, indent=1, ensure_ascii=False)
 
 
 def _mask_user_info(match: re.Match[str]) -> str:

@@ -18,6 +18,8 @@ from common.notebook import credentials
         ("404 for https://host/a?private_token=abc.", "404 for https://host/a?private_token=***"),
         ("https://host/a?sv=2024&sig=a%2Fb&se=1", "https://host/a?sv=2024&sig=***&se=1"),
         (f"https://host/a?x={'q' * 32}#top", "https://host/a?x=***#top"),
+        ("nothing at /work/https:/s3cret@host/a", "nothing at /work/https:/***@host/a"),
+        ("retries exceeded with url: /a?token=b (", "retries exceeded with url: /a?token=*** ("),
         (f"Bearer hf_{'a1' * 17}!", "Bearer ***!"),
     ],
 )

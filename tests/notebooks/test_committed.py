@@ -12,7 +12,7 @@ import nbformat
 import papermill
 import pytest
 
-from common.cells import statements
+from common.notebook import statements
 from tests import support
 
 NOTEBOOKS = sorted((support.ROOT / "notebooks").glob("*.ipynb"))
@@ -23,9 +23,8 @@ pytestmark = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.st
 def test_papermill_reads_every_parameter_and_its_comment(path):
     cells = nbformat.read(path, 4).cells
     (cell,) = [cell for cell in cells if "parameters" in cell.metadata.get("tags", [])]
-    declared = {
-        node.target.id: ast.literal_eval(node.value) for node in ast.parse(cell.source).body
-    }
+    nodes = [node for node in ast.parse(cell.source).body if not isinstance(node, ast.ImportFrom)]
+    declared = {node.target.id: ast.literal_eval(node.value) for node in nodes}
     found = papermill.inspect_notebook(path)
     assert {name: ast.literal_eval(each["default"]) for name, each in found.items()} == declared
     assert all(each["help"] for each in found.values())
@@ -66,9 +65,11 @@ def test_no_cell_overwrites_a_parameter_or_what_another_cell_needs(path):
     code = [cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
     writers, shared = collections.defaultdict(set), set()
     for number, source in enumerate(code):
-        for statement in (statements.read(node, []) for node in ast.parse(source).body):
-            shared |= {name for name in statement.reads if number not in writers[name]}
-            for name in statement.writes:
+        for statement in statements.parse(source):
+            reads = statement.reads | statement.call_reads
+            shared |= {name for name in reads if number not in writers[name]}
+            is_import = isinstance(statement.node, ast.Import | ast.ImportFrom)
+            for name in () if is_import else statement.writes:
                 writers[name].add(number)
     names = {name for name in writers if name in shared or name.isupper()}
     assert [name for name in names if len(writers[name]) > 1] == []
@@ -79,9 +80,8 @@ def test_it_opens_with_its_result_and_ends_with_sources(path):
     (drawing,) = (cell for cell in cells if "cover" in cell.metadata.get("tags", []))
     assert any("image/png" in output.get("data", {}) for output in drawing.outputs)
     assert "(attachment:result.png)" in first.source and "result.png" in first.attachments
-    assert (
-        1 <= cells[1].source.partition("\n\n")[0].count("\n") <= 6
-    )  # The parameters to set first.
+    to_set = cells[1].source.partition("# Set these first")[2].partition("\n\n")[0]
+    assert 1 <= to_set.count("\n") <= 6
     assert "## Things to try" in last.source and "](https://" in last.source
     for page in re.findall(r"\]\((\.\./[^)#]+)", "".join(cell.source for cell in cells)):
         assert (path.parent / page).is_file()

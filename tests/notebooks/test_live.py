@@ -56,6 +56,15 @@ def test_records_then_speech_training_with_every_kind_of_second_thought(kernel, 
     second = kernel.folder / "second"
     assert kills.outcome(second) == kills.outcome(tmp_path / "fresh")
 
+    # Rows that are filtered after a run.
+    whole = kernel.value("len(usable)")
+    kernel.execute("usable = usable[1:]")
+    error = kernel.run(FIT, may_fail=True).error
+    assert "`usable` has been made again" in error and "begins `mix = " in error
+    assert kills.outcome(second) == kills.outcome(tmp_path / "fresh")
+    kernel.run("batches.screen", RESULTS)
+    assert kernel.value("len(usable)") == whole
+
     # A failed call leaves the weights, whether or not we saw it coming.
     transcript = kernel.run("evaluate.transcribe").text
     assert transcript == repr(kernel.value("best.predictions['prediction'].iloc[-1]"))
@@ -116,7 +125,8 @@ def test_run_all_stop_and_more_steps_in_the_classifier(kernel, tmp_path):
         )
     )
     assert "KeyboardInterrupt" in kernel.execute(slow, ["waiting", "Stopping after"]).error
-    error = kernel.run(RESULTS, may_fail=True).error
+    kernel.run(RESULTS, RESULTS)  # Looking at the last results is never refused.
+    error = kernel.run("best.ensemble.write", may_fail=True).error
     assert "did not finish" in error and "Run from that cell down" in error
     assert sum(kernel.value("evaluator.classify('Hello', count=99).tolist()")) == pytest.approx(1)
     assert json.loads((folder / "metrics.json").read_text())["step"] >= 2

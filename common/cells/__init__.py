@@ -1,1 +1,0 @@
-"""What each statement of a notebook read and wrote, for `common.kernel`."""
