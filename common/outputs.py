@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 import pandas as pd
 
-from common import paths
+from common import kernel, paths
 from common.errors import InputError
 from common.files import claims, detour, kaggle_mounts, workbooks
 from common.runtime import hardware, processes
@@ -52,6 +52,8 @@ def prepare(
     Args:
         keep: Move nothing, since the caller judges whether the earlier run goes on.
     """
+    if names:
+        kernel.check()  # Results begin here, so nothing moves aside for a cell that is stale.
     folder = processes.from_leader(lambda: _prepare(place(output_dir), names, inputs, keep))
     if processes.index:
         folder = Path(tempfile.mkdtemp())

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from keras import ops
 
-from common import batching, callbacks, compiled, outputs, parameters, progress
+from common import batching, callbacks, compiled, kernel, outputs, parameters, progress
 from common.errors import InputError
 from common.motion import data, mixtures, submission
 from common.motion.examples import Arrays
@@ -91,6 +91,7 @@ class Evaluator:
 
     def submit(self, source: data.Source, path: Path) -> None:
         """Write and check the competition's file."""
+        kernel.check()
         count = submission.write(
             path,
             (

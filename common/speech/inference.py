@@ -9,7 +9,7 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from common import batching, compiled, progress
+from common import batching, compiled, kernel, progress
 from common.data import parallel
 from common.errors import InputError
 from common.speech import audio, batches, windows
@@ -40,6 +40,7 @@ def run(
     workers: int = 0,
 ) -> Logits:
     """Score every file, shortest first, so that a batch holds clips of about one length."""
+    kernel.check()
     config, forward = model.config, compiled.function(model, model)
     measured = parallel.ordered_map(
         windows.length_or_reason, files, workers=workers, chunk_size=512, if_fatal=audio.CRASHED

@@ -8,7 +8,7 @@ import jiwer
 import numpy as np
 import pandas as pd
 
-from common import outputs, submissions
+from common import kernel, outputs, submissions
 from common.errors import InputError
 from common.speech import audio, corpus, decoding, language_model, metrics, transcripts, writer
 from common.speech.raw.spelling import DANDA
@@ -98,6 +98,7 @@ def write(
     Args:
         planned: If it is of a sample, the file has that form, and not these `columns`.
     """
+    kernel.check()
     table = pd.DataFrame(dict(zip(columns, (clips["id"].tolist(), texts), strict=True)))
     if planned.header:
         planned.write(texts, folder)

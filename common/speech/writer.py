@@ -27,6 +27,7 @@ def check_room(
     clips: pd.DataFrame, folder: Path, *, audio_format: str = "flac", workers: int = 0
 ) -> int:
     """Estimate the records' bytes from a sample of the clips, and stop if they cannot fit."""
+    audio_format = parameters.one_of("AUDIO_FORMAT", audio_format, ["flac", "wav"])
     kept = clips[clips["reason"] == ""]
     sample = kept.sample(min(len(kept), _SAMPLED_CLIPS), random_state=0)
     converted = _converted(sample, audio_format, workers)

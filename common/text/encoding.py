@@ -29,6 +29,7 @@ class _Identified:
     identity: str | None
     targets: Targets | None = None
     paired: bool = False
+    max_input: int | None = None
 
     def __call__(self, examples: Sequence[Example]) -> list[Encoded]:
         return self.encode(examples)
@@ -124,7 +125,8 @@ def for_roberta(
         return [0], np.array(targets.numbers(typed), np.float32).view(np.int32).tolist()
 
     settings = "roberta", frame, paired, has_segments, targets, room, unknown
-    return replace(_identified(encode, tokenizer, *settings), targets=targets, paired=paired)
+    identified = _identified(encode, tokenizer, *settings)
+    return replace(identified, targets=targets, paired=paired, max_input=max_input)
 
 
 def share(first: int, second: int, room: int) -> tuple[int, int]:

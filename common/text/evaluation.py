@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from keras import ops
 
-from common import callbacks, compiled, submissions
+from common import callbacks, compiled, kernel, submissions
 from common.models.losses import cross_entropy
 from common.text import batches, encoding, generation, metrics, roberta_pretrained
 from common.text.encoding import Encoder
@@ -72,6 +72,7 @@ class GenerationEvaluator:
 
     def attempts(self, examples: Iterable[Example], shapes: padding.Shapes) -> list[list[str]]:
         """Return the decoding's number of `samples` for every row."""
+        kernel.check()
 
         def step(arrays: batches.Arrays) -> list[Any]:
             each = (self._write(arrays, attempt) for attempt in range(self._samples))

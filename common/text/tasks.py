@@ -176,6 +176,7 @@ def classification(
         group_column: Rows that have one value in it are held out together.
         problem: With `multi_label`, an empty cell is a row to which no label applies.
     """
+    problem = problem.strip().lower()
     named = [] if label_column is None else paths.as_list(label_column) or [""]
     if len(set(map(columns.plain, named))) < len(named):
         raise InputError(f"LABEL_COLUMN={named} names a column twice. Take one out.")
