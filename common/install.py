@@ -22,6 +22,7 @@ from packaging.version import VERSION_PATTERN
 from common import progress
 from common.errors import InputError
 from common.files import kaggle_mounts
+from common.notebook import credentials
 
 __all__ = ["missing"]
 
@@ -105,8 +106,9 @@ def _install(needed: list[Requirement], source: str) -> None:
                 importlib.invalidate_caches()
                 _forget(upgraded.intersection(_LOADED_EARLY))
                 return
+    said = credentials.redact(result.stderr)[-1500:]  # The cut could halve a URL.
     raise InputError(
-        f"pip could not install {', '.join(names)}:\n{result.stderr[-1500:]}\nTurn the internet "
+        f"pip could not install {', '.join(names)}:\n{said}\nTurn the internet "
         "on, or attach the output of 08_offline_kit, or set INSTALL_FROM to a folder of wheels."
     )
 

@@ -1,6 +1,8 @@
 """The notebooks and parameter files that ship with the package, and what each notebook takes."""
 
 import ast
+import contextlib
+import typing
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,9 +12,6 @@ import yaml
 
 from common import parameters, paths
 from common.errors import InputError
-
-_TYPES = {"bool": bool, "int": int, "float": float, "str": str, "object": object}
-_TYPES |= {"list[str]": list[str], "list[float]": list[float], "list[object]": list[object]}
 
 
 def notebooks() -> dict[str, Path]:
@@ -41,7 +40,7 @@ class Notebook:
         self.title = content.cells[0].source.partition("\n")[0].lstrip("# ")
         body = [node for node in ast.parse(self._cell).body if isinstance(node, ast.AnnAssign)]
         self._nodes = {ast.unparse(node.target): node for node in body}
-        self.defaults = {name: ast.literal_eval(n.value or "") for name, n in self._nodes.items()}
+        self.defaults = {name: _evaluate(node.value) for name, node in self._nodes.items()}
 
     def describe(self) -> str:
         """Return the parameters, with their defaults and comments."""
@@ -49,7 +48,7 @@ class Notebook:
 
     def checked(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Return `values` in their parameters' types, or refuse them."""
-        declared = {name: _TYPES[ast.unparse(n.annotation)] for name, n in self._nodes.items()}
+        declared = {name: _evaluate(node.annotation) for name, node in self._nodes.items()}
         return parameters.checked(values, declared)
 
     def with_values(self, values: Mapping[str, Any]) -> Any:
@@ -79,7 +78,8 @@ def read_values(name: str) -> dict[str, Any]:
     try:
         # Every value stays text until its parameter's type is known, or `no` would be False
         # and `010` eight.
-        values = yaml.load(path.read_bytes(), _TextLoader)
+        with path.open("rb") as file:  # An error in a file quotes no line, and so no token.
+            values = yaml.load(file, _TextLoader)
     except (yaml.YAMLError, RecursionError) as error:
         raise InputError(f"{path} is not valid YAML: {error}") from None
     if not isinstance(values, dict | None):
@@ -100,6 +100,13 @@ class _TextLoader(yaml.SafeLoader):
         if repeated := [name for name in names if names.count(name) > 1]:
             raise yaml.YAMLError(f"it sets {repeated[0]} twice")
         return super().construct_mapping(node, deep)
+
+
+def _evaluate(node: ast.expr | None) -> Any:
+    """Return a default or an annotation, or None if it needs one of the user's own imports."""
+    with contextlib.suppress(NameError):
+        return node and eval(ast.unparse(node), {"Optional": typing.Optional})
+    return None
 
 
 def _parameter_cell(content: Any) -> Any:

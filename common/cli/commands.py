@@ -8,12 +8,39 @@ import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn, TextIO
 
 from common import outputs
 from common.cli import catalogue, kaggle_bundle
 from common.errors import InputError
+from common.notebook import credentials
 from common.runtime import hardware
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(credentials.redact(message))
+
+
+class _RedactedStream:
+    """Passes on what a notebook prints, without credentials."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream, self.flush = stream, stream.flush
+
+    def write(self, text: str) -> None:
+        self._stream.write(credentials.redact(text))
+
+
+class _RedactedFile:
+    """papermill's handler for the executed notebook, which it saves again after every cell."""
+
+    def write(self, content: str, path: str) -> None:
+        with outputs.replacing(Path(path)) as partial:
+            partial.write_text(credentials.redact_json(content), "utf-8")
+
+    def pretty_path(self, path: str) -> str:
+        return path
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -32,7 +59,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("tpu-notebooks", description=__doc__)
+    parser = _Parser("tpu-notebooks", description=__doc__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, action: Any, *parents: Any) -> argparse.ArgumentParser:
@@ -95,7 +122,7 @@ def _copy(options: argparse.Namespace) -> None:
 
 def _run(options: argparse.Namespace) -> None:
     """Run a notebook. It is kept, with its pictures, as executed.ipynb in OUTPUT_DIR."""
-    import papermill
+    import papermill.iorw
 
     notebook = catalogue.Notebook(options.name)
     values = _values(notebook, options)
@@ -105,7 +132,11 @@ def _run(options: argparse.Namespace) -> None:
     executed = next(place for place in places if not place.exists())
     logging.getLogger("papermill").setLevel(logging.ERROR)
     os.environ.update(hardware.kernel_variables())
-    streams = {"stdout_file": sys.stdout, "stderr_file": sys.stderr}
+    papermill.iorw.papermill_io.register(str(executed), _RedactedFile())
+    streams = {
+        "stdout_file": _RedactedStream(sys.stdout),
+        "stderr_file": _RedactedStream(sys.stderr),
+    }
     try:
         papermill.execute_notebook(notebook.path, executed, values, progress_bar=False, **streams)
     except papermill.PapermillExecutionError as error:

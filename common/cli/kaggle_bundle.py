@@ -16,6 +16,7 @@ from common import hub, outputs, paths
 from common.cli import catalogue, wheels
 from common.errors import InputError
 from common.files import json_files, kaggle_mounts
+from common.notebook import credentials
 
 # Each kind of input, with its key in the metadata and the form of its name.
 SOURCES = {
@@ -50,7 +51,7 @@ def write(
     """Write `kernel/`, `dataset/` with the wheels and, if it must travel too, `model/`."""
     if folder.exists():
         raise InputError(f"{folder} exists. Delete it, or set --output to a new folder.")
-    user, values = _user(user), dict(values)
+    user, values = _user(user), _without_credentials(notebook, values)
     is_kit = notebook.name.endswith("offline_kit")  # It downloads its own models.
     internet |= is_kit
     slug = _slug(slug or f"tpu-notebooks-{notebook.name}")
@@ -120,6 +121,23 @@ def write(
         print(f"  kaggle datasets create -p {shlex.quote(str(part))}{option}")
     print(f"  kaggle kernels push -p {shlex.quote(str(folder / 'kernel'))}")
     print("Push once the datasets are ready. To replace one, use `kaggle datasets version`.")
+
+
+def _without_credentials(notebook: catalogue.Notebook, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the values to write into the notebook. Whoever can open it can read them."""
+    safe, settings = dict(values), notebook.defaults | values
+    for name, redacted in credentials.redact_all(settings).items():
+        if redacted == settings[name]:
+            continue
+        if name != "INSTALL_FROM":
+            raise InputError(
+                f"{name}={redacted!r} holds a credential, which would be uploaded. Take it out. "
+                "Attach private files as a dataset, or on Kaggle, store the credential under "
+                "Add-ons > Secrets and read it in a cell of your own."
+            )
+        print("INSTALL_FROM holds a credential, and is left empty: the bundle has the project.")
+        safe[name] = ""
+    return safe
 
 
 def _user(given: str | None) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from common import install, paths
 from common.errors import InputError
+from common.notebook import credentials
 
 KAGGLE_PYTHON = "3.12"
 # From tpu/requirements.in of Kaggle/docker-python, and what those cannot do without. The image's
@@ -43,7 +44,7 @@ def write_own(folder: Path) -> Path:
     with tempfile.TemporaryDirectory() as tree:
         for name, source in files.items():
             (target := Path(tree, name)).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source, target)  # Without its mode: an attached copy is read-only.
+            _copy(source, target)
         for name, text in {**_WHEEL_FILES, "METADATA": metadata}.items():
             Path(tree, f"{stem}.dist-info", name).write_text(text, "utf-8")
         _run(["wheel", "pack", f"--dest-dir={folder}", tree], f"Check that {folder} is writable.")
@@ -71,9 +72,18 @@ def download_lacking(folder: Path, python: str) -> None:
         )
 
 
+def _copy(source: Path, target: Path) -> None:
+    """Copy without the mode, which may be read-only, or a token that was typed into a clone."""
+    if source.suffix == ".ipynb":
+        target.write_text(credentials.redact_json(source.read_text("utf-8")), "utf-8")
+    elif source.suffix == ".yaml":  # Latin-1 leaves every other byte as it is.
+        target.write_text(credentials.redact(source.read_text("latin-1")), "latin-1")
+    else:
+        shutil.copyfile(source, target)
+
+
 def _run(command: list[str], advice: str) -> None:
     result = subprocess.run([sys.executable, "-m", *command], capture_output=True, text=True)
     if result.returncode:
-        raise InputError(
-            f"{command[0]} could not gather the wheels:\n{result.stderr[-1000:]}\n{advice}"
-        )
+        said = credentials.redact(result.stderr)[-1000:]  # The cut could halve a URL.
+        raise InputError(f"{command[0]} could not gather the wheels:\n{said}\n{advice}")

@@ -1,13 +1,16 @@
+import contextlib
+import http.server
 import json
 import os
 import subprocess
 import sys
+import threading
 import zipfile
 
 import nbformat
 import pytest
 
-from common import cli, hub
+from common import cli, hub, paths
 from common.cli import catalogue, wheels
 from common.errors import InputError
 from tests import support
@@ -179,6 +182,76 @@ def test_local_records_get_a_command_that_uploads_their_folders(tmp_path, bundle
 def test_data_that_kaggle_could_not_reach_is_refused(tmp_path, bundle, data, message):
     status, printed = bundle("05", "-p", "MODEL", "tiny", "-p", "TRAIN_DATA", data)
     assert status == 1 and message in printed and not (tmp_path / "out").exists()
+
+
+def test_an_optional_parameter_takes_none_or_a_value(tmp_path, bundle):
+    values = ["-p", "MODEL", "tiny", "-p", "MAX_INPUT_TOKENS", "None", "-p", "PREFIX", ""]
+    assert bundle("04", "-f", "t5-base", *values)[0] == 0
+    (path,) = tmp_path.glob("out/kernel/*.ipynb")
+    exec(nbformat.read(path, 4).cells[1].source, got := {})
+    names = "TASK", "PREFIX", "MAX_INPUT_TOKENS", "MAX_TARGET_TOKENS"
+    assert [got[name] for name in names] == [None, "", None, 54]
+
+
+def test_no_credential_travels_in_a_bundle(tmp_path, bundle, monkeypatch):
+    url = "git+https://me:s3cret@example.invalid/repo.git"
+    status, printed = bundle("05", "-p", "MODEL", "tiny", "-p", "TRAIN_DATA", url, "--internet")
+    assert status == 1 and "TRAIN_DATA=['git+https://***@" in printed and "Secrets" in printed
+
+    (clone := tmp_path / "clone").mkdir()  # Its notebook has the token typed in.
+    typed = catalogue.Notebook("00").with_values({"INSTALL_FROM": url})
+    nbformat.write(typed, clone / "00_tpu_setup.ipynb")
+    (clone / "mine.yaml").write_text(f"INSTALL_FROM: {url}")
+    monkeypatch.setattr(paths, "shipped", lambda name: clone)
+    status, printed = bundle("00")
+    assert status == 0 and "s3cret" not in printed
+    exec(nbformat.read(tmp_path / "out/kernel/00_tpu_setup.ipynb", 4).cells[1].source, got := {})
+    assert got["INSTALL_FROM"] == ""
+    with zipfile.ZipFile(*tmp_path.glob("out/dataset/*.whl")) as wheel:
+        copies = [wheel.read(name) for name in wheel.namelist() if "common/notebooks/" in name]
+    assert len(copies) == 2 and all(b"://***@" in c and b"s3cret" not in c for c in copies)
+
+
+def test_a_run_that_fails_stores_and_prints_no_credential(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    saved, replacing = [], cli.commands.outputs.replacing
+
+    @contextlib.contextmanager
+    def recording(path):  # A kill would leave any one of these.
+        with replacing(path) as partial:
+            yield partial
+            saved.append(partial.read_text())
+
+    monkeypatch.setattr(cli.commands.outputs, "replacing", recording)
+    values = ["-p", "INSTALL_FROM", "https://s3cret@example.invalid/a.zip"]
+    values += ["-p", "MODEL", "https://example.invalid/model?token=s3cret"]
+    status, printed = call(capsys, "run", "08", *values)
+    assert status == 1 and printed.count("model?token=***") == 2 and "s3cret" not in printed
+    executed = nbformat.read(tmp_path / "outputs/08_offline_kit/executed.ipynb", 4)
+    assert executed.metadata.papermill.parameters.INSTALL_FROM.startswith("https://***@")
+    assert len(saved) > 5 and "s3cret" not in "".join([*saved, nbformat.writes(executed)])
+
+
+def test_the_set_up_cell_expands_a_variable_and_hides_it_when_pip_fails(tmp_path):
+    asked = []
+
+    class Refusing(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            self.send_error(404)
+
+    hide = "import importlib.util; importlib.util.find_spec = lambda name: None"
+    with http.server.HTTPServer(("127.0.0.1", 0), Refusing) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/a.zip?token=${{TOKEN}}"
+        cells = catalogue.Notebook("00").with_values({"INSTALL_FROM": url}).cells
+        environment = {"KAGGLE_CACHE_MOUNT_FOLDER": str(tmp_path), "no_proxy": "127.0.0.1"}
+        code = "\n".join([hide, cells[1].source, cells[3].source])
+        done = support.python(code, TOKEN="s3cret", **environment)
+        server.shutdown()
+    assert asked == ["/a.zip?token=s3cret"]
+    assert "could not install INSTALL_FROM" in done.stderr and "404" in done.stderr
+    assert "s3cret" not in done.stdout + done.stderr
 
 
 def test_the_package_runs_as_a_module():
