@@ -112,13 +112,20 @@ def tune(
     logits: Sequence[np.ndarray],
     references: Sequence[str],
     tokens: Vocabulary,
+    *,
+    weight: float | None = None,
+    bonus: float | None = None,
 ) -> pd.DataFrame:
     """Return the `wer` and `cer` of each `weight` and `bonus` on a grid, best first.
 
     While the best lies on an edge of the grid, the grid grows past it.
+
+    Args:
+        weight: If it is given, only this one is tried. So with `bonus`.
     """
     rates: dict[tuple[float, ...], tuple[float, float]] = {}
-    weights, bonuses = set(WEIGHTS), set(BONUSES)
+    weights = set(WEIGHTS) if weight is None else {weight}
+    bonuses = set(BONUSES) if bonus is None else {bonus}
     for _ in range(_MAX_WIDENINGS + 1):
         new = [
             pair
@@ -129,10 +136,13 @@ def tune(
             texts = [decoding.text(path, tokens) for path in search.paths(logits, *pair)]
             scores = metrics.score(references, texts)
             rates[pair] = scores["wer"], scores["cer"]
-        weight, bonus = min(rates, key=rates.__getitem__)  # Of equals, the first that was tried.
-        weights |= _beyond(weight, weights, weight / 2 if weight > 0.06 else 0.0, weight * 1.5)
-        step = max(abs(bonus) / 2, 3)
-        bonuses |= _beyond(bonus, bonuses, bonus - step, bonus + step)
+        best_weight, best_bonus = min(rates, key=rates.__getitem__)  # Of equals, the first tried.
+        if weight is None:
+            lower = best_weight / 2 if best_weight > 0.06 else 0.0
+            weights |= _beyond(best_weight, weights, lower, best_weight * 1.5)
+        if bonus is None:
+            step = max(abs(best_bonus) / 2, 3)
+            bonuses |= _beyond(best_bonus, bonuses, best_bonus - step, best_bonus + step)
         if len(rates) == len(weights) * len(bonuses):
             break
     else:

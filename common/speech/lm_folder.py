@@ -19,8 +19,6 @@ __all__ = ["brought_by", "outputs_in", "weights", "write"]
 
 NAME, WEIGHTS, _WORDS = "model", "attrs.json", "unigrams.txt"
 _STAMP, FORMAT_VERSION = "decoder.json", 1  # pyctcdecode allows nothing of ours in its own files.
-# By the name in attrs.json: the parameter, and its default in notebook 03.
-_PARAMETERS = {"alpha": ("LM_WEIGHT", 0.5), "beta": ("WORD_BONUS", 1.5)}
 _PAD, _UNKNOWN = (re.compile(rf"[<\[]{name}[>\]]", re.IGNORECASE) for name in ("pad", "unk"))
 
 
@@ -40,16 +38,27 @@ def brought_by(checkpoints: Iterable[pretrained.PretrainedWav2Vec2]) -> str:
     return ""
 
 
-def weights(lm_path: Path | None, weight: float, bonus: float) -> tuple[float, float]:
-    """Return `weight` and `bonus`, or for one that is at its default, the one stored with `LM`."""
-    if not lm_path or not (path := lm_path.with_name(WEIGHTS)).is_file():
-        return weight, bonus
-    stored, found = json_files.read_object(path, "LM"), [weight, bonus]
-    for place, (key, (name, default)) in enumerate(_PARAMETERS.items()):
-        if found[place] == default and key in stored:
-            found[place] = parameters.convert(f"{path} (LM): {key}", stored[key], float)
-            print(f"{name} is {found[place]}, as stored with the language model.")
-    return found[0], found[1]
+def weights(
+    lm_path: Path | None,
+    weight: float | None,
+    bonus: float | None,
+    fallbacks: tuple[float, float] = (0, 0),
+) -> tuple[float, float]:
+    """Return `weight` and `bonus`. For None, take the one stored with `LM`, or its fallback."""
+    path = lm_path and lm_path.with_name(WEIGHTS)
+    stored = json_files.read_object(path, "LM") if path and path.is_file() else {}
+
+    def choose(name: str, key: str, given: float | None, fallback: float) -> float:
+        if given is not None or key not in stored:
+            return fallback if given is None else given
+        value = parameters.convert(f"{path} (LM): {key}", stored[key], float)
+        print(f"{name} is {value}, as stored with the language model.")
+        return value
+
+    return (
+        choose("LM_WEIGHT", "alpha", weight, fallbacks[0]),
+        choose("WORD_BONUS", "beta", bonus, fallbacks[1]),
+    )
 
 
 def outputs_in(output_dir: paths.PathLike, inputs: Sequence[str]) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from common import callbacks, hub, outputs, paths, submissions
+from common import callbacks, hub, kernel, outputs, paths, submissions
 from common.errors import InputError
 from common.models import keras_internals
 from common.runtime import processes
@@ -94,6 +94,7 @@ class Ensemble:
 
     def write(self, test: Corpus, submission: submissions.Submission, folder: Path) -> pd.DataFrame:
         """Write and return `test_predictions.csv`, and write the submission if there is one."""
+        kernel.check()
         found, ids = self.predict(test), [example.id for example in test]
         if not np.isfinite(found).all():
             raise InputError("MODEL gives numbers that are not finite. Set PRECISION='float32'.")
@@ -134,13 +135,16 @@ class Ensemble:
     def _build(self, name: str) -> ClassificationEvaluator:
         checkpoint = roberta_pretrained.open_checkpoint(name)
         assert checkpoint.targets is not None
-        limit = self._settings["MAX_INPUT_TOKENS"]
-        limit = recall.inputs([name], MAX_INPUT_TOKENS=limit)["MAX_INPUT_TOKENS"]
+        inputs = recall.inputs(
+            [name],
+            fallbacks={"MAX_INPUT_TOKENS": getattr(self._first.encode, "max_input", None)},
+            MAX_INPUT_TOKENS=self._settings["MAX_INPUT_TOKENS"],
+        )
         encode = encoding.for_roberta(
             checkpoint.tokenizer,
             checkpoint.config,
             self._first.targets,  # It reads the rows' labels, which the mean's order is for.
-            limit,
+            inputs["MAX_INPUT_TOKENS"],
             paired=getattr(self._first.encode, "paired", False),
         )
         model = roberta_pretrained.build_model(checkpoint, checkpoint.targets)

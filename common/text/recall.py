@@ -3,55 +3,45 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from common import hub, paths
+from common import hub
 from common.errors import InputError
 from common.files import json_files
 
 __all__ = ["inputs"]
 
 KEY, FORMAT_VERSION = "text", 1  # In config.json.
-# The notebooks' defaults. A parameter that has another value was set on purpose.
-DEFAULTS: dict[str, dict[str, Any]] = {
-    "04": {
-        **{"TASK": "squad", "INPUT_COLUMN": "input", "PREFIX": ""},
-        **{"MAX_INPUT_TOKENS": 512, "MAX_TARGET_TOKENS": 0},
-    },
-    "05": {"TEXT_COLUMN": "text", "PAIR_COLUMN": "", "MAX_INPUT_TOKENS": 256},
-}
 
 
-def inputs(models: Iterable[str], *, is_training: bool = False, **given: Any) -> dict[str, Any]:
-    """Return the `given` parameters, with the models' own in place of those left at the default.
+def inputs(
+    models: Iterable[str],
+    *,
+    is_training: bool = False,
+    resumed: Mapping[str, Any] | None = None,
+    fallbacks: Mapping[str, Any] | None = None,
+    **given: Any,
+) -> dict[str, Any]:
+    """Return the `given` parameters, with a stored value or a fallback in place of each None.
 
-    A column that is taken from a model comes as a tuple of names: the model's, then the default.
+    A column that is taken from a model comes as a tuple of names: the model's, then the fallback.
 
     Args:
         models: Hub names or folders.
-        is_training: Return `given` as it is, and only say where a model in a folder differs.
+        is_training: A model may then learn pairs, although it was trained on single texts.
+        resumed: The stored parameters of the run that is being resumed, which come first.
+        fallbacks: For the parameters that nothing has stored.
     """
-    defaults, found = DEFAULTS["04" if "TASK" in given else "05"], dict(given)
-    remembered = [
-        stored(name)
-        for name in models
-        if name != "tiny" and (not is_training or paths.local(name, "MODEL").is_dir())
-    ]
+    remembered = [stored(name) for name in models if name != "tiny"]
+    found = {}
     for name, value in given.items():
-        own, is_column = [each[name] for each in remembered if name in each], "COLUMN" in name
-        if not own or set(own) == {value}:
-            continue
-        if name == "PAIR_COLUMN" and value and not (all(own) or is_training):
-            raise InputError("MODEL was trained on single texts, and not pairs. Clear PAIR_COLUMN.")
-        if is_training or value != defaults[name]:
-            if not (is_column and value and own[0]):  # Another file may have other names.
-                print(f"WARNING: MODEL was trained with {name}={own[0]!r}, and not {value!r}.")
-        elif is_column and len(set(own)) > 1:
-            raise InputError(
-                f"The models in MODEL were trained with {name} as {sorted(set(own))}. Set {name} "
-                "to the column that all should read, or take one out of MODEL."
-            )
+        trained = [each[name] for each in remembered if each.get(name) is not None]
+        fallback = (fallbacks or {}).get(name)
+        if value is not None:
+            _compare(name, value, trained, is_training)
+        elif (value := (resumed or {}).get(name)) is not None:
+            print(f"{name} is {value!r}, as in the run that is being resumed.")
         else:
-            print(f"{name} is {own[0]!r}, as when MODEL was trained.")
-            found[name] = (own[0], value) if is_column and value else own[0]
+            value = _choose(name, trained, fallback) if trained else fallback
+        found[name] = value
     return found
 
 
@@ -69,3 +59,25 @@ def to_store(given: Mapping[str, Any]) -> dict[str, Any]:
     """Return the entry of config.json for what `inputs` returned."""
     plain = {name: own[0] if isinstance(own, tuple) else own for name, own in given.items()}
     return {"format_version": FORMAT_VERSION, **plain}
+
+
+def _compare(name: str, value: Any, trained: list[Any], is_training: bool) -> None:
+    """Say where the user's value differs from the models' own."""
+    if set(trained) <= {value}:
+        return
+    if name == "PAIR_COLUMN" and value and not (all(trained) or is_training):
+        raise InputError("MODEL was trained on single texts, and not pairs. Clear PAIR_COLUMN.")
+    if not ("COLUMN" in name and value and trained[0]):  # Another file may have other names.
+        print(f"WARNING: MODEL was trained with {name}={trained[0]!r}, and not {value!r}.")
+
+
+def _choose(name: str, trained: list[Any], fallback: Any) -> Any:
+    if "COLUMN" in name and len(set(trained)) > 1:
+        raise InputError(
+            f"The models in MODEL were trained with {name} as {sorted(set(trained))}. Set {name} "
+            "to the column that all should read, or take one out of MODEL."
+        )
+    if trained[0] == fallback:
+        return fallback
+    print(f"{name} is {trained[0]!r}, as when MODEL was trained.")
+    return (trained[0], fallback) if "COLUMN" in name and fallback else trained[0]

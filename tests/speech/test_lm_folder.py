@@ -58,12 +58,13 @@ def test_fairseqs_blank_is_the_empty_label():
 )
 def test_the_weights_come_with_it_unless_they_are_set(run, part):
     path = language_model.find(str(run / part))
-    assert lm_folder.weights(path, 0.5, 1.5) == (0.75, 3)
-    assert lm_folder.weights(path, 0.2, 1.5) == (0.2, 3)
+    assert lm_folder.weights(path, None, None, (0.5, 1.5)) == (0.75, 3)
+    assert lm_folder.weights(path, 0.5, None, (0.5, 1.5)) == (0.5, 3)
 
 
 def test_a_bare_file_has_no_weights_and_points_to_them(run, capsys):
-    assert lm_folder.weights(language_model.find(str(run / "lm.arpa")), 0.5, 1.5) == (0.5, 1.5)
+    bare = language_model.find(str(run / "lm.arpa"))
+    assert lm_folder.weights(bare, None, 0, (0.5, 1.5)) == (0.5, 0)
     assert f"For the tuned ones, set LM to {run / 'model'}." in capsys.readouterr().out
 
 
@@ -98,7 +99,7 @@ def test_a_published_one_is_found_beside_pytorchs_bin_or_by_its_hub_name(
     )
     (inner / "attrs.json").write_text('{"alpha": "high"}')
     with pytest.raises(InputError, match=r"attrs.json \(LM\): alpha must be a number"):
-        lm_folder.weights(inner / "5gram.bin", 0.5, 1.5)
+        lm_folder.weights(inner / "5gram.bin", None, None)
 
 
 def test_only_an_export_that_is_ours_and_is_not_read_gives_way(run, tmp_path):

@@ -2,7 +2,6 @@ import json
 
 import pytest
 
-from common.cli import catalogue
 from common.errors import InputError
 from common.text import corpus, recall, tasks
 
@@ -13,17 +12,14 @@ def model(folder, **stored):
     return str(folder)
 
 
-@pytest.mark.parametrize("notebook", recall.DEFAULTS)
-def test_the_defaults_are_the_notebooks_own(notebook):
-    assert recall.DEFAULTS[notebook].items() <= catalogue.Notebook(notebook).defaults.items()
-
-
-def test_a_models_own_settings_fill_in_only_those_left_alone(tmp_path):
-    own = model(tmp_path / "a", TEXT_COLUMN="q", PAIR_COLUMN="r", MAX_INPUT_TOKENS=64)
-    found = recall.inputs([own], **recall.DEFAULTS["05"])
-    assert found == {"TEXT_COLUMN": ("q", "text"), "PAIR_COLUMN": "r", "MAX_INPUT_TOKENS": 64}
-    typed = {"TEXT_COLUMN": "x", "PAIR_COLUMN": "y", "MAX_INPUT_TOKENS": 32}
-    assert recall.inputs([own], **typed) == typed
+def test_a_models_own_settings_fill_in_only_those_that_are_none(tmp_path):
+    fallbacks = {"TEXT_COLUMN": "text", "PAIR_COLUMN": "", "MAX_INPUT_TOKENS": 256}
+    unset = dict.fromkeys(fallbacks)
+    own = model(tmp_path / "a", TEXT_COLUMN="q", PAIR_COLUMN="r", MAX_INPUT_TOKENS=512)
+    found = recall.inputs([own], fallbacks=fallbacks, **unset)
+    assert found == {"TEXT_COLUMN": ("q", "text"), "PAIR_COLUMN": "r", "MAX_INPUT_TOKENS": 512}
+    assert recall.inputs([own], fallbacks=fallbacks, **fallbacks) == fallbacks
+    assert recall.inputs(["tiny"], fallbacks=fallbacks, **unset) == fallbacks
 
     (tmp_path / "test.csv").write_text("text,r\nfirst,second\n")
     task = tasks.classification(found["TEXT_COLUMN"], None, found["PAIR_COLUMN"])
@@ -32,12 +28,13 @@ def test_a_models_own_settings_fill_in_only_those_left_alone(tmp_path):
     ]
 
 
-def test_a_run_that_trains_keeps_its_own_settings_and_is_told_of_the_models(tmp_path, capsys):
-    own = model(tmp_path / "a", PREFIX="ask: ", INPUT_COLUMN="q")
-    assert recall.inputs([own], is_training=True, **recall.DEFAULTS["04"]) == recall.DEFAULTS["04"]
-    assert (
-        capsys.readouterr().out == "WARNING: MODEL was trained with PREFIX='ask: ', and not ''.\n"
-    )
+def test_the_user_comes_before_a_resumed_run_and_that_before_the_model(tmp_path, capsys):
+    own = model(tmp_path / "a", PREFIX="ask: ", TASK="pairs", MAX_INPUT_TOKENS=64)
+    resumed = {"PREFIX": "say: ", "TASK": "apps", "MAX_INPUT_TOKENS": None}
+    given = {"PREFIX": "", "TASK": None, "MAX_INPUT_TOKENS": None}
+    found = recall.inputs([own], is_training=True, resumed=resumed, **given)
+    assert found == {"PREFIX": "", "TASK": "apps", "MAX_INPUT_TOKENS": 64}
+    assert "WARNING: MODEL was trained with PREFIX='ask: ', and not ''." in capsys.readouterr().out
 
 
 def test_inputs_that_a_model_never_saw_are_refused(tmp_path):
@@ -45,6 +42,6 @@ def test_inputs_that_a_model_never_saw_are_refused(tmp_path):
     with pytest.raises(InputError, match="single texts, and not pairs"):
         recall.inputs([alone], PAIR_COLUMN="r")
     with pytest.raises(InputError, match=r"PAIR_COLUMN as \['', 'r'\]"):
-        recall.inputs([alone, paired], PAIR_COLUMN="")
+        recall.inputs([alone, paired], PAIR_COLUMN=None)
     with pytest.raises(InputError, match="version"):
         recall.inputs([model(tmp_path / "later", format_version=2)], PAIR_COLUMN="")

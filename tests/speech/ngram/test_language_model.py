@@ -214,6 +214,11 @@ def test_the_grid_grows_until_the_best_lies_within_it(weight, bonus):
     assert len(grid) == grid["weight"].nunique() * grid["bonus"].nunique()
     assert (len(grid) == 42) == (weight == 0.75)
 
+    grid = language_model.tune(
+        types.SimpleNamespace(paths=paths), [None], ["a"], TOKENS, weight=0.5
+    )
+    assert set(grid["weight"]) == {0.5} and grid["bonus"][0] == bonus
+
 
 def test_kept_punctuation_is_in_the_language_model_and_its_lack_is_named(tmp_path, arpa, capsys):
     tokens = TOKENS.with_characters("?")
