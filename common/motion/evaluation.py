@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from keras import ops
 
-from common import batching, callbacks, compiled, outputs, parameters, progress
+from common import batching, callbacks, compiled, kernel, outputs, parameters, progress
 from common.errors import InputError
 from common.motion import data, mixtures, submission
 from common.motion.examples import Arrays
@@ -17,7 +17,7 @@ from common.motion.model import resnet
 from common.motion.pipeline import reader
 from common.motion.raster import Geometry
 
-__all__ = ["Ensemble", "Evaluator", "Predictor", "comparison"]
+__all__ = ["Ensemble", "Evaluator", "comparison"]
 
 _REPORTED = ("nll", "ade", "fde")
 
@@ -91,6 +91,7 @@ class Evaluator:
 
     def submit(self, source: data.Source, path: Path) -> None:
         """Write and check the competition's file."""
+        kernel.check()
         count = submission.write(
             path,
             (
@@ -108,9 +109,6 @@ class Evaluator:
                 "REDUCE_MODES='mixture' fits three to all of them."
             )
         print(f"Wrote and checked {path.name}: {count:,} rows, {len(submission.COLUMNS)} columns.")
-
-
-Predictor = Evaluator  # The released name.
 
 
 class Ensemble(Evaluator):
