@@ -58,7 +58,8 @@ def measure() -> dict[str, Any]:
     targets = {"labels": np.ones((ROWS, 40), "int32"), "num_labels": np.full(ROWS, 30, "int32")}
     batch = inputs, targets, np.full(ROWS, 1 / ROWS, "float32")
     model.compile(training.AdamW(1e-4, weight_decay=0.01, global_clipnorm=1.0), jit_compile=True)
-    state = compiled.training_step(model, batch).state
+    program = compiled.training_step(model, batch)
+    state = program.state
 
     found: dict[str, Any] = {}
     programs = {}
@@ -66,7 +67,7 @@ def measure() -> dict[str, Any]:
         jax.clear_caches()
         wall, processor = time.perf_counter(), time.process_time()
         with mock.patch.object(type(model), "_through_blocks", way):
-            programs[form] = model.compiled_step.lower(state, batch).compile()
+            programs[form] = program.jitted.lower(state, batch).compile()
         found[form] = {
             "compile_seconds": time.perf_counter() - wall,
             "compile_cpu_seconds": time.process_time() - processor,

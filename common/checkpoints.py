@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from common import hub, outputs, paths, progress
+from common import hub, kernel, outputs, paths, progress
 from common.errors import InputError
 from common.files import claims, fold_runs
 from common.runtime import processes
@@ -53,6 +53,7 @@ def to_resume(settings: Mapping[str, Any]) -> Description | None:
 
     Its data has to be read as it was, and so before `runs.Run` can make the real decision.
     """
+    settings = kernel.peek(settings)
 
     def peek(folder: Path, resume_from: str) -> Description | None:
         if settings.get("FOLDS", 1) > 1:
@@ -95,7 +96,7 @@ def in_resume_from(resume_from: paths.PathLike) -> list[Path]:
     if not found:
         raise InputError(
             f"RESUME_FROM={str(resume_from)!r} holds no checkpoint. Set it to the OUTPUT_DIR of "
-            f"an earlier run, or for a run that was discarded, to its folder in {claims.PREVIOUS}/. "
+            f"an earlier run, or for a discarded run, to its folder in {claims.PREVIOUS}/. "
             "To start a new run from an exported model, set MODEL."
         )
     if not (sound := found if len(found) == 1 and found[0] in named else divergence.sound(found)):

@@ -137,7 +137,7 @@ class TrainingStep:
 
 
 def training_step(model: keras.Model, batch: Any) -> Program:
-    """Return what training would compile for `batch`, with the new state first among its results."""
+    """Return what training compiles for `batch`, with the new state first among its results."""
     is_plan = runtime.active and runtime.active.preflight
     if not model.optimizer.built:
         with keras_internals.unallocated() if is_plan else contextlib.nullcontext():

@@ -57,6 +57,11 @@ def metadata() -> str:
     return "\n".join([*lines, ""])
 
 
+def version() -> str:
+    """Return the package's version."""
+    return email.message_from_string(metadata())["Version"]
+
+
 def requirements(extra: str = "") -> list[Requirement]:
     """Return what the notebooks need, which is less than the package states."""
     return [each for each in _stated(extra) if each.name not in _ONLY_FOR_BUNDLES]

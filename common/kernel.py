@@ -138,6 +138,13 @@ def check() -> None:
         print(f"WARNING: This uses old results. {credentials.redact(fault)}")
 
 
+def peek(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the parameters' values, without making what the cell sets depend on them all."""
+    if isinstance(settings, _Settings):
+        return {name: settings.convert(name) for name in settings}
+    return dict(settings)
+
+
 def present_cell() -> Hashable | None:
     """Return what is equal for all runs of the present cell, even edited. None outside IPython."""
     return _recorder.present.cell if _recorder and _recorder.present else None

@@ -35,21 +35,11 @@ _FRACTIONS = (
     *("DROPOUT", "WEIGHT_DECAY", "AVERAGE_DECAY"),
 )
 _CHANCES = ("JOIN_CLIPS", "MIN_CONFIDENCE", "CUTOUT")
-# These change the model that a run ends with, though its checkpoints can go on under new values.
-SHAPING = (
-    *("LEARNING_RATE", "NEW_HEAD_FACTOR", "SCHEDULE", "WARMUP_FRACTION", "WEIGHT_DECAY"),
-    *("CLIP_NORM", "DROPOUT", "SPEC_AUGMENT", "AUGMENT_SPEED", "AUGMENT_GAIN_DB", "AUGMENT_NOISE"),
-    *("PRECISION", "MONITOR", "CUTOUT"),
-)
 # These are the arguments of `runtime.setup`.
 MACHINE = (
     *("BACKEND", "ACCELERATOR", "CPU_DEVICES", "PRECISION", "SEED"),
     *("PREFLIGHT", "UPGRADE_LIBTPU", "SHARD_WEIGHTS"),
 )
-# These change only the scores that a model gets.
-SCORING = ("DECODING", "BEAMS", "TOP_K", "TOP_P", "TEMPERATURE", "REDUCE_MODES")
-# What a run had whose checkpoint does not know the parameter.
-IMPLIED = {"CUTOUT": 0.0, "REDUCE_MODES": "likeliest"}
 
 
 def check(namespace: dict[str, Any]) -> dict[str, Any]:

@@ -145,7 +145,9 @@ class Run:
         parts = self._deadline, self._pace
         self._writer = writer.CheckpointWriter(model, self.folder, export, also_writes, *parts)
         self._loop = loop.Loop(self, self._writer, *parts, settings["CHECKPOINT_EVERY"])
-        self._checkpoints = disk.CheckpointFolder(self.folder, settings["CHECKPOINT_GB"], self._sizes)
+        self._checkpoints = disk.CheckpointFolder(
+            self.folder, settings["CHECKPOINT_GB"], self._sizes
+        )
         self.state = TrainerState()
         self._is_over = self._is_exported = self._is_compiled = False
 
@@ -214,7 +216,9 @@ class Run:
         own, earlier = processes.from_leader(self._find_checkpoints)
         self._asked, trained = self._describe(own, earlier)
         restart, patience = bool(self._settings.get("RESTART")), self.patience
-        about_own = resume.decide(own, self._asked, patience=patience, restart=restart, trained=trained)
+        about_own = resume.decide(
+            own, self._asked, patience=patience, restart=restart, trained=trained
+        )
         decision, stored = about_own, own
         if earlier and resume.prefers_earlier(own, about_own, earlier, self._asked):
             decision, stored = resume.decide_on_earlier(earlier, self._asked, patience), earlier
@@ -293,7 +297,9 @@ class Run:
         best = {model_state.BEST + path: array for path, array in best.items()}
         run = dataclasses.replace(self._asked, stages=self._stages, step=state.step)
         stored = checkpoint_format.as_json(run, state.as_json())
-        self._writer.checkpoint(state, lambda arrays: self._checkpoints.write(arrays | best, stored))
+        self._writer.checkpoint(
+            state, lambda arrays: self._checkpoints.write(arrays | best, stored)
+        )
         self._past.stages = self._stages
 
     def end_early(self) -> None:
@@ -333,9 +339,9 @@ class Run:
             )
         if advise and self._loop.cut_short:
             print(
-                f"Stopped at step {self.step} of {self.steps}: {self._loop.cut_short}. To continue, "
-                "run again with the same OUTPUT_DIR. In a new Kaggle session, attach this one's "
-                f"output and set RESUME_FROM to its {self.folder}."
+                f"Stopped at step {self.step} of {self.steps}: {self._loop.cut_short}. To "
+                "continue, run again with the same OUTPUT_DIR. In a new Kaggle session, attach "
+                f"this one's output and set RESUME_FROM to its {self.folder}."
             )
         if not (self.folder / pace.NAME).exists():
             self._write_pace()
@@ -355,7 +361,9 @@ class Run:
         """Return the run in `OUTPUT_DIR`, and that in `RESUME_FROM`."""
         claims.lock(self.folder)
         own = divergence.sound(checkpoints.in_folder(self.folder))
-        earlier = checkpoints.latest_whole(checkpoints.in_resume_from(self._settings["RESUME_FROM"]))
+        earlier = checkpoints.latest_whole(
+            checkpoints.in_resume_from(self._settings["RESUME_FROM"])
+        )
         try:
             return checkpoints.latest_whole(own), earlier
         except InputError:
@@ -404,7 +412,9 @@ class Run:
             print(resume.announcement(decision, stored, self._asked))
             past.load(self.model, stored, with_optimizer=decision.stage == len(stored.stages) - 1)
             past.stages = self._stages = resume.updated_stages(decision, stored, stage)
-            given = {name: value for name, value in self._asked.settings.items() if value is not None}
+            given = {
+                name: value for name, value in self._asked.settings.items() if value is not None
+            }
             self._asked = dataclasses.replace(self._asked, settings=stored.settings | given)
         past.note(self.model, self._asked, self.folder)
         self.state, self.first_step = past.state, self._stages[decision.stage].start
@@ -427,7 +437,7 @@ class Run:
         disk.place_cache(self.folder, earlier and earlier.path.parents[1], has_room=has_room)
 
     def _clear_folder(self, discards: bool, reasons: Sequence[str]) -> None:
-        """Move aside a run that is not to go on, or else the checkpoints that are not to be used."""
+        """Move aside a run that is not to go on, or else the checkpoints that had diverged."""
         stored = checkpoints.in_folder(self.folder)
         if wrecked := stored[len(divergence.sound(stored)) :]:
             print(f"The last run diverged. Its checkpoints from {wrecked[0].name} on are not used.")

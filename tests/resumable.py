@@ -6,72 +6,70 @@ import keras
 import numpy as np
 import pandas as pd
 
-from common import callbacks, checkpoints, outputs, training
+from common import callbacks, runs, scoring, training
+from common.cli import catalogue
 from common.models import randomness, steps
 
 SCORES = [9, 5, 4, 4, 4, 3, 6, 6, 6, 6, 6]  # By step, halved.
+DEFAULTS = catalogue.Notebook("04").defaults | {"MODEL": "tiny", "MONITOR": "error", "STEPS": 8}
+DEFAULTS |= {"LEARNING_RATE": 0.1, "BATCH_SIZE": 8, "EVALUATE_EVERY": 2, "PATIENCE": 0}
 
 
 class Line(steps.Model):
-    def __init__(self):
+    def __init__(self, shape=(4,)):
         super().__init__("line")
-        self.kernel = self.add_weight((4,), "ones", name="kernel")
+        self.kernel = self.add_weight(shape, "ones", name="kernel")
         self.keys = randomness.KeySource(0)
         self.built = True
 
     def call(self, x, training=False):
-        return randomness.dropout(x * self.kernel, 0.3, self.keys.draw(training))
+        kernel = keras.ops.mean(self.kernel, axis=0) if self.kernel.ndim > 1 else self.kernel
+        return randomness.dropout(x * kernel, 0.3, self.keys.draw(training))
 
     def unweighted_losses(self, inputs, targets, outputs):
         return (outputs - targets) ** 2
 
 
-def run(folder, steps=12, *, at=None, patience=0, max_hours=0, identity=None, poison=0, **storing):
+def run(folder, steps=12, *, at=None, identity=None, poison=0, shape=(4,), **values):
     """Train, calling `at[step]()` after that step. The batch of step `poison` holds NaN."""
-    model = Line()
+    settings = DEFAULTS | {"OUTPUT_DIR": str(folder), "STEPS": steps} | values
+    model = Line(shape)
     model.compile(training.AdamW(0.1))
-    folder = outputs.prepare(folder, outputs.TRAINING_OUTPUTS)
 
     def evaluate():
-        seen = pd.DataFrame({"id": "007", "weight": model.kernel.numpy().tolist()})
-        return callbacks.Evaluation({"examples": 4, "error": SCORES[tracker.step // 2]}, seen)
+        weights = model.kernel.numpy().ravel()[:4].tolist()
+        scores = {"examples": 4} | scoring.lower(error=SCORES[made.step // 2])
+        return callbacks.Evaluation(scores, pd.DataFrame({"id": "007", "weight": weights}))
 
     def batches():
-        for step in itertools.count(tracker.step + 1):
+        for step in itertools.count(made.step + 1):
             x, y = np.random.default_rng(step).normal(size=(2, 8, 4)).astype("float32")
             yield x * np.nan if step == poison else x, y, np.full((8, 1), 1 / 8, "float32")
 
-    tracker = callbacks.Tracker(
+    made = runs.Run(
         model,
-        folder,
+        settings,
+        rows=8,
+        batch_size=settings["BATCH_SIZE"],
+        must_match=identity or {},
         evaluate=evaluate,
         export=lambda target: np.save(target / "kernel.npy", model.kernel.numpy()),
-        monitor="error",
-        steps=steps,
-        every=2,
-        store=checkpoints.Store(folder, identity or {"BATCH_SIZE": 8}, **storing),
-        max_hours=max_hours,
+        in_background=False,
     )
     fit_callbacks = [
-        tracker,
-        callbacks.EarlyStopping(tracker, patience),
-        callbacks.ReduceOnPlateau(tracker, 0.1, warmup_steps=2),
+        made,
+        callbacks.EarlyStopping(made, settings["PATIENCE"]),
+        callbacks.ReduceOnPlateau(made, 0.1, warmup_steps=2),
         keras.callbacks.LambdaCallback(
-            on_train_batch_end=lambda batch, logs: (at or {}).get(tracker.step, int)()
+            on_train_batch_end=lambda batch, logs: (at or {}).get(made.step, int)()
         ),
     ]
-    tracker.begin()
-    if tracker.remaining:
-        with tracker.feeding(batches()) as stream:
-            model.fit(
-                stream,
-                steps_per_epoch=tracker.remaining,
-                callbacks=fit_callbacks,
-                shuffle=False,
-                verbose=0,
-            )
-    tracker.restore_best()
-    return tracker
+    made.begin()
+    if made.remaining:
+        with made.feeding(batches()) as stream:
+            model.fit(stream, callbacks=fit_callbacks, **made.fit_options)
+    made.restore_best()
+    return made
 
 
 def results(folder):

@@ -3,27 +3,27 @@
 import itertools
 import json
 import signal
+import types
+from contextlib import nullcontext
 
 import keras
 import numpy as np
 import pandas as pd
 import pytest
 
-from common import callbacks, runs, training
-from common.cli import catalogue
+from common import callbacks, runs, scoring, training
+from common import compiled as compiling
 from common.errors import InputError
-from common.models import keras_internals, randomness, steps
-from tests.resumable import results, saved_steps
-
-DEFAULTS = catalogue.Notebook("04").defaults | {"MODEL": "tiny", "MONITOR": "error", "STEPS": 8}
-DEFAULTS |= {"LEARNING_RATE": 0.1, "BATCH_SIZE": 8, "EVALUATE_EVERY": 2, "PATIENCE": 0}
+from common.models import randomness, steps
+from tests.resumable import DEFAULTS, results, saved_steps
 
 
 class TwoLines(steps.Model):
     """Learns y = 0 from weights of 1, one layer of which starts frozen."""
 
-    def __init__(self):
+    def __init__(self, dropout=0.3):
         super().__init__("lines")
+        self.config = types.SimpleNamespace(dropout=dropout, to_dict=lambda: {"dropout": dropout})
         self.layer = keras.layers.Dense(1, use_bias=False, kernel_initializer="ones", name="first")
         self.layer.build((None, 4))
         self.layer.trainable = False
@@ -32,15 +32,20 @@ class TwoLines(steps.Model):
         self.built = True
 
     def call(self, x, training=False):
-        return self.layer(randomness.dropout(x, 0.3, self.keys.draw(training))) * self.kernel
+        key = self.keys.draw(training)
+        return self.layer(randomness.dropout(x, self.config.dropout, key)) * self.kernel
 
     def unweighted_losses(self, inputs, targets, outputs):
         return outputs**2
 
 
-def compiled(model=None, **values):
+def compiled(model=None, *, optimizer=None, warmup=1, loss=None, fast_factor=1, **values):
+    """The notebook's own optimizer cell."""
     given, model = DEFAULTS | values, model or TwoLines()
-    model.compile(training.AdamW(training.warmup_cosine(given["LEARNING_RATE"], given["STEPS"], 1)))
+    schedule = training.warmup_cosine(given["LEARNING_RATE"], given["STEPS"], warmup)
+    options = {"fast_variables": [model.kernel], "fast_factor": fast_factor}
+    options["global_clipnorm"] = given["CLIP_NORM"] or None
+    model.compile(optimizer or training.AdamW(schedule, **options), loss)
     return model
 
 
@@ -50,7 +55,7 @@ def unfrozen(model):
     return model
 
 
-def fit(folder, model=None, *, extra=(), data="abc", stop_at=0, **values):
+def fit(folder, model=None, *, extra=(), data="abc", stop_at=0, options=None, **values):
     settings = DEFAULTS | {"OUTPUT_DIR": str(folder)} | values
     model = model or compiled(**values)
 
@@ -60,8 +65,9 @@ def fit(folder, model=None, *, extra=(), data="abc", stop_at=0, **values):
         )
 
     def evaluate():
-        scores = {"examples": 1, "error": float(np.abs(weights()).sum())}
-        scores |= {"accuracy": 1 / (1 + run.step), "f1": settings["BEAMS"] + scores["error"]}
+        error = float(np.abs(weights()).sum())
+        scores = {"examples": 1, "mine": np.float32(error)} | scoring.lower(error=error)
+        scores |= scoring.higher(accuracy=error, f1=settings["BEAMS"] + error)  # These get worse.
         return callbacks.Evaluation(scores, pd.DataFrame({"weight": weights().tolist()}))
 
     def batches():
@@ -81,6 +87,7 @@ def fit(folder, model=None, *, extra=(), data="abc", stop_at=0, **values):
         must_match={"TRAIN_DATA": data},
         evaluate=evaluate,
         export=lambda target: np.save(target / "kernel.npy", weights()),
+        **options or {},
     )
     listed = [*extra, run, callbacks.EarlyStopping(run, settings["PATIENCE"])]
     listed.append(keras.callbacks.LambdaCallback(on_train_batch_end=press))
@@ -95,8 +102,9 @@ def fit(folder, model=None, *, extra=(), data="abc", stop_at=0, **values):
 @pytest.mark.parametrize(
     "change",
     [
-        *({"LEARNING_RATE": 0.05}, {"DROPOUT": 0.2}, {"MONITOR": "val_Accuracy"}, {"STEPS": 4}),
-        *({"BATCH_SIZE": 4}, {"SEED": 1}, {"data": "abd"}),
+        *({"LEARNING_RATE": 0.05}, {"CLIP_NORM": 0}, {"MONITOR": "val_Accuracy"}, {"STEPS": 4}),
+        *({"BATCH_SIZE": 4}, {"SEED": 1}, {"data": "abd"}, {"RESTART": True}),
+        {"options": {"recipe": {"the plateau schedule": 1}}},
     ],
     ids=str,
 )
@@ -107,7 +115,130 @@ def test_a_change_to_a_finished_run_gives_what_a_fresh_run_does(tmp_path, change
     fit(tmp_path / "fresh", **change)
     assert results(folder) == results(tmp_path / "fresh")
     assert results(folder / "previous/1") == before
-    assert saved_steps(folder / "previous/1") == [4, 6, 8]
+    assert saved_steps(folder / "previous/1") == [8]
+
+
+class Halving(keras.optimizers.schedules.LearningRateSchedule):
+    """It has no `get_config`, as a user's seldom does."""
+
+    def __call__(self, step):
+        return 0.1 * 0.5 ** keras.ops.cast(step, "float32")
+
+
+def scaled_loss(factor):
+    return lambda targets, outputs: factor * keras.ops.abs(outputs)
+
+
+EDITS = {
+    "warm-up": lambda: {"warmup": 3},
+    "schedule": lambda: {"optimizer": training.AdamW(Halving(), global_clipnorm=1.0)},
+    "typed rate": lambda: {"optimizer": training.AdamW(0.03)},
+    "another optimizer": lambda: {"optimizer": keras.optimizers.SGD(0.01)},
+    "fast_factor": lambda: {"fast_factor": 2},
+    "loss": lambda: {"loss": scaled_loss(1)},
+}
+
+
+@pytest.mark.parametrize("same_model", [False, True])
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_to_the_optimizer_cell_is_a_new_run(tmp_path, edit, same_model):
+    model = fit(folder := tmp_path / "run").model
+    before = results(folder)
+    model = fit(folder, compiled(model if same_model else None, **EDITS[edit]())).model
+    fit(tmp_path / "fresh", compiled(**EDITS[edit]()))
+    assert results(folder) == results(tmp_path / "fresh") != before
+    assert results(folder / "previous/1") == before
+    fit(folder, compiled(model, **EDITS[edit]()))
+    assert not (folder / "previous/2").exists()
+
+
+def test_the_models_config_is_part_of_the_run(tmp_path, capsys):
+    fit(tmp_path)
+    fit(tmp_path, compiled(TwoLines(dropout=0.1)))
+    assert "the model's dropout was 0.3 and is now 0.1" in capsys.readouterr().out
+    assert saved_steps(tmp_path / "previous/1") == [8]
+
+
+def test_a_value_that_the_loss_reads_is_part_of_the_run_and_reaches_the_step(tmp_path):
+    class_weights = {"late": 1.0}
+    model = compiled(loss=lambda targets, outputs: class_weights["late"] * outputs**2)
+    first = fit(tmp_path, model).history["loss"][1]
+    class_weights["late"] = 3.0
+    assert fit(tmp_path, model).history["loss"][1] == pytest.approx(3 * first)
+
+
+def test_a_finished_run_in_resume_from_is_never_shown_for_other_settings(tmp_path):
+    fit(earlier := tmp_path / "earlier")
+    with pytest.raises(InputError, match=r"different run: .*schedule differs.*set MODEL"):
+        fit(tmp_path / "next", compiled(warmup=3), RESUME_FROM=str(earlier))
+    fit(tmp_path / "next", RESUME_FROM=str(earlier))
+    assert results(tmp_path / "next") == results(earlier) and saved_steps(tmp_path / "next") == [8]
+
+
+@pytest.mark.parametrize(("higher_is_better", "best_step"), [(True, 2), (False, 8)])
+def test_a_score_of_ones_own_goes_the_way_that_it_is_told(tmp_path, higher_is_better, best_step):
+    fit(tmp_path, MONITOR="mine", options={"higher_is_better": not higher_is_better})
+    run = fit(tmp_path, MONITOR="mine", options={"higher_is_better": higher_is_better})
+    assert run.best_step == json.loads((tmp_path / "metrics.json").read_text())["step"] == best_step
+
+
+def test_an_unknown_or_contradicted_direction_is_asked_for_before_anything_moves(tmp_path):
+    fit(tmp_path)
+    with pytest.raises(InputError, match=r"'mine' does not say.*higher_is_better=True"):
+        fit(tmp_path, MONITOR="mine")
+    with pytest.raises(InputError, match="would keep the worst model by 'error'"):
+        fit(tmp_path, options={"higher_is_better": True})
+    with pytest.raises(InputError, match="Give EarlyStopping mode='max'"):
+        fit(tmp_path / "other", extra=[keras.callbacks.EarlyStopping("val_mine")])
+    assert not (tmp_path / "previous").exists() and saved_steps(tmp_path) == [4, 6, 8]
+
+
+def test_making_a_run_moves_no_file(tmp_path):
+    fit(tmp_path)
+    before = sorted(tmp_path.rglob("*"))
+    settings = DEFAULTS | {"OUTPUT_DIR": str(tmp_path), "RESTART": True}
+    options = {"rows": 1, "batch_size": 4, "must_match": {}, "evaluate": None, "export": None}
+    runs.Run(compiled(), settings, **options)
+    assert {*sorted(tmp_path.rglob("*"))} >= {*before} and not (tmp_path / "previous").exists()
+
+
+@pytest.mark.both_backends
+def test_batches_that_run_out_leave_the_run_unfinished(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(runs.Run, "feeding", lambda run, all: nullcontext(itertools.islice(all, 3)))
+        with pytest.raises(InputError, match="ran out after step 3 of 8"):
+            fit(tmp_path)
+    assert fit(tmp_path).step == 8 == fit(tmp_path / "whole").step
+    assert results(tmp_path) == results(tmp_path / "whole")
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [("epochs", "STEPS"), ("class_weight", "loss="), ("validation_data", "VALID_DATA")],
+)
+def test_an_argument_that_fit_would_ignore_is_refused(tmp_path, name, advice):
+    run = fit(tmp_path, STEPS=2)
+    with pytest.raises(InputError, match=f"would ignore {name}.*{advice}"):
+        run.model.fit([], callbacks=[run], **{name: 1}, **run.fit_options)
+
+
+def test_what_an_earlier_model_predicted_never_lies_beside_a_newer_one(tmp_path):
+    options = {"also_writes": ["submission.csv"]}
+    fit(tmp_path, options=options)
+    (tmp_path / "submission.csv").write_text("of step 8")
+    fit(tmp_path, options=options)
+    assert (tmp_path / "submission.csv").exists()
+    fit(tmp_path, options=options, STEPS=10)
+    assert not (tmp_path / "submission.csv").exists()
+    assert (tmp_path / "outdated/submission.csv").read_text() == "of step 8"
+
+
+def test_no_credential_is_stored_or_printed(tmp_path, capsys):
+    secrets = {"INSTALL_FROM": "git+https://s3cret@example.com/a", "HF_TOKEN": "s3cret"}
+    fit(tmp_path, **secrets, MIRROR="https://me:s3cret@example.com")
+    fit(tmp_path, STEPS=10, MIRROR="")
+    stored = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+    assert b"s3cret" not in stored and "s3cret" not in capsys.readouterr().out
 
 
 @pytest.mark.both_backends
@@ -196,7 +327,7 @@ def test_a_rate_that_keras_lowers_is_recorded_and_is_no_new_stage(tmp_path):
 def test_a_second_stage_goes_on_from_the_weights_and_resumes_exactly(tmp_path, second):
     first = fit(whole := tmp_path / "whole")
     start = first.model.kernel.numpy().item()
-    done = fit(whole, unfrozen(first.model), STEPS=5, DROPOUT=0.3)
+    done = fit(whole, unfrozen(first.model), STEPS=5)
     assert done.history["learning_rate"][9:].tolist() == pytest.approx([0.01] * 5)
     assert done.history.dropna(subset="error")["step"].tolist() == [0, 2, 4, 6, 8, 10, 12, 13]
     assert 0 < done.model.kernel.numpy().item() < start < 1
@@ -204,9 +335,20 @@ def test_a_second_stage_goes_on_from_the_weights_and_resumes_exactly(tmp_path, s
 
     for stop_at in (11, 0, 0):  # Each time in a new kernel, from the top.
         model = unfrozen(fit(tmp_path / "run").model)
-        fit(tmp_path / second, model, STEPS=5, DROPOUT=0.3, stop_at=stop_at)
+        fit(tmp_path / second, model, STEPS=5, stop_at=stop_at)
     assert results(tmp_path / second) == results(whole)
     assert not list(tmp_path.glob("*/previous"))
+
+
+@pytest.mark.parametrize(
+    ("options", "limit"), [({}, 0.25), ({"global_clipnorm": None}, None), ({"clipvalue": 1}, None)]
+)
+def test_a_stage_clips_as_the_one_before_unless_it_says_otherwise(tmp_path, options, limit):
+    for stop_at in (11, 0):  # The second time in a new kernel, from the top.
+        model = fit(tmp_path, CLIP_NORM=0.25).model
+        model.compile(training.AdamW(0.01, **options))
+        assert fit(tmp_path, model, stop_at=stop_at).first_step == 8
+        assert model.optimizer.global_clipnorm == limit
 
 
 def test_unfreezing_alone_is_a_stage_and_a_new_rate_after_it_is_a_new_run(tmp_path):
@@ -237,15 +379,14 @@ def test_a_stage_that_dies_before_its_first_checkpoint_costs_none(tmp_path, monk
 
 
 def test_a_step_that_fails_after_using_up_its_arrays_leaves_the_best_weights(tmp_path):
-    def out_of_memory(state, iterator):
+    def out_of_memory(state, batch):
         for array in keras.tree.flatten(state):
             array.delete()
-        assert keras_internals.is_mid_step(model)
         raise MemoryError
 
     def sabotage(epoch, logs):
         if epoch == 2:
-            model.train_function = out_of_memory
+            compiling.TrainingStep.of(model)._step = out_of_memory
 
     model = compiled()
     with pytest.raises(MemoryError):

@@ -4,18 +4,14 @@ One row weighs nothing and the others differ in length, so that no part of the b
 the whole.
 """
 
-import itertools
-
-import keras
 import numpy as np
 import transformers
 
-from common import batching, training
+from common import batching, compiled, training
 from common.motion import data, raster
 from common.motion.model import resnet
 from common.speech.model import wav2vec2
 from common.text.model import deberta, roberta, t5
-from common.training import feeding, pace
 
 ROWS = 16
 
@@ -117,13 +113,8 @@ def compiled_model(name, *, for_cpu=True, **options):
 def two_steps(name, **options):
     """Return the losses, and how far each weight moved."""
     model, batch = compiled_model(name, **options)
-    start, losses = model.get_weights(), []
-    note = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda step, logs: losses.append(float(logs["batch_loss"]))
-    )
-    with feeding.ThroughputMeter(None, pace.Pace(), bool).measuring(
-        itertools.repeat(batch)
-    ) as stream:
-        model.fit(stream, steps_per_epoch=2, callbacks=[note], shuffle=False, verbose=0)
+    start = model.get_weights()
+    model.optimizer.build(model.trainable_variables)
+    losses = [float(compiled.TrainingStep.of(model)(batch)["batch_loss"]) for _ in range(2)]
     moved = [(new - old).ravel() for new, old in zip(model.get_weights(), start, strict=True)]
     return model, batch, np.array(losses), np.concatenate(moved)

@@ -1,12 +1,13 @@
 """What the training comparisons have in common: their batches, and a round of each side."""
 
-import itertools
+import contextlib
 import os
 import pickle
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -73,7 +74,6 @@ def our_training(
     compile_ours(model)
     settings = catalogue.Notebook("05").defaults | {"MODEL": "tiny", "MONITOR": "error"}
     settings |= {"STEPS": _ENDLESS, "EVALUATE_EVERY": len(batches), "PATIENCE": _ENDLESS}
-    settings |= {"CHECKPOINT_EVERY": 0 if saves else _ENDLESS}
     settings |= {"OUTPUT_DIR": tempfile.mkdtemp(dir=scratch)}
     run: runs.Run = runs.Run(
         model,
@@ -83,6 +83,7 @@ def our_training(
         must_match={},
         evaluate=lambda: callbacks.Evaluation({"error": run.step}, pd.DataFrame()),
         export=lambda folder: None,
+        higher_is_better=False,
         dummies=list({id(batch): batch for batch in batches}.values()),
     )
     fit_callbacks = [run, callbacks.EarlyStopping(run, _ENDLESS), *run.loggers]
@@ -90,10 +91,9 @@ def our_training(
     def work() -> tuple[float, Any]:
         if not run.step:
             run.begin()
-        options = run.fit_options
-        options["epochs"] = options["initial_epoch"] + 1
-        with run.feeding(itertools.cycle(batches)) as stream:
-            model.fit(stream, callbacks=fit_callbacks, **options)
+        run.steps = run.step + len(batches)
+        with contextlib.nullcontext() if saves else mock.patch.object(run, "save"):
+            model.fit(batches, callbacks=fit_callbacks, **run.fit_options)
         return amount, float(np.mean([row["loss"] for row in run.finished_rows[-len(batches) :]]))
 
     return work

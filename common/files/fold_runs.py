@@ -17,7 +17,9 @@ def find(folder: Path, parameter: str, rival: str) -> Path | None:
     """Return the `folds` folder at or below `folder`, unless a file called `rival` is as near."""
 
     def below(pattern: str) -> list[Path]:
-        return sorted(path for path in folder.glob(pattern) if not claims.is_set_aside(path, folder))
+        return sorted(
+            path for path in folder.glob(pattern) if not claims.is_set_aside(path, folder)
+        )
 
     for depth in range(_DEEPEST):
         if below("*/" * depth + rival):
@@ -34,7 +36,7 @@ def find(folder: Path, parameter: str, rival: str) -> Path | None:
 
 
 def read(folder: Path, parameter: str = "OUTPUT_DIR") -> dict[str, Any]:
-    """Return the file's content. Of the `finished` folds, those whose weights are whole are left."""
+    """Return the file's content. A fold counts as `finished` only if its weights are whole."""
     content = json_files.read_object(path := folder / NAME, parameter)
     json_files.check_version(content.get("format_version", 0), FORMAT_VERSION, path)
     count, finished = content.get("folds"), content.get("finished")
@@ -43,10 +45,15 @@ def read(folder: Path, parameter: str = "OUTPUT_DIR") -> dict[str, Any]:
     whole = []
     for number in (number for number in range(1, count + 1) if number in finished):
         present = checksum(folder, number)
-        if present is not None and content.get("checksums", {}).get(str(number), present) == present:
+        if (
+            present is not None
+            and content.get("checksums", {}).get(str(number), present) == present
+        ):
             whole.append(number)
         else:
-            print(f"The weights in {folder / str(number)} are damaged or gone, so it is not finished.")
+            print(
+                f"The weights in {folder / str(number)} are damaged or gone, so it is not finished."
+            )
     return content | {"finished": whole}
 
 

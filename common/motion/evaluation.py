@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from keras import ops
 
-from common import batching, callbacks, compiled, kernel, outputs, parameters, progress
+from common import batching, callbacks, compiled, kernel, outputs, parameters, progress, scoring
 from common.errors import InputError
 from common.motion import data, mixtures, submission
 from common.motion.examples import Arrays
@@ -87,7 +87,9 @@ class Evaluator:
             count += len(rows)
         table = pd.concat(tables, ignore_index=True)
         means = table.iloc[:, 3:].mean(skipna=False).to_dict()
-        return callbacks.Evaluation({"examples": count, **means}, table.iloc[:, :6])
+        return callbacks.Evaluation(
+            {"examples": count, **scoring.lower(**means)}, table.iloc[:, :6]
+        )
 
     def submit(self, source: data.Source, path: Path) -> None:
         """Write and check the competition's file."""

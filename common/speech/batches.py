@@ -43,12 +43,15 @@ def screen(
         ["no character in the vocabulary", "too long", "too short for its transcript"],
         USABLE,
     )
-    return clips.assign(
+    screened = clips.assign(
         labels=pd.Series(labels, clips.index, object),
         spare_frames=spare,
         min_samples=wav2vec2.min_samples(config) + (needed - 1) * math.prod(config.conv_stride),
         verdict=verdict,
     )
+    if "crc32" in clips:
+        screened.attrs["origin"] = reader.origin(clips)  # Any selection of its rows keeps this.
+    return screened
 
 
 def usable(screened: pd.DataFrame, will_train: bool) -> pd.DataFrame:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import jiwer
 import pandas as pd
 
+from common import scoring
+
 __all__ = ["worst"]
 
 
@@ -13,12 +15,11 @@ def score(references: Sequence[str], predictions: Sequence[str]) -> dict[str, fl
 
     `empty_share` tells a model that emits only blanks from one that is merely wrong.
     """
-    return {
-        "examples": len(references),
-        "wer": float(jiwer.wer(list(references), list(predictions))),
-        "cer": float(jiwer.cer(list(references), list(predictions))),
-        "empty_share": sum(not text for text in predictions) / len(predictions),
-    }
+    return {"examples": len(references)} | scoring.lower(
+        wer=jiwer.wer(list(references), list(predictions)),
+        cer=jiwer.cer(list(references), list(predictions)),
+        empty_share=sum(not text for text in predictions) / len(predictions),
+    )
 
 
 def raw(originals: Sequence[str], submitted: Sequence[str]) -> dict[str, float]:

@@ -45,6 +45,7 @@ class Mix:
     ) -> None:
         parameters.chance(JOIN_CLIPS=join)
         self._clips, self._join, self._longest = clips, join, max_seconds * audio.SAMPLE_RATE
+        self._tokens = tokens
         self.width = MAX_JOINED if join else 1
         self._labels, self._shortest = clips["labels"].tolist(), clips["min_samples"].to_numpy()
         has_space = (
@@ -66,14 +67,21 @@ class Mix:
             print(f"A clip lasts {before:.1f} s on average, and with joining a row {after:.1f} s.")
 
     def fingerprint(self) -> fingerprints.Fingerprint:
-        """Return what identifies the clips, their shares and their joining."""
+        """Return what identifies the clips, their labels, their shares and their joining."""
         own, counts = reader.fingerprint(self._clips), [count for _, count in self._sets]
-        if not (counts or self._join):
-            return own
-        shown = f" drawn as {counts} by TRAIN_WEIGHTS" * bool(counts)
-        shown += f" with JOIN_CLIPS={self._join}" * bool(self._join)
-        limit = self._join and self._longest
-        return fingerprints.of_values(own.description + shown, [own.checksum, shown, limit])
+        if counts or self._join:
+            shown = f" drawn as {counts} by TRAIN_WEIGHTS" if counts else ""
+            shown += f" with JOIN_CLIPS={self._join}" if self._join else ""
+            values = [own.checksum, shown, self._join and self._longest]
+            own = fingerprints.of_values(own.description + shown, values)._replace(
+                origin=own.origin
+            )
+        ids = (np.asarray(labels, np.int32).tobytes() for labels in self._labels)
+        details = {"the checksum of the label ids": fingerprints.of_values("", ids).checksum}
+        if not self._tokens:
+            return own._replace(details=details)
+        details |= self._tokens.conventions
+        return own._replace(details=details, is_inherited=self._tokens.is_inherited)
 
     def label_lengths(self, buckets: Sequence[int]) -> dict[int, int]:
         """Return one label length for each bucket, so that labels add no shapes of their own."""

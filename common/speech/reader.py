@@ -124,7 +124,14 @@ def waveform(clip: Any) -> np.ndarray:
 
 def fingerprint(clips: pd.DataFrame) -> fingerprints.Fingerprint:
     """Return what identifies these clips, with their texts and in their order."""
-    return fingerprints.of_values(f"{len(clips):,} clips", [*clips["crc32"], *clips["text"]])
+    files, rows_read = clips.attrs.get("origin") or origin(clips)
+    identity = fingerprints.of_values(f"{len(clips):,} clips", [*clips["crc32"], *clips["text"]])
+    return identity._replace(origin=fingerprints.Origin(files, rows_read, len(clips)))
+
+
+def origin(clips: pd.DataFrame) -> tuple[int, int]:
+    """Return a checksum of these clips' records, and their number, before any is screened out."""
+    return fingerprints.of_values("", [clips["crc32"].to_numpy(int).tobytes()]).checksum, len(clips)
 
 
 def _weighted(

@@ -32,6 +32,8 @@ class Vocabulary:
         language: The code of the language whose letter case and marks the text follows.
         phonemes: Whether the tokens are phonemes, which a text parts with spaces.
         ends_with_delimiter: Whether the model writes one after its last word. None is unknown.
+        is_blank_heard: Whether the model proved to have another blank than its config names.
+        is_inherited: Whether its conventions are not the model's, but those of a resumed run.
     """
 
     tokens: tuple[str, ...]
@@ -42,9 +44,17 @@ class Vocabulary:
     language: str = field(default=languages.UNDETERMINED, compare=False)
     phonemes: bool = False
     ends_with_delimiter: bool | None = field(default=None, compare=False)
+    is_blank_heard: bool = field(default=False, compare=False, repr=False)
+    is_inherited: bool = field(default=False, compare=False, repr=False)
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    @property
+    def conventions(self) -> dict[str, Any]:
+        """What a run's labels must keep to, beside the tokens."""
+        blank = self.tokens[self.blank_id] if self.is_blank_heard else "as in the config"
+        return {"the blank": blank, "the closing delimiter": bool(self.ends_with_delimiter)}
 
     def for_language(self, language: str) -> "Vocabulary":
         """Return this vocabulary with the rules of `language`, unless that is undetermined."""

@@ -4,6 +4,7 @@ import copy
 import functools
 import hashlib
 import itertools
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,7 +15,7 @@ import numpy as np
 
 from common import progress
 from common.errors import InputError
-from common.files import columns, tables
+from common.files import columns, fingerprints, tables
 from common.text import tasks
 from common.text.pipeline import sources, spool, token_cache
 from common.text.tasks import JOINER, Example, Skipped
@@ -78,6 +79,20 @@ class Corpus:
     def ids(self) -> list[str]:
         """Return the id of every example."""
         return [example.id for example in self]
+
+    def filter(self, keep: Callable[[Example], bool]) -> "Corpus":
+        """Return the examples for which `keep` is true. Each has a `text` and a `label`."""
+
+        def is_kept(item: Example | Skipped) -> bool:
+            return isinstance(item, Skipped) or keep(item)
+
+        return replace(self, keep=is_kept, held=(), whole=self)
+
+    @functools.cached_property
+    def files_checksum(self) -> int:
+        """Of the bytes of its files, which no change in how they are read alters."""
+        files = [source.content for source in self.sources if isinstance(source.content, Path)]
+        return fingerprints.of_files("", files).checksum
 
     def part(self, chosen: np.ndarray) -> "Corpus":
         """Return the examples that a boolean marks, which must have one target each."""
@@ -147,6 +162,8 @@ class _Part(Corpus):
         assert self.whole is not None
         part = copy.copy(self.whole.tokenised(encode, training=True))
         part.rows = part.rows[self.chosen]
+        checksum = zlib.crc32(np.packbits(self.chosen), part.findings.checksum)
+        part.findings = replace(part.findings, checksum=checksum)
         return part
 
 

@@ -157,7 +157,9 @@ class Training:
             print(f"\nFold {number} of {folds.count}")
             self._number, held = number, folds.of_row == number
             own = {"OUTPUT_DIR": str(self._place / claims.FOLDS / str(number)), "RESTART": False}
-            own["RESUME_FROM"] = processes.from_leader(partial(self._fold_state.resume_from, number))
+            own["RESUME_FROM"] = processes.from_leader(
+                partial(self._fold_state.resume_from, number)
+            )
             parts = folds.train.part(~held), folds.train.part(held), int((~held).sum())
             yield Fold(*parts, self._settings | own, self._must_match | {"FOLD": number})
 

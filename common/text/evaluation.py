@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from keras import ops
 
-from common import callbacks, compiled, kernel, submissions
+from common import callbacks, compiled, kernel, scoring, submissions
 from common.models.losses import cross_entropy
 from common.text import batches, encoding, generation, metrics, roberta_pretrained
 from common.text.encoding import Encoder
@@ -102,7 +102,7 @@ class GenerationEvaluator:
             totals += sums
         loss, accuracy = (totals[:2] / totals[2]).tolist()
         scores = {"examples": len(ids), **score(references, texts)}
-        scores |= {"token_accuracy": accuracy, "validation_loss": loss}
+        scores |= scoring.higher(token_accuracy=accuracy) | scoring.lower(validation_loss=loss)
         table = {"id": ids, "reference": [row[0] for row in references], "prediction": texts}
         return callbacks.Evaluation(scores, pd.DataFrame(table))
 

@@ -13,6 +13,8 @@ import pandas as pd
 import regex
 import sacrebleu
 
+from common import scoring
+
 __all__ = ["code", "free_text", "most_confused", "squad"]
 
 References = Sequence[Sequence[str]]  # For each row, every answer that counts as right.
@@ -69,7 +71,7 @@ def squad(references: References, predictions: Sequence[str]) -> dict[str, float
             overlap += not said
         else:
             overlap += max(_f1(words, said) for words in wanted)
-    return {"exact_match": exact / len(predictions), "f1": overlap / len(predictions)}
+    return scoring.higher(exact_match=exact / len(predictions), f1=overlap / len(predictions))
 
 
 def free_text(
@@ -78,18 +80,18 @@ def free_text(
     """Return exact match, to the character, and sacreBLEU's corpus BLEU and chrF."""
     streams = list(itertools.zip_longest(*references))
     pairs = zip(references, predictions, strict=True)
-    return {
-        "exact_match": sum(said in answers for answers, said in pairs) / len(predictions),
-        "bleu": min(_bleu_for(references).corpus_score(predictions, streams).score / 100, 1),
-        "chrf": sacrebleu.CHRF(whitespace=whitespace).corpus_score(predictions, streams).score
-        / 100,
-    }
+    chrf = sacrebleu.CHRF(whitespace=whitespace).corpus_score(predictions, streams)
+    return scoring.higher(
+        exact_match=sum(said in answers for answers, said in pairs) / len(predictions),
+        bleu=min(_bleu_for(references).corpus_score(predictions, streams).score / 100, 1),
+        chrf=chrf.score / 100,
+    )
 
 
 def code(references: References, predictions: Sequence[str]) -> dict[str, float]:
     """Return the scores of `free_text`, with a chrF that sees indentation, and `parses`."""
     share = sum(map(parses, predictions)) / len(predictions)
-    return free_text(references, predictions, whitespace=True) | {"parses": share}
+    return free_text(references, predictions, whitespace=True) | scoring.higher(parses=share)
 
 
 def parses(program: str) -> bool:

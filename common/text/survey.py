@@ -8,7 +8,7 @@ import pandas as pd
 
 from common import batching
 from common.errors import InputError
-from common.files.fingerprints import Fingerprint
+from common.files.fingerprints import Fingerprint, Origin
 from common.text import corpus, encoding
 from common.text.pipeline import padding
 from common.text.pipeline.tokenizer import MOST_UNKNOWN
@@ -30,6 +30,7 @@ class Survey:
         first_ids: A few rows for each of those reasons.
         unused: The numbers of the training rows that truncation has made useless.
         checksum: Of the ids of every row in use, in order.
+        files_checksum: Of the files that they were read from.
     """
 
     training: bool
@@ -40,6 +41,7 @@ class Survey:
     first_ids: dict[str, list[str]] = field(default_factory=dict)
     unused: set[int] = field(default_factory=set)
     checksum: int = 0
+    files_checksum: int = 0
 
     @property
     def rows(self) -> int:
@@ -54,7 +56,9 @@ class Survey:
     @property
     def fingerprint(self) -> Fingerprint:
         """What identifies these rows as the model sees them."""
-        return Fingerprint(f"{self.rows:,} rows", self.checksum)
+        skipped = sum(count for event, count in self.events.items() if event.startswith("skipped"))
+        origin = Origin(self.files_checksum, self.rows + skipped, self.rows)
+        return Fingerprint(f"{self.rows:,} rows", self.checksum, origin)
 
     def shapes(self, num_buckets: int) -> padding.Shapes:
         """Return the pairs of input and target lengths to pad to. Each costs a compilation.
@@ -100,6 +104,7 @@ def of(
         first_ids=noted.first_ids,
         unused=set(noted.unused),
         checksum=noted.checksum,
+        files_checksum=data.files_checksum,
     )
     for lengths, rows in tokens.sizes().items():
         found.lengths[lengths[0]] += rows

@@ -104,7 +104,7 @@ class Targets:
             own = scores.multi_label(truth, found)
         else:
             own = scores.regression(truth, found, self.grades)
-        return {name: float(value) if is_sound else math.nan for name, value in own.items()}
+        return own if is_sound else {name: type(value)(math.nan) for name, value in own.items()}
 
     def table(
         self,

@@ -58,7 +58,9 @@ class Stage:
 
     def changes(self, other: "Stage", settings: Mapping[str, Any]) -> list[str]:
         """Say how `other`, which has these parameters, would train differently."""
-        built = self._changes(self.compiled | self.recipe, other.compiled | other.recipe, other.steps)
+        built = self._changes(
+            self.compiled | self.recipe, other.compiled | other.recipe, other.steps
+        )
         return changes(self.parameters, settings) + built
 
     def _changes(self, then: dict[str, Any], now: dict[str, Any], steps: int) -> list[str]:

@@ -54,11 +54,15 @@ class CheckpointFolder:
     """
 
     def __init__(self, folder: Path, gigabytes: float, sizes: Sizes) -> None:
-        self._folder, self._budget, self._sizes = folder / outputs.CHECKPOINTS, gigabytes * 1e9, sizes
+        self._folder, self._budget, self._sizes = (
+            folder / outputs.CHECKPOINTS,
+            gigabytes * 1e9,
+            sizes,
+        )
         self.latest: Path | None = None
 
     def write(self, arrays: model_state.Arrays, state: Mapping[str, Any]) -> None:
-        """Add a checkpoint: an exact one if it fits and leaves room for the next, or else compact."""
+        """Add a checkpoint. It is compact unless an exact one fits, and leaves room for another."""
         path = self._folder / checkpoint_format.name(state["step"])
         size = sum(array.nbytes for array in arrays.values())
         kept = min(MAX_KEPT, int(self._budget // size))
@@ -121,7 +125,11 @@ def plan(folder: Path, sizes: Sizes, *, is_new: bool, exports: int = 1) -> bool:
     if is_new and stored:
         earlier += [folder / outputs.CHECKPOINTS]
     listed = ", ".join(f"{path} ({_bytes_in(path) / 1e9:.2g} GB)" for path in earlier)
-    advice = f"To make room, delete what you no longer need of earlier runs: {listed}. " if listed else ""
+    advice = (
+        f"To make room, delete what you no longer need of earlier runs: {listed}. "
+        if listed
+        else ""
+    )
     if room < least:
         raise InputError(
             f"{problem} Even compact ones need {least / 1e9:.3g} GB. {advice}Set OUTPUT_DIR to a "

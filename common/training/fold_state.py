@@ -54,7 +54,9 @@ class FoldState:
         self._folds.mkdir(exist_ok=True)
         self._write()
         is_apart = self._earlier and self._earlier.resolve() != self._folds.resolve()
-        for number in fold_runs.read(self._earlier)["finished"] if self._earlier and is_apart else []:
+        for number in (
+            fold_runs.read(self._earlier)["finished"] if self._earlier and is_apart else []
+        ):
             if number not in self.finished:
                 self._copy(self._earlier / str(number))
                 self.finish(number)

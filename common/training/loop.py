@@ -60,13 +60,15 @@ class Loop:
         self._run, self._writer, self._deadline, self._pace = run, writer, deadline, timer
         self._save_every, self._in_flight = save_every, InFlight()
         # Between a step's start and its return, the model has no weights.
-        self._interruption = stopping.Interruption(lambda: keras_internals.lost_variables(run.model))
+        self._interruption = stopping.Interruption(
+            lambda: keras_internals.lost_variables(run.model)
+        )
         self._throughput = pace.Throughput(run.model.padded, timer)
         self._started = self._saved = time.monotonic()
         self.cut_short = ""
 
     def train(self, batches: Iterable[Any], callbacks: Sequence[keras.callbacks.Callback]) -> None:
-        """Train until the run is over, or is cut short. Each validation ends one of Keras's epochs."""
+        """Train until the run is over or cut short. To callbacks, each validation ends an epoch."""
         run, model, batches = self._run, self._run.model, iter(batches)
         step = compiled.TrainingStep.of(model)
 
@@ -109,7 +111,9 @@ class Loop:
             run.steps,
             "steps",
             count=lambda: run.state.step - len(self._in_flight),
-            note=lambda: "compiling a new shape" if throughput.is_compiling and not is_compiled else "",
+            note=lambda: (
+                "compiling a new shape" if throughput.is_compiling and not is_compiled else ""
+            ),
             picture=lambda: live_curves.as_html(run.state.rows, run.monitor, run.steps),
         )
         with (
@@ -152,7 +156,9 @@ class Loop:
 
     def reason_to_stop(self) -> str:
         """Return why this session should train no more, if the user or the clock says so."""
-        return self.cut_short or self._reason(Signals(*map(bool, processes.largest(*self._signals()))))
+        return self.cut_short or self._reason(
+            Signals(*map(bool, processes.largest(*self._signals())))
+        )
 
     def _next_batch(self, batches: Iterator[Any]) -> Any:
         run, began = self._run, time.monotonic()
@@ -193,7 +199,9 @@ class Loop:
             self._writer.wait()
         if run.remaining:
             self.cut_short = self._reason(signals)
-        wants_saving = step % self._save_every == 0 if self._save_every else is_due or signals.is_unsaved
+        wants_saving = (
+            step % self._save_every == 0 if self._save_every else is_due or signals.is_unsaved
+        )
         # A run that is cut short is saved before its extra validation, which an
         # uninterrupted run would not have had.
         if wants_saving or self.cut_short or not run.remaining:

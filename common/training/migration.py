@@ -21,6 +21,8 @@ def checkpoint(state: Mapping[str, Any]) -> dict[str, Any]:
     release = "0.1" if state.get("rules", 1) == 1 else "0.2"
     settings = description.stored_settings(state["settings"])
     identity = {name: _entry(entry) for name, entry in state["identity"].items()}
+    if adapter := identity.pop("ADAPTER", {}).get("compared"):  # Empty meant a model's only one.
+        identity["ADAPTER"] = {"shown": adapter, "compared": adapter.strip().lower()}
     if release == "0.1" and "VOCABULARY" in identity:
         # It took the blank that the model's files name, and put no delimiter after the last word.
         identity["the blank"] = {"shown": "as in the config", "compared": "as in the config"}

@@ -73,7 +73,9 @@ class ModelHistory:
     def load(self, model: keras.Model, stored: Description, *, with_optimizer: bool) -> None:
         """Put the model where a checkpoint has it."""
         with progress.waiting("Reading the checkpoint"):
-            arrays, stored_state = processes.from_leader(lambda: checkpoint_format.read(stored.path))
+            arrays, stored_state = processes.from_leader(
+                lambda: checkpoint_format.read(stored.path)
+            )
         present, best = (model_state.group(arrays, each) for each in (MODEL, BEST))
         model.fixed = model.fixed.difference(present)  # A later stage may have trained them.
         # Since its last run, it may have been given other values for the frozen weights too.

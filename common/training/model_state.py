@@ -18,7 +18,7 @@ def by_path(variables: Iterable[keras.Variable]) -> dict[str, keras.Variable]:
 
 
 def changing(model: keras.Model) -> dict[str, keras.Variable]:
-    """Return a model's variables, but for those that LoRA or an adapter left as `MODEL` has them."""
+    """Return a model's variables, but for those that LoRA or an adapter keeps as in `MODEL`."""
     return by_path(variable for variable in model.variables if variable.path not in model.fixed)
 
 

@@ -118,13 +118,7 @@ def differences(stored: Description, asked: Description) -> list[str]:
         name: f"{name} was {then[name]['shown']} and is now {now[name]['shown']}"
         for name in _unequal(stored, asked)
     }
-    # A stage that unfroze some weights has stored more of them than the stages before it.
-    paths = asked.shapes if stored.stages[1:] else stored.shapes | asked.shapes
-    resized = [
-        f"{path} was {stored.shapes.get(path, 'absent')} and is now {asked.shapes.get(path, 'absent')}"
-        for path in paths
-        if stored.shapes.get(path) != asked.shapes.get(path)
-    ][:1]
+    resized = _resized(stored, asked)[:1]
     if not _is_corrected(stored, asked):
         return list(said.values()) or resized
     # Numbers, such as checksums and lengths, may change with the reading. Names are the head's.
@@ -151,7 +145,9 @@ def updated_stages(decision: Decision, stored: Description, stage: Stage) -> lis
     if decision.action is Action.CONTINUE:
         stages[decision.stage] = stage
     elif then.steps in (0, stage.steps):  # Otherwise it ended early, on another schedule.
-        stages[decision.stage] = dataclasses.replace(stage, ended_by_callback=then.ended_by_callback)
+        stages[decision.stage] = dataclasses.replace(
+            stage, ended_by_callback=then.ended_by_callback
+        )
     return stages
 
 
@@ -242,7 +238,21 @@ def _has_same_files(stored: Description, asked: Description) -> bool:
 
 def _unequal(stored: Description, asked: Description) -> list[str]:
     then, now = stored.identity, asked.identity
-    return [name for name in now if name in then and then[name]["compared"] != now[name]["compared"]]
+    return [
+        name for name in now if name in then and then[name]["compared"] != now[name]["compared"]
+    ]
+
+
+def _resized(stored: Description, asked: Description) -> list[str]:
+    """Say which of the model's variables have another shape, or are in only one of the runs."""
+    then, now = stored.shapes, asked.shapes
+    # A stage that unfroze some weights has stored more of them than the stages before it.
+    paths = now if len(stored.stages) > 1 else then | now
+    return [
+        f"{path} was {then.get(path, 'absent')} and is now {now.get(path, 'absent')}"
+        for path in paths
+        if then.get(path) != now.get(path)
+    ]
 
 
 def _is_text(value: object) -> bool:

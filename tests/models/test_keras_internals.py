@@ -11,9 +11,8 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from common import training
+from common import compiled, training
 from common.models import keras_internals, randomness, steps
-from common.training import feeding, pace
 from tests import support
 
 BATCH = {"x": np.ones((4, 1), "float32")}, np.zeros(4, "float32"), np.full(4, 0.25, "float32")
@@ -49,19 +48,14 @@ def test_this_keras_is_at_one_end_of_the_allowed_versions():
 @pytest.mark.both_backends
 @pytest.mark.parametrize("passes", [1, 2])
 def test_a_step_logs_both_losses_and_gives_its_weights_back(passes):
-    model, seen = Slope(), []
-    model.compile(keras.optimizers.SGD(0.25), accumulation_steps=passes)
-
-    class Note(keras.callbacks.Callback):
-        def on_train_batch_end(self, batch, logs):
-            keras_internals.sync_state(model)
-            seen.append(list(map(float, [logs["batch_loss"], logs["loss"], model.weight.numpy()])))
-
-    with feeding.ThroughputMeter(None, pace.Pace(), bool).measuring(
-        itertools.repeat(BATCH)
-    ) as stream:
-        model.fit(stream, steps_per_epoch=2, callbacks=[Note()], shuffle=False, verbose=0)
-    assert seen == [[1, 1, 0.75], [0.75, 0.875, 0.5]]
+    (model := Slope()).compile(keras.optimizers.SGD(0.25), accumulation_steps=passes)
+    model.optimizer.build(model.trainable_variables)
+    step, seen = compiled.TrainingStep.of(model), []
+    for _ in range(2):
+        logs = step(BATCH)
+        values = logs["batch_loss"], logs["loss"], logs["learning_rate"], model.weight.numpy()
+        seen.append(list(map(float, values)))
+    assert seen == [[1, 1, 0.25, 0.75], [0.75, 0.875, 0.25, 0.5]]
 
 
 def test_two_replicas_lose_no_batch_and_clip_the_sum_of_their_gradients():
@@ -71,17 +65,23 @@ def test_two_replicas_lose_no_batch_and_clip_the_sum_of_their_gradients():
     )
     assert result.returncode == 0, result.stderr[-3000:]
     # The gradient 1 + 2 is clipped to 1.5. With beta_2 at 0, Adam steps by 1.5 / (1.5 + epsilon).
-    assert list(map(float, result.stdout.split()[-2:])) == pytest.approx([3, 1 - 0.5])
+    assert list(map(float, result.stdout.split()[-4:])) == pytest.approx([3, 1 - 0.5] * 2)
 
 
 def on_replicas():
-    model, (_, targets, sample_weight) = Slope(), BATCH
-    model.compile(training.AdamW(1.0, beta_2=0.0, epsilon=1.5, weight_decay=0, global_clipnorm=1.5))
-    inputs = ({"x": np.float32([[2], [2], [4], [4]]) * step} for step in itertools.count(1))
-    batches = ((each, targets, sample_weight) for each in inputs)
-    with feeding.ThroughputMeter(None, pace.Pace(), bool).measuring(batches) as stream:
-        logs = model.fit(stream, steps_per_epoch=1, shuffle=False, verbose=0).history
-    return logs["loss"][0], model.weight.numpy()
+    """Yield the loss and the weight after one step: in a run's loop, and then in Keras's."""
+    for in_a_run in (True, False):
+        model, (_, targets, sample_weight) = Slope(), BATCH
+        options = {"beta_2": 0.0, "epsilon": 1.5, "weight_decay": 0, "global_clipnorm": 1.5}
+        model.compile(training.AdamW(1.0, **options))
+        model.optimizer.build(model.trainable_variables)
+        inputs = ({"x": np.float32([[2], [2], [4], [4]]) * step} for step in itertools.count(1))
+        batches = ((each, targets, sample_weight) for each in inputs)
+        if in_a_run:
+            yield float(compiled.TrainingStep.of(model)(next(batches))["loss"])
+        else:
+            yield model.fit(batches, steps_per_epoch=1, shuffle=False, verbose=0).history["loss"][0]
+        yield model.weight.numpy()
 
 
 def test_every_method_that_we_override_is_one_that_keras_calls():
@@ -92,8 +92,7 @@ def test_every_method_that_we_override_is_one_that_keras_calls():
     source = "".join(map(inspect.getsource, (optimizer, trainer, jax_trainer, base_optimizer)))
     kinds = keras_internals.BuiltModel, keras_internals.ReduceThenClipAdamW
     names = [n for kind in kinds for n, m in vars(kind).items() if inspect.isfunction(m)]
-    names.remove("__setattr__")
-    assert len(names) == 5 and "self._jax_state = {" in source
+    assert len(names) == 4 and "self._jax_state = {" in source
     assert all(f"def {name}(" in source and f"self.{name}(" in source for name in names)
 
 
@@ -136,7 +135,19 @@ def test_a_reset_optimizer_takes_its_first_step_again():
         model.trainable = False
         assert keras_internals.is_optimizer_outdated(model)
         model.trainable = True
-        keras_internals.reset_optimizer(model)
+        keras_internals.rebuild_optimizer(model)
+
+
+def test_an_optimizer_is_described_whatever_its_schedule():
+    class Mine(keras.optimizers.schedules.LearningRateSchedule):
+        def __call__(self, step):
+            return 0.1
+
+    kernel, bias = keras.Variable(0.0, name="kernel"), keras.Variable(0.0, name="bias")
+    (optimizer := training.AdamW(Mine(), beta_1=0.5)).build([kernel, bias])
+    config = keras_internals.optimizer_config(optimizer)
+    assert config["beta_1"] == 0.5 and "learning_rate" not in config
+    assert [each.name for each in keras_internals.decayed_variables(optimizer)] == ["kernel"]
 
 
 def test_layers_are_found_at_any_depth():
@@ -158,13 +169,3 @@ def test_a_fast_variable_is_recognised_inside_a_step():
     optimizer.apply([keras.ops.ones(())] * 2, [slow, fast])
     # Adam's first step is its rate, whatever the gradient.
     assert [slow.numpy(), fast.numpy()] == pytest.approx([-0.1, -0.3], rel=1e-4)
-
-
-def test_the_patch_reaches_each_replicas_dataset(monkeypatch):
-    import tensorflow as tf
-    from tensorflow.python.data.ops import multi_device_iterator_ops as iterators
-
-    monkeypatch.setattr(iterators, "_create_device_dataset", iterators._create_device_dataset)
-    keras_internals.patch_replica_datasets(lambda dataset: dataset.map(tf.negative))
-    replicas = iterators.OwnedMultiDeviceIterator(tf.data.Dataset.range(5, 9), ["/cpu:0"])
-    assert [int(part) for part in replicas.get_next()] == [-5]

@@ -6,10 +6,10 @@ import keras
 import numpy as np
 import pytest
 
-from common import checkpoints, compiled
+from common import compiled
 from common.motion import data
 from common.speech import reader
-from common.training import model_state
+from common.training import checkpoint_format, model_state
 from tests import resumable, support, tiny_models
 from tests.motion import helpers as motion_helpers
 from tests.speech import helpers
@@ -42,10 +42,12 @@ def test_a_run_goes_on(tmp_path):
 
 
 @pytest.mark.parametrize("name", tiny_models.RELEASED)
-def test_each_models_checkpoint(tmp_path, name):
+def test_each_models_checkpoint(name):
     model, batch = tiny_models.compiled_model(name)
-    checkpoint = checkpoints.Store(tmp_path, {}, resume_from=V1 / f"{name}_model").load()
-    model_state.restore(model_state.variables(model), checkpoint.arrays)
+    (path,) = (V1 / f"{name}_model/checkpoints").iterdir()
+    arrays, progress = checkpoint_format.read(path)
+    assert arrays.keys() == (variables := model_state.variables(model)).keys()
+    model_state.restore(variables, arrays)
     assert model.optimizer.iterations.numpy() == 2
     found = keras.tree.flatten(compiled.function(model, model)(batch[0]))[0]
-    np.testing.assert_allclose(found[0], checkpoint.progress["first_row"], atol=1e-4)
+    np.testing.assert_allclose(found[0], progress["first_row"], atol=1e-4)

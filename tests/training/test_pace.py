@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import keras
@@ -18,12 +19,10 @@ import safetensors.numpy
 
 from common import callbacks, compiled, runs, training
 from common.errors import InputError
-from common.models import keras_internals
 from common.runtime import compilations
-from common.training import in_flight, pace
-from tests import support
-from tests.resumable import Line, saved_steps
-from tests.test_runs import DEFAULTS
+from common.training import checkpoint_format, in_flight, model_state, pace
+from tests import support, test_runs
+from tests.resumable import DEFAULTS, Line, saved_steps
 
 
 def batch(step, rows=8):
@@ -45,6 +44,7 @@ def fit(folder, *, make=batch, extra=lambda run: [], export=None, dummies=(), ra
         np.save(target / "kernel.npy", model.kernel.numpy())
 
     options = {"evaluate": evaluate, "export": save, "dummies": dummies, "must_match": {}}
+    options["higher_is_better"] = False
     options["programs"] = lambda: [forward.program("evaluate", batch(0)[0])]
     run = runs.Run(model, settings, rows=8, batch_size=8, **options)
     listed = [run, callbacks.EarlyStopping(run, 0), *run.loggers, *extra(run)]
@@ -86,7 +86,7 @@ def test_no_shape_compiles_inside_the_loop(tmp_path, devices):
 
 @pytest.mark.both_backends
 def test_losses_are_read_late_and_none_is_lost(tmp_path, monkeypatch):
-    monkeypatch.setattr(in_flight, "depth", lambda seconds: 3)
+    monkeypatch.setattr(in_flight.InFlight, "depth", 3)
     behind, losses = [], []
     watch = before_each_step(lambda run: behind.append(run.step - run.finished_rows[-1]["step"]))
     late = fit(tmp_path / "late", extra=watch, EVALUATE_EVERY=6, TENSORBOARD=True)
@@ -101,28 +101,60 @@ def test_losses_are_read_late_and_none_is_lost(tmp_path, monkeypatch):
     assert late.history["loss"].tolist()[1:] == losses
 
 
-def test_a_rate_set_between_steps_is_the_one_that_is_used(tmp_path):
-    def change(run, sync):
-        if sync:
-            keras_internals.sync_state(run.model)
-        run.set_rate(0.01 * (run.step + 1))
+def test_no_step_is_waited_for_unless_a_callback_reads_its_logs(tmp_path, monkeypatch):
+    monkeypatch.setattr(in_flight.InFlight, "depth", 8)
+    read, reads = in_flight.Logs.__getitem__, []
+    monkeypatch.setattr(in_flight.Logs, "__getitem__", lambda *both: reads.append(1) or read(*both))
+    counts = []
+    listener = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda *_: counts.append(len(reads))
+    )
+    fit(tmp_path, extra=lambda run: [listener], EVALUATE_EVERY=8, TENSORBOARD=True)
+    assert counts[:7] == [0] * 7 < counts[7:]
 
-    found = [
-        fit(tmp_path / name, rate=1.0, extra=before_each_step(action), EVALUATE_EVERY=8).history
-        for name, action in {
-            "held": lambda run: change(run, False),
-            "synced": lambda run: change(run, True),
-            "first": lambda run: run.set_rate(0.01),
-        }.items()
-    ]
-    held, synced, constant = (history["loss"].tolist()[1:] for history in found)
-    assert held == synced != constant
+
+def test_the_throughput_by_hand_with_the_targets_padding():
+    def padded(lengths, width, target_lengths, target_width):
+        inputs = {"tokens": np.zeros((2, width)), "num_tokens": np.array(lengths)}
+        return inputs, np.arange(target_width) < np.array(target_lengths)[:, None]
+
+    meter = pace.Throughput(("tokens", "num_tokens"), account := pace.Pace())
+    for each in [padded([4, 2], 4, [2, 1], 2), padded([4, 0], 4, [4, 0], 4)] * 2:
+        with meter.counting(*each):
+            account.add("train", 1)
+    # 9 of 12 places are real in one batch, and 8 of 16 in the other.
+    assert str(meter) == "Trained on 1.5 rows a second. Padding was 39% of the batches."
+
+
+def test_waiting_for_input_counts_only_while_the_devices_are_idle(tmp_path, monkeypatch):
+    idle, waits = itertools.cycle([True, False]), []
+    monkeypatch.setattr(in_flight.InFlight, "is_idle", lambda queue: next(idle))
+    monkeypatch.setattr(pace.Pace, "add", lambda account, part, seconds: waits.append(part))
+    fit(tmp_path)
+    assert waits.count("input_wait") == 4
+
+
+def test_a_save_holds_the_state_once_and_frozen_weights_are_never_copied_again(tmp_path):
+    (model := Line((2**20, 4))).compile(training.AdamW(0.1))
+    tracemalloc.start()
+    arrays = model_state.copy(model_state.variables(model))
+    checkpoint_format.write(tmp_path / "step", arrays, {})
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    # On a CPU, JAX's own copy on the host is the variable itself.
+    assert peak < arrays[f"model/{model.kernel.path}"].nbytes / 4
+
+    frozen = test_runs.TwoLines()
+    frozen.fixed = frozenset([frozen.layer.kernel.path])
+    run = test_runs.fit(tmp_path / "run", test_runs.compiled(frozen))
+    assert list(run.state.best_weights) == [frozen.kernel.path]
+    assert np.load(tmp_path / "run/model/kernel.npy")[1:].tolist() == [1] * 4
 
 
 @pytest.mark.both_backends
 @pytest.mark.parametrize("poison", [5, 7, 8])
 def test_a_late_nan_is_named_by_its_step_and_never_saved(tmp_path, monkeypatch, poison):
-    monkeypatch.setattr(in_flight, "depth", lambda seconds: 4)
+    monkeypatch.setattr(in_flight.InFlight, "depth", 4)
 
     def make(step):
         x, y, weights = batch(step)

@@ -44,4 +44,5 @@ def from_paths(frames: Sequence[Sequence[int]], tokens: Vocabulary) -> Vocabular
         return dataclasses.replace(tokens, ends_with_delimiter=False)
     written = ["".join(tokens.pieces[token] for token in clip) for clip in frames]
     closed = sum(bool(text.strip()) and text.endswith(" ") for text in written)
-    return dataclasses.replace(tokens, blank_id=blank, ends_with_delimiter=closed > len(frames) / 2)
+    tokens = dataclasses.replace(tokens, blank_id=blank, is_blank_heard=blank != tokens.blank_id)
+    return dataclasses.replace(tokens, ends_with_delimiter=closed > len(frames) / 2)

@@ -286,7 +286,7 @@ class Wav2Vec2ForCTC(steps.Model):
     @property
     def identity(self) -> dict[str, Any]:
         """The language whose adapter trains."""
-        return {"ADAPTER": self.language}
+        return {"ADAPTER": self.language.lower()}
 
     def _through_blocks(self, hidden: Tensor, bias: Tensor, key: randomness.Key | None) -> Tensor:
         # A scan compiles sooner, but its step is slower: see `benchmarks.compile_time`.

@@ -7,6 +7,7 @@ import numpy as np
 import scipy.stats
 from sklearn import metrics
 
+from common.scoring import higher, lower
 from common.text.pipeline import spellings
 
 MAX_GRADES = 100  # Kappa is for a short scale, such as essays' marks.
@@ -17,13 +18,13 @@ def single_label(truth: np.ndarray, found: np.ndarray, names: Sequence[str]) -> 
     said, classes = found.argmax(axis=1), np.arange(len(names))
     with warnings.catch_warnings(action="ignore"):  # Of many classes, it asks if they are numbers.
         scores = _agreement(truth, said)
-        scores["log_loss"] = metrics.log_loss(truth, found, labels=classes)
+        scores |= lower(log_loss=metrics.log_loss(truth, found, labels=classes))
     scores |= _auc(truth[:, None] == classes, found)
     grades = [spellings.number(name) for name in names]
     if None not in grades and len(names) <= MAX_GRADES:
-        scores["qwk"] = _kappa(truth, said, np.argsort(np.array(grades)))
+        scores |= higher(qwk=_kappa(truth, said, np.argsort(np.array(grades))))
     own = np.maximum(found[np.arange(len(truth)), truth], np.finfo(float).tiny)
-    return scores | {"validation_loss": -np.log(own).mean()}
+    return scores | lower(validation_loss=-np.log(own).mean())
 
 
 def multi_label(truth: np.ndarray, found: np.ndarray) -> dict[str, float]:
@@ -33,12 +34,12 @@ def multi_label(truth: np.ndarray, found: np.ndarray) -> dict[str, float]:
         scores = _agreement(present, said)
     else:  # scikit-learn would take one column for two classes.
         f1 = metrics.f1_score(present, said, zero_division=0)
-        scores = {"accuracy": np.mean(present == said), "macro_f1": f1, "micro_f1": f1}
+        scores = higher(accuracy=np.mean(present == said), macro_f1=f1, micro_f1=f1)
     # Each cell is a yes and a no, weighed by its truth, which may lie between them.
     shares = np.concatenate([truth.ravel(), 1 - truth.ravel()])
     answers, twice = np.repeat([1, 0], truth.size), np.tile(found.ravel(), 2)
     loss = metrics.log_loss(answers, twice, sample_weight=shares)
-    return scores | {"log_loss": loss, **_auc(present, found), "validation_loss": loss}
+    return scores | lower(log_loss=loss) | _auc(present, found) | lower(validation_loss=loss)
 
 
 def regression(truth: np.ndarray, found: np.ndarray, grades: Sequence[int]) -> dict[str, float]:
@@ -48,16 +49,16 @@ def regression(truth: np.ndarray, found: np.ndarray, grades: Sequence[int]) -> d
         grades: The lowest and the highest, if the training targets were a scale of whole numbers.
     """
     pairs = list(zip(truth.T, found.T, strict=True))
-    scores = {"rmse": metrics.root_mean_squared_error(truth, found)}
+    scores = lower(rmse=metrics.root_mean_squared_error(truth, found))
     if varied := [(wanted, said) for wanted, said in pairs if np.ptp(wanted)]:
         with warnings.catch_warnings(action="ignore"):  # A constant prediction scores 0.
             found_r = [scipy.stats.pearsonr(wanted, said).statistic for wanted, said in varied]
-        scores["pearson"] = np.nan_to_num(found_r).mean()
+        scores |= higher(pearson=np.nan_to_num(found_r).mean())
     if grades:
         scale = np.arange(grades[0], grades[1] + 1)
         kappas = [_kappa(rounded(a, grades), rounded(b, grades), scale) for a, b in pairs]
-        scores["qwk"] = np.mean(kappas)
-    return scores | {"validation_loss": metrics.mean_squared_error(truth, found)}
+        scores |= higher(qwk=np.mean(kappas))
+    return scores | lower(validation_loss=metrics.mean_squared_error(truth, found))
 
 
 def rounded(values: np.ndarray, grades: Sequence[int]) -> np.ndarray:
@@ -69,18 +70,18 @@ def _agreement(truth: np.ndarray, said: np.ndarray) -> dict[str, float]:
     """Macro F1 averages over the labels that occur on either side."""
     occurring = np.flatnonzero((truth | said).any(axis=0)).tolist() if truth.ndim > 1 else None
     options = {"labels": occurring or None, "zero_division": 0}
-    return {
-        "accuracy": metrics.accuracy_score(truth, said),
-        "macro_f1": metrics.f1_score(truth, said, average="macro", **options),
-        "micro_f1": metrics.f1_score(truth, said, average="micro", **options),
-    }
+    return higher(
+        accuracy=metrics.accuracy_score(truth, said),
+        macro_f1=metrics.f1_score(truth, said, average="macro", **options),
+        micro_f1=metrics.f1_score(truth, said, average="micro", **options),
+    )
 
 
 def _auc(present: np.ndarray, found: np.ndarray) -> dict[str, float]:
     """Average each label's AUC against the rest, over those that some rows have and some lack."""
     mixed = np.flatnonzero(present.any(axis=0) & ~present.all(axis=0))
     each = [metrics.roc_auc_score(present[:, label], found[:, label]) for label in mixed]
-    return {"auc": np.mean(each)} if each else {}
+    return higher(auc=np.mean(each)) if each else {}
 
 
 def _kappa(truth: np.ndarray, said: np.ndarray, scale: np.ndarray) -> float:

@@ -8,12 +8,13 @@ import torch
 import transformers
 from torch.nn import functional
 
-from common import callbacks, compiled, hub, weights
+from common import callbacks, compiled, hub, runs, weights
 from common.motion import data, evaluation, loss, pretrained
 from common.motion.lyft import metrics
 from common.motion.model import mapping, resnet
 from tests import support
 from tests.motion import helpers
+from tests.resumable import DEFAULTS
 
 
 def timm_features(tensors, images):
@@ -151,31 +152,33 @@ def test_8_devices_equal_one_batch_norm_included(source):
 
 @pytest.mark.both_backends
 def test_the_moving_average_is_scored_and_exported_while_training_goes_on(tmp_path, source):
-    def train(model, fit_callbacks):
+    def train(model, average, *fit_callbacks):
         model.compile(optimizer=keras.optimizers.SGD(1e-4), jit_compile=True)
-        batches = (batch for batch in [data.as_training_batch(data.spread(source, 8))] * 9)
-        model.fit(batches, steps_per_epoch=3, callbacks=fit_callbacks, shuffle=False, verbose=0)
+        folder = tmp_path if average else tmp_path / "plain"
+        run = runs.Run(
+            model,
+            DEFAULTS | {"OUTPUT_DIR": str(folder), "STEPS": 3, "EVALUATE_EVERY": 1},
+            rows=8,
+            batch_size=8,
+            must_match={},
+            evaluate=lambda: callbacks.Evaluation({"error": 1}, pd.DataFrame()),
+            export=lambda folder: pretrained.export(model, folder),
+            higher_is_better=False,
+            average=average,
+        )
+        run.begin()
+        batches = [data.as_training_batch(data.spread(source, 8))] * 3
+        model.fit(batches, callbacks=fit_callbacks, **run.fit_options)
+        run.restore_best()
 
     def snapshot(batch, logs=None):
-        getattr(plain, "jax_state_sync", list)()
         seen.append([link.variable.numpy() for link in plain.weight_links()])
 
     with support.bfloat16():
         plain, averaged, seen = build(modes=2), build(modes=2, average_decay=0.15), []
-        train(plain, [keras.callbacks.LambdaCallback(on_train_batch_begin=snapshot)])
+        train(plain, None, keras.callbacks.LambdaCallback(on_train_batch_begin=snapshot))
         snapshot(3)
-        tracker = callbacks.Tracker(
-            averaged,
-            tmp_path,
-            evaluate=lambda: callbacks.Evaluation({"nll": 1}, pd.DataFrame()),
-            export=lambda folder: pretrained.export(averaged, folder),
-            monitor="nll",
-            steps=3,
-            every=1,
-            average=averaged.average,
-        )
-        train(averaged, [tracker])
-        tracker.restore_best()
+        train(averaged, averaged.average)
     reopened = build(tmp_path / "model")
     assert reopened.modes == 2
     for model in (averaged, reopened):
