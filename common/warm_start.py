@@ -26,7 +26,7 @@ __all__ = ["find"]
 _SHOWN_MODEL = re.compile(r"(.*?)( with random weights)? \(checksum (\w{8})\)")
 
 
-class Source(NamedTuple):
+class BaseModel(NamedTuple):
     """The arguments with which a task's `open_checkpoint` opens another model."""
 
     model: str
@@ -76,10 +76,10 @@ class SavedStep:
             )
         return own
 
-    def config_source(self) -> Source:
+    def config_source(self) -> BaseModel:
         """Return the model that has its config and its tokenizer."""
         if self.export:
-            return Source(str(self.export))
+            return BaseModel(str(self.export))
         source = self._first_model(
             "has no config, and no model/ beside its folder",
             "set MODEL to a checkpoint that lies in its run's OUTPUT_DIR, with model/ there",
@@ -90,7 +90,7 @@ class SavedStep:
     def tensors(
         self,
         make: Callable[[], keras.Model],
-        rebuild: Callable[[Source], keras.Model],
+        rebuild: Callable[[BaseModel], keras.Model],
         optional: Sequence[str] = (),
     ) -> dict[str, np.ndarray]:
         """Return its weights as an export of its step would have them, with any updates merged.
@@ -134,22 +134,22 @@ class SavedStep:
             raise self._of_another_model(f"that has no {unknown[0]}")
         return checkpoints.read_model(self.path)[0]
 
-    def _frozen_source(self) -> Source:
+    def _frozen_source(self) -> BaseModel:
         # An export has LoRA's best updates merged in, and a later stage may have trained the rest.
         if self.export and hub.weight_files(self.export) and not self.lora_rank:
             latest = hub.checkpoint_file(str(self.path.parent)) or self.path
             if latest == self.path or _read(latest).shapes == self.shapes:
-                return Source(str(self.export))
+                return BaseModel(str(self.export))
         return self._first_model(
             "leaves out the weights that were frozen",
             "set MODEL to the run's model/, which has all the weights of its best step",
         )
 
-    def _first_model(self, problem: str, remedy: str) -> Source:
+    def _first_model(self, problem: str, remedy: str) -> BaseModel:
         """Return the `MODEL` that the run began from, if that is still as it was."""
         if not (shown := _SHOWN_MODEL.fullmatch(self.identity.get("MODEL", ""))):
             raise InputError(f"{self.path} {problem}, and names no first MODEL. So {remedy}.")
-        source = Source(shown[1], pretrained=not shown[2])
+        source = BaseModel(shown[1], pretrained=not shown[2])
         try:
             found = hub.fingerprint(source.model, pretrained=source.pretrained)
         except (InputError, OSError) as error:

@@ -359,7 +359,9 @@ def _open_saved(model: str, saved: warm_start.SavedStep, adapter: str) -> Pretra
     return PretrainedWav2Vec2(model, None, config, tokens, opened.normalises, saved, choice)
 
 
-def _open_as_in_run(saved: warm_start.SavedStep, source: warm_start.Source) -> PretrainedWav2Vec2:
+def _open_as_in_run(
+    saved: warm_start.SavedStep, source: warm_start.BaseModel
+) -> PretrainedWav2Vec2:
     adapter = saved.parameter("ADAPTER", "")
     return open_checkpoint(source.model, pretrained=source.pretrained, adapter=adapter)
 
@@ -378,7 +380,7 @@ def _saved_vocabulary(saved: warm_start.SavedStep, known: Vocabulary | None) -> 
 def _saved_tensors(
     checkpoint: PretrainedWav2Vec2, saved: warm_start.SavedStep, make: Callable[[], Wav2Vec2ForCTC]
 ) -> dict[str, np.ndarray]:
-    def rebuild(source: warm_start.Source) -> Wav2Vec2ForCTC:
+    def rebuild(source: warm_start.BaseModel) -> Wav2Vec2ForCTC:
         assert checkpoint.vocabulary is not None
         return build_model(
             _open_as_in_run(saved, source),

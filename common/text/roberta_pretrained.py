@@ -206,7 +206,7 @@ def _open_saved(model: str, saved: warm_start.SavedStep) -> PretrainedRoberta:
 def _saved_tensors(
     checkpoint: PretrainedRoberta, saved: warm_start.SavedStep, make: Callable[[], Classifier]
 ) -> dict[str, np.ndarray]:
-    def rebuild(source: warm_start.Source) -> Classifier:
+    def rebuild(source: warm_start.BaseModel) -> Classifier:
         first = open_checkpoint(source.model, pretrained=source.pretrained)
         seed = saved.parameter("SEED", 0)
         return build_model(first, checkpoint.targets or (), seed=seed, lora_rank=saved.lora_rank)
