@@ -184,10 +184,13 @@ def distribute(batch: Any) -> Any:
 
 def _place(local_rows: Any) -> Any:
     """Start sending this process's rows of a batch to its devices."""
-    if keras.distribution.distribution() is None:
+    if keras.backend.backend() != "jax":
         return keras.tree.map_structure(keras.ops.convert_to_tensor, local_rows)
 
     import jax
+
+    if keras.distribution.distribution() is None:
+        return jax.device_put(local_rows)
 
     def place(array: Any) -> Any:
         return jax.make_array_from_process_local_data(_layout(array.shape), np.asarray(array))

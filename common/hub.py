@@ -250,7 +250,6 @@ def _marked(value: Any, key: str, name: str) -> Any:
 def _within(folder: Path, parameter: str) -> Path:
     """Return the one model in `folder`: Kaggle puts it under a framework, variation and version."""
     found = [path.parent for path in paths.nearest(folder, "config.json")]
-    found = [path for path in found if claims.PREVIOUS not in path.relative_to(folder).parts]
     if len(found) > 1:
         raise InputError(
             f"{folder} holds several models, such as {found[0]} and {found[1]}. Set "

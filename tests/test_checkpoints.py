@@ -100,7 +100,7 @@ def test_a_discarded_run_is_used_only_if_it_is_named(tmp_path, half):
     (half / "model/config.json").write_text("{}")
     with pytest.raises(FloatingPointError):  # The new run dies before it has saved anything.
         run(half, RESTART=True, poison=1)
-    for named in (half, tmp_path, tmp_path / "*" / "*"):
+    for named in (half, tmp_path, half / "*" / "1"):
         with pytest.raises(InputError, match=r"holds no checkpoint.*previous/"):
             run(tmp_path / "next", RESUME_FROM=named)
     with pytest.raises(InputError, match=r"previous/1/model"):
@@ -164,8 +164,7 @@ def test_a_full_disk_keeps_the_last_good_checkpoint(half, whole, monkeypatch):
 
 
 def test_checkpoints_keep_to_their_budget_but_one_always_stays(half):
-    stored = safetensors.numpy.load_file(max(half.glob("checkpoints/*")))
-    size = sum(array.nbytes for name, array in stored.items() if name != "state") + 16  # And best.
+    size = 4 * (4 * 4 + 3)  # The weights, the best ones, two moments, a count and dropout's seed.
     run(half, 9, CHECKPOINT_EVERY=1, CHECKPOINT_GB=2.4 * size / 1e9)
     assert saved_steps(half) == [8, 9]
     run(half, CHECKPOINT_GB=0)

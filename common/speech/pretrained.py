@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import io
 import string
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import transformers
 
-from common import hub, parameters, paths, progress, runtime, warm_start, weights
+from common import checkpoints, hub, parameters, paths, progress, runtime, warm_start, weights
 from common.errors import InputError
 from common.files import json_files
 from common.models import keras_internals, lora
@@ -166,6 +166,7 @@ def choose_vocabulary(
     choice: str = "auto",
     language: str = languages.UNDETERMINED,
     keep: str = "",
+    settings: Mapping[str, Any] | None = None,
 ) -> Vocabulary:
     """Return the checkpoint's vocabulary if it suits `texts`, or else a new one, and say which.
 
@@ -174,6 +175,7 @@ def choose_vocabulary(
         choice: `checkpoint` and `new` overrule `auto`.
         language: That of `texts`, whose rules the vocabulary follows and the export stores.
         keep: Characters to add to either, such as punctuation.
+        settings: The notebook's parameters. A run that they resume keeps its blank and its ending.
     """
     texts = list(texts)
     chosen = _own_or_new(checkpoint, texts, choice, language)
@@ -186,7 +188,7 @@ def choose_vocabulary(
             )
         counts = dict(zip(added, tokens.label_counts(texts)[len(chosen) :], strict=True))
         print("Added from KEEP_CHARACTERS, with their counts in training:", counts)
-    return tokens
+    return _as_resumed(tokens, checkpoint, settings) if settings else tokens
 
 
 @progress.waiting("Building the model")
@@ -314,6 +316,24 @@ def _own_or_new(
     new = dataclasses.replace(new, ends_with_delimiter=bool(own and own.ends_with_delimiter))
     print(f"{finding}\nBuilt a vocabulary of {len(new)} tokens from the training text.")
     return new
+
+
+def _as_resumed(
+    tokens: Vocabulary, checkpoint: PretrainedWav2Vec2, settings: Mapping[str, Any]
+) -> Vocabulary:
+    """Return `tokens` with the conventions of the model's files, if the resumed run had those."""
+    plain = dataclasses.replace(tokens, ends_with_delimiter=False, is_blank_heard=False)
+    if tokens.conventions == plain.conventions or not (run := checkpoints.to_resume(settings)):
+        return tokens
+    stored = {name: entry["compared"] for name, entry in run.identity.items()}
+    wanted = plain.conventions | {"VOCABULARY": "".join(tokens.tokens)}
+    wanted["MODEL"] = hub.fingerprint(checkpoint.name).checksum
+    if any(stored.get(name) != value for name, value in wanted.items()):
+        return tokens
+    assert checkpoint.vocabulary is not None
+    blank = checkpoint.vocabulary.blank_id if tokens.is_blank_heard else tokens.blank_id
+    print(f"But the run in {run.path} began in release 0.1, and keeps its blank and its ending.")
+    return dataclasses.replace(plain, blank_id=blank, is_inherited=True)
 
 
 def _without_weights(model: str, config: Any, adapter: str) -> PretrainedWav2Vec2:

@@ -187,7 +187,7 @@ def _ask(rows: _Rows, finding: str, *choices: str) -> NoReturn:
 
 def _classes(rows: _Rows, known: Targets | None) -> Targets:
     if len(rows.columns) == 1:
-        return Targets.of(_class_names(rows, known.names if known else ()))
+        return Targets.of(_class_names(rows, known))
     if not rows.are_one_hot():
         raise InputError(
             f"With PROBLEM='single_label' and {rows}, each row of {rows.train or rows.valid} needs "
@@ -201,8 +201,8 @@ def _classes(rows: _Rows, known: Targets | None) -> Targets:
     return Targets.of(_own_if_same(rows, known))
 
 
-def _class_names(rows: _Rows, known: Sequence[str]) -> list[str]:
-    """Return the classes of one column: the `known` ones, if they cover the training data's.
+def _class_names(rows: _Rows, head: Targets | None) -> list[str]:
+    """Return the classes of one column: those of the `head`, if they cover the training data's.
 
     From then on, both corpora give each label one spelling, and skip the rows that have none.
     """
@@ -210,7 +210,10 @@ def _class_names(rows: _Rows, known: Sequence[str]) -> list[str]:
     for data, counts in ((train, in_train), (valid, in_valid)):
         if len(counts) > _MAX_LABELS:
             raise InputError(f"{data} has over {_MAX_LABELS:,} labels. Check LABEL_COLUMN.")
-    classes = spellings.resolve(in_train + in_valid, known, rows.no_label)
+    known = head.names if head else ()
+    is_read_again = head and head.is_from_checkpoint and train
+    classes = spellings.resolve(in_train + in_valid, () if is_read_again else known, rows.no_label)
+    known = tuple(label for label in known if classes.get(label, label) == label)
     for data in (train, valid):
         data.classes.update({typed: own for typed, own in classes.items() if own != typed})
     found, validated = (

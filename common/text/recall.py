@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from common import hub
+from common import hub, warm_start
 from common.errors import InputError
 from common.files import json_files
 
@@ -47,6 +47,8 @@ def inputs(
 
 def stored(model: str) -> dict[str, Any]:
     """Return what a model remembers: nothing, unless notebook 04 or 05 exported it."""
+    if (saved := warm_start.find(model)) and not saved.export:
+        return dict(saved.settings)
     path = hub.locate(model, with_weights=False) / "config.json"
     found = json_files.read_object(path).get(KEY)
     if not isinstance(found, dict):

@@ -200,6 +200,7 @@ def _open_saved(model: str, saved: warm_start.SavedStep) -> PretrainedRoberta:
     targets = Targets(saved.identity.get("PROBLEM", SINGLE), tuple(names))
     if saved.export or opened.has_head_for(targets):  # A config has the separator and the grades.
         targets = opened.targets or targets
+    targets = replace(targets, is_from_checkpoint=True)
     return replace(opened, name=model, folder=None, targets=targets, saved=saved)
 
 

@@ -33,6 +33,8 @@ class Targets:
         outputs_of: For a label as it is spelled in a list, or for a label column's place, its
             output.
         means: Of each output's training targets. Classes have none.
+        is_from_checkpoint: Its names are as a run, perhaps an earlier release's, read them.
+            Training on from it reads them again.
     """
 
     problem: str
@@ -41,6 +43,7 @@ class Targets:
     grades: tuple[int, ...] = ()
     outputs_of: Mapping[Any, int] = field(default_factory=dict)
     means: tuple[float, ...] = ()
+    is_from_checkpoint: bool = field(default=False, compare=False)
 
     @classmethod
     def of(cls, labels: "Sequence[str] | Targets") -> "Targets":

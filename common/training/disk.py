@@ -65,7 +65,7 @@ class CheckpointFolder:
         """Add a checkpoint. It is compact unless an exact one fits, and leaves room for another."""
         path = self._folder / checkpoint_format.name(state["step"])
         size = sum(array.nbytes for array in arrays.values())
-        kept = min(MAX_KEPT, int(self._budget // size))
+        kept = min(MAX_KEPT, int(self._budget // self._sizes.checkpoint))
         reserve = max(self._sizes.compact, self._sizes.export)
         if not (self._folder.parent / "model").exists():
             reserve += self._sizes.export
@@ -107,9 +107,10 @@ def plan(folder: Path, sizes: Sizes, *, is_new: bool, exports: int = 1) -> bool:
         exports: How many models it will write.
     """
     stored = sorted(folder.glob(f"{outputs.CHECKPOINTS}/{hub.CHECKPOINT_PATTERN}"))
-    reusable = stored[:-1] if is_new else [*stored, folder / "model/model.safetensors"]
-    cache = claims.run_of(folder) / outputs.COMPILED
-    room = free_bytes(folder) + sum(map(_bytes_in, [*reusable, cache]))
+    reusable = [*(stored[:-1] if is_new else stored), claims.run_of(folder) / outputs.COMPILED]
+    room = free_bytes(folder) + sum(map(_bytes_in, reusable))
+    if not is_new:
+        room += min(_bytes_in(folder / "model"), sizes.export)
     exact, least = (sizes.needed(each) + (exports - 1) * sizes.export for each in sizes[:2])
     if stored and not is_new:  # The next one has to fit beside the one that is there.
         least += max(_bytes_in(stored[-1]) - sizes.compact, 0)

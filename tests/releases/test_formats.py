@@ -46,7 +46,8 @@ def test_each_models_checkpoint(name):
     model, batch = tiny_models.compiled_model(name)
     (path,) = (V1 / f"{name}_model/checkpoints").iterdir()
     arrays, progress = checkpoint_format.read(path)
-    assert arrays.keys() == (variables := model_state.variables(model)).keys()
+    variables = model_state.variables(model)
+    assert arrays.keys() == variables.keys()
     model_state.restore(variables, arrays)
     assert model.optimizer.iterations.numpy() == 2
     found = keras.tree.flatten(compiled.function(model, model)(batch[0]))[0]
