@@ -56,7 +56,7 @@ def test_speech(speech_records, monkeypatch):
 def test_text(tmp_path, monkeypatch):
     rows = "".join(f"{n} {'a' * (n % 20)},{n % 2}\n" for n in range(1500))
     (tmp_path / "rows.csv").write_text(f"text,label\n{rows}")
-    monkeypatch.setattr(order, "SWEEP_ROWS", 400)
+    monkeypatch.setattr(order, "_MAX_LIST_ROWS", 400)
     train = corpus.read(tmp_path / "rows.csv", tasks.classification("text", "label"), "DATA")
     tiny = roberta_pretrained.open_checkpoint("tiny")
     encode = encoding.for_roberta(

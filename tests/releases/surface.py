@@ -152,6 +152,7 @@ def _parameters(path):
     return {
         node.target.id: f"{ast.unparse(node.annotation)} = {ast.unparse(node.value)}"
         for node in ast.parse(cell.source).body
+        if isinstance(node, ast.AnnAssign)
     }
 
 

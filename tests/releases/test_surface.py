@@ -1,17 +1,54 @@
-"""A program written against a release keeps working."""
+"""A program written against the current release keeps working, but for the listed breaks."""
 
 import copy
 import json
+import re
 
 import pytest
 
 from tests import support
 from tests.releases import pin, surface
 
-# Defaults that gave a wrong result. With `bn`, other languages' text went through Bengali's rules.
-CORRECTIONS = {
-    "ab351d8": ["/notebooks/01_speech_records/LANGUAGE was \"str = 'bn'\" and is \"str = 'auto'\""]
-}
+# Each way in which today differs from the current release. CHANGELOG.md has the upgrade steps.
+BREAKS = [
+    "/names/common.motion.data.blank is gone",
+    "/names/common.motion.evaluation.Predictor is gone",
+    "/names/common.speech.batches.blanks is gone",
+    "/names/common.speech.batches.usable: steps is gone",
+    "/names/common.speech.batches.usable: will_train is new and has no default",
+    "/names/common.speech.mapping.links is gone",
+    "/names/common.speech.submission.score: the default of originals was None and is required",
+    "/names/common.speech.submission.write: the default of planned was None and is required",
+    "/names/common.speech.submission.write_errors: "
+    "the default of confidences was None and is required",
+    "/names/common.text.batches.blanks is gone",
+    "/names/common.text.batches.for_training: unused is gone",
+    "/names/common.text.encoding.for_roberta: labels is gone",
+    "/names/common.text.encoding.for_roberta: targets is new and has no default",
+    "/names/common.text.evaluation.ClassificationEvaluator/members/write is gone",
+    "/names/common.text.evaluation.Labeller is gone",
+    "/names/common.text.evaluation.Writer is gone",
+    "/names/common.text.labels.choose is gone",
+    "/names/common.text.plots.confusion is gone",
+    "/names/common.text.tasks.apps_input is gone",
+    "/names/common.text.tasks.squad_input is gone",
+    "/names/common.weights.table is gone",
+    *(
+        f"/notebooks/{place} was {f'{kind} = {default!r}'!r} and is 'Optional[{kind}] = None'"
+        for place, kind, default in [
+            ("03_speech_inference/LM_WEIGHT", "float", 0.5),
+            ("03_speech_inference/WORD_BONUS", "float", 1.5),
+            ("04_t5_text_to_text/INPUT_COLUMN", "str", "input"),
+            ("04_t5_text_to_text/MAX_INPUT_TOKENS", "int", 512),
+            ("04_t5_text_to_text/MAX_TARGET_TOKENS", "int", 0),
+            ("04_t5_text_to_text/PREFIX", "str", ""),
+            ("04_t5_text_to_text/TASK", "str", "squad"),
+            ("05_roberta_classifier/MAX_INPUT_TOKENS", "int", 256),
+            ("05_roberta_classifier/PAIR_COLUMN", "str", ""),
+            ("05_roberta_classifier/TEXT_COLUMN", "str", "text"),
+        ]
+    ),
+]
 
 
 @pytest.fixture(scope="module")
@@ -19,11 +56,38 @@ def today():
     return surface.describe(support.ROOT)
 
 
-@pytest.mark.parametrize("release", sorted(pin.STORED.iterdir()), ids=lambda path: path.name)
-def test_nothing_released_has_gone_or_changed(release, today):
-    released = json.loads((release / "surface.json").read_text())
+def test_only_the_listed_breaks_have_happened(today):
+    released = json.loads((pin.STORED / pin.CURRENT / "surface.json").read_text())
     assert all(released.values())
-    assert list(surface.breaks(released, today)) == CORRECTIONS.get(release.name, [])
+    assert sorted(surface.breaks(released, today)) == sorted(BREAKS)
+
+
+def names_in(message):
+    """Return what a break is of: a name or a notebook's parameter, and any argument."""
+    place, argument = re.match(r"/([^ :]+)(?:: (?:the default of )?\*?(\w+))?", message).groups()
+    part, *path = place.split("/")
+    name = ".".join(path).replace(".members.", ".") if part == "names" else (path or [part])[-1]
+    return [name.removeprefix("common."), *([argument] if argument else [])]
+
+
+@pytest.mark.parametrize("message", BREAKS)
+def test_a_row_of_the_changelog_names_each_break(message):
+    lines = (support.ROOT / "CHANGELOG.md").read_text().splitlines()
+    first_cells = [line.split("|")[1] for line in lines if line.startswith("|")]
+    rows = [set(re.findall(r"`([\w.-]+)", cell)) for cell in first_cells]
+    assert any(row.issuperset(names_in(message)) for row in rows), names_in(message)
+
+
+@pytest.mark.parametrize(
+    ("message", "names"),
+    [
+        ("/names/common.a.B/members/c: d has moved", ["a.B.c", "d"]),
+        ("/names/common.a.f: the default of b was 1 and is 2", ["a.f", "b"]),
+        ("/notebooks/02_wav2vec2_ctc/STEPS was 'int = 80' and is 'int = 8'", ["STEPS"]),
+    ],
+)
+def test_the_names_in_a_break(message, names):
+    assert names_in(message) == names
 
 
 @pytest.mark.parametrize(
@@ -48,8 +112,8 @@ def test_a_signature_may_only_grow(changed, message):
     "place",
     [
         ["names", "common.runtime.setup"],
-        ["names", "common.callbacks.Tracker", "members", "best_step"],
-        ["names", "common.outputs.TRAINING_OUTPUTS", "value", 0],
+        ["names", "common.runtime.Runtime", "members", "batch_size"],
+        ["names", "common.speech.submission.OUTPUTS", "value", 0],
         ["notebooks", "02_wav2vec2_ctc", "STEPS"],
         ["commands", "kaggle", "--accelerator", "choices", 0],
         ["variables", "XLS-R", 0],
