@@ -10,7 +10,7 @@ from common import hub, kernel, outputs, paths, progress
 from common.errors import InputError
 from common.files import claims, fold_runs
 from common.runtime import processes
-from common.training import checkpoint_format, divergence, fold_state, model_state
+from common.training import checkpoint_format, disk, divergence, fold_state, model_state
 from common.training.checkpoint_format import DamagedCheckpointError
 from common.training.description import Description
 
@@ -37,9 +37,26 @@ def check_places(
         if settings and settings.get("FOLDS", 1) > 1:
             earlier_folds(resume_from)
         else:
-            in_resume_from(resume_from)
+            _in_resume_from(resume_from)
 
     processes.from_leader(check)
+
+
+def find(
+    folder: Path, settings: Mapping[str, Any]
+) -> tuple[Description | None, Description | None]:
+    """Lock `folder`, and return the latest whole checkpoint in it, and that in `RESUME_FROM`."""
+
+    def search() -> tuple[Description | None, Description | None]:
+        claims.lock(folder)
+        earlier = _latest_whole(_in_resume_from(settings["RESUME_FROM"]))
+        stored = disk.checkpoints_in(folder)
+        if not (sound := divergence.sound(stored)) and stored:
+            print("The last run diverged, and had done so by its checkpoints, so none is used.")
+        is_needed = not (earlier or settings.get("RESTART"))
+        return _latest_whole(sound, is_needed), earlier
+
+    return processes.from_leader(search)
 
 
 def resumed_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -59,7 +76,7 @@ def to_resume(settings: Mapping[str, Any]) -> Description | None:
         if settings.get("FOLDS", 1) > 1:
             folds = earlier_folds(resume_from) or folder / claims.FOLDS
             return fold_state.read(folds) if (folds / fold_runs.NAME).is_file() else None
-        stored = in_resume_from(resume_from) or divergence.sound(in_folder(folder))
+        stored = _in_resume_from(resume_from) or divergence.sound(disk.checkpoints_in(folder))
         try:
             return checkpoint_format.describe(stored[-1], verify=False) if stored else None
         except DamagedCheckpointError:
@@ -73,54 +90,6 @@ def to_resume(settings: Mapping[str, Any]) -> Description | None:
     has_steps_left = settings["EPOCHS"] or run.step < settings["STEPS"]
     is_another = is_moved or (run.changed_parameters(settings) and not has_steps_left)
     return None if settings.get("RESTART") or is_another else run
-
-
-def in_folder(folder: Path) -> list[Path]:
-    """Return the checkpoints of the run in `folder`, in order."""
-    return sorted(folder.glob(f"{outputs.CHECKPOINTS}/{_PATTERN}"))
-
-
-def in_resume_from(resume_from: paths.PathLike) -> list[Path]:
-    """Return the sound checkpoints that `RESUME_FROM` names. If it is set, there must be some."""
-    if not str(resume_from):
-        return []
-    found: list[Path] = []
-    for match in (named := _matches(resume_from)):
-        # An attached notebook's output holds its OUTPUT_DIR a few folders down.
-        found += [match] if match.is_file() else paths.nearest(match, _PATTERN)
-    if len(folders := sorted({path.parent for path in found})) > 1:
-        raise InputError(
-            f"RESUME_FROM={str(resume_from)!r} holds several runs, such as {folders[0]} and "
-            f"{folders[1]}. Set it to one."
-        )
-    if not found:
-        raise InputError(
-            f"RESUME_FROM={str(resume_from)!r} holds no checkpoint. Set it to the OUTPUT_DIR of "
-            f"an earlier run, or for a discarded run, to its folder in {claims.PREVIOUS}/. "
-            "To start a new run from an exported model, set MODEL."
-        )
-    if not (sound := found if len(found) == 1 and found[0] in named else divergence.sound(found)):
-        raise InputError(
-            f"The run in RESUME_FROM={str(resume_from)!r} had diverged by its checkpoints. Clear "
-            "RESUME_FROM to start afresh, or set it to one checkpoint's file to use that anyway."
-        )
-    return sound
-
-
-def latest_whole(stored: list[Path]) -> Description | None:
-    """Return the run in the last of these checkpoints that is not damaged."""
-    for path in reversed(stored):
-        try:
-            with progress.waiting("Checking the checkpoint"):
-                return checkpoint_format.describe(path)
-        except DamagedCheckpointError as error:
-            print(f"{error}, so it is passed over.")
-    if stored:
-        raise InputError(
-            f"Every checkpoint in {stored[0].parent} is damaged. Copy them again, or to start "
-            "afresh, set RESTART=True and no RESUME_FROM."
-        )
-    return None
 
 
 def earlier_folds(resume_from: paths.PathLike) -> Path | None:
@@ -158,3 +127,46 @@ def _matches(resume_from: paths.PathLike) -> list[Path]:
     if "*" not in str(resume_from) or claims.PREVIOUS in str(resume_from):
         return matched
     return [path for path in matched if claims.PREVIOUS not in path.parts]
+
+
+def _in_resume_from(resume_from: paths.PathLike) -> list[Path]:
+    """Return the sound checkpoints that `RESUME_FROM` names. If it is set, there must be some."""
+    if not str(resume_from):
+        return []
+    found: list[Path] = []
+    for match in (named := _matches(resume_from)):
+        # An attached notebook's output holds its OUTPUT_DIR a few folders down.
+        found += [match] if match.is_file() else paths.nearest(match, _PATTERN)
+    if len(folders := sorted({path.parent for path in found})) > 1:
+        raise InputError(
+            f"RESUME_FROM={str(resume_from)!r} holds several runs, such as {folders[0]} and "
+            f"{folders[1]}. Set it to one."
+        )
+    if not found:
+        raise InputError(
+            f"RESUME_FROM={str(resume_from)!r} holds no checkpoint. Set it to the OUTPUT_DIR of "
+            f"an earlier run, or for a discarded run, to its folder in {claims.PREVIOUS}/. "
+            "To start a new run from an exported model, set MODEL."
+        )
+    if not (sound := found if len(found) == 1 and found[0] in named else divergence.sound(found)):
+        raise InputError(
+            f"The run in RESUME_FROM={str(resume_from)!r} had diverged by its checkpoints. Clear "
+            "RESUME_FROM to start afresh, or set it to one checkpoint's file to use that anyway."
+        )
+    return sound
+
+
+def _latest_whole(stored: list[Path], is_needed: bool = True) -> Description | None:
+    """Return the run in the last of these checkpoints that is not damaged."""
+    for path in reversed(stored):
+        try:
+            with progress.waiting("Checking the checkpoint"):
+                return checkpoint_format.describe(path)
+        except DamagedCheckpointError as error:
+            print(f"{error}, so it is passed over.")
+    if stored and is_needed:
+        raise InputError(
+            f"Every checkpoint in {stored[0].parent} is damaged. Copy them again, or to start "
+            "afresh, set RESTART=True and no RESUME_FROM."
+        )
+    return None

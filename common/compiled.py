@@ -98,6 +98,7 @@ class TrainingStep:
 
     def __init__(self, model: keras.Model) -> None:
         self._groups, self.jitted = _state_groups(model), None
+        self._step: Callable[..., Any]
         self._variables = list(itertools.chain(*self._groups))
         if keras.backend.backend() == "tensorflow":
             self._step = _training_on_tensorflow(model)

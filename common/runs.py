@@ -5,6 +5,7 @@ import dataclasses
 import gc
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,6 @@ import tensorflow as tf
 
 from common import batching, checkpoints, compiled, kernel, monitoring, outputs, parameters
 from common.errors import InputError
-from common.files import claims
 from common.models import sharding
 from common.models.steps import WAYS_TO_CLIP, Model
 from common.runtime import processes
@@ -23,7 +23,6 @@ from common.training import (
     checkpoint_format,
     description,
     disk,
-    divergence,
     loop,
     model_history,
     model_state,
@@ -148,7 +147,7 @@ class Run:
         self._checkpoints = disk.CheckpointFolder(
             self.folder, settings["CHECKPOINT_GB"], self._sizes
         )
-        self.state = TrainerState()
+        self.state, self._stages = TrainerState(), list[description.Stage]()
         self._is_over = self._is_exported = self._is_compiled = False
 
     @property
@@ -213,7 +212,7 @@ class Run:
     def begin(self) -> Evaluation:
         """Put the model where the run starts, as docs/resuming.md says, and return the baseline."""
         self._past = model_history.of(self.model)
-        own, earlier = processes.from_leader(self._find_checkpoints)
+        own, earlier = checkpoints.find(self.folder, self._settings)
         self._asked, trained = self._describe(own, earlier)
         restart, patience = bool(self._settings.get("RESTART")), self.patience
         about_own = resume.decide(
@@ -238,7 +237,10 @@ class Run:
                 self._score_again(stored, decision)
             self.monitor = self.state.choose_monitor(self.monitor, self._higher_is_better)
             # Only now that this run is known to work is another moved out of its way.
-            processes.from_leader(lambda: self._clear_folder(discards, about_own.reasons))
+            clear = partial(disk.discard, self.folder, self._written, about_own.reasons)
+            processes.from_leader(
+                clear if discards else partial(disk.discard_diverged, self.folder)
+            )
             if is_new:
                 self._loop.add_row(0, math.nan, math.nan)
                 self._record(self.baseline)
@@ -357,20 +359,6 @@ class Run:
         """1 if a lower `monitor` is better, and -1 if a higher one is."""
         return -1 if self.state.higher_is_better.get(self.monitor, self._higher_is_better) else 1
 
-    def _find_checkpoints(self) -> tuple[Description | None, Description | None]:
-        """Return the run in `OUTPUT_DIR`, and that in `RESUME_FROM`."""
-        claims.lock(self.folder)
-        own = divergence.sound(checkpoints.in_folder(self.folder))
-        earlier = checkpoints.latest_whole(
-            checkpoints.in_resume_from(self._settings["RESUME_FROM"])
-        )
-        try:
-            return checkpoints.latest_whole(own), earlier
-        except InputError:
-            if earlier or self._settings.get("RESTART"):
-                return None, earlier
-            raise
-
     def _describe(self, *stored: Description | None) -> tuple[Description, list[description.Stage]]:
         """Return the run that is asked for, and the stages that it may follow."""
         decay = self._average.decay if self._average else 0
@@ -434,17 +422,7 @@ class Run:
 
     def _plan_disk(self, is_new: bool, earlier: Description | None) -> None:
         has_room = disk.plan(self.folder, self._sizes, is_new=is_new)
-        disk.place_cache(self.folder, earlier and earlier.path.parents[1], has_room=has_room)
-
-    def _clear_folder(self, discards: bool, reasons: Sequence[str]) -> None:
-        """Move aside a run that is not to go on, or else the checkpoints that had diverged."""
-        stored = checkpoints.in_folder(self.folder)
-        if wrecked := stored[len(divergence.sound(stored)) :]:
-            print(f"The last run diverged. Its checkpoints from {wrecked[0].name} on are not used.")
-        if discards and reasons:
-            print(f"This is a new run, and not the one in {self.folder}: {'; '.join(reasons)}.")
-        names = [str(path.relative_to(self.folder)) for path in wrecked]
-        disk.discard(self.folder, self._written if discards else names)
+        disk.place_cache(self.folder, earlier.path.parents[1] if earlier else None, has_room)
 
     def _compiling_ahead(self) -> contextlib.AbstractContextManager[None]:
         # A very short run may never meet some of its shapes.

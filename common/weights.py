@@ -12,13 +12,14 @@ from typing import TypeVar
 
 import keras
 import numpy as np
+import pandas as pd
 import safetensors.numpy
 
 from common import hub
 from common.errors import InputError
 from common.models import keras_internals, layers, randomness
 
-__all__ = ["Link", "load", "save"]
+__all__ = ["Link", "load", "save", "table"]
 
 Model = TypeVar("Model", bound=keras.Model)
 
@@ -187,6 +188,19 @@ def save(links: Sequence[Link], folder: Path, name: str = "model.safetensors") -
         if sorted(file.read(len(ordered))) == sorted(ordered):
             file.seek(_HEADER_START)
             file.write(ordered)
+
+
+def table(links: Sequence[Link]) -> pd.DataFrame:
+    """Return the mapping, a row for each tensor."""
+    return pd.DataFrame(
+        {
+            "PyTorch name": link.name,
+            "PyTorch shape": link.torch_shape,
+            "Keras variable": link.variable.path,
+            "Keras shape": tuple(link.variable.shape),
+        }
+        for link in links
+    )
 
 
 def _excuse(

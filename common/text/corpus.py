@@ -162,7 +162,7 @@ class _Part(Corpus):
         assert self.whole is not None
         part = copy.copy(self.whole.tokenised(encode, training=True))
         part.rows = part.rows[self.chosen]
-        checksum = zlib.crc32(np.packbits(self.chosen), part.findings.checksum)
+        checksum = zlib.crc32(np.packbits(self.chosen).tobytes(), part.findings.checksum)
         part.findings = replace(part.findings, checksum=checksum)
         return part
 

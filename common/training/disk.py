@@ -13,7 +13,7 @@ from common import hub, outputs, runtime
 from common.errors import InputError
 from common.files import claims, kaggle_mounts
 from common.runtime import compilation_cache, hardware
-from common.training import checkpoint_format, model_state
+from common.training import checkpoint_format, divergence, model_state
 
 MAX_KEPT = 3
 
@@ -92,11 +92,16 @@ class CheckpointFolder:
 
     def _prune(self, count: int) -> None:
         """Keep the latest and those just before it, `count` in all. Later ones are damaged."""
-        stored = sorted(self._folder.glob(hub.CHECKPOINT_PATTERN), reverse=True)
+        stored = checkpoints_in(self._folder.parent)[::-1]
         whole = [path for path in stored if self.latest and path <= self.latest]
         half_written = [*self._folder.glob(".step-*"), *self._folder.glob(".tmp*")]
         for path in {*stored, *half_written}.difference(whole[: max(count, 1)]):
             outputs.remove(path)
+
+
+def checkpoints_in(folder: Path) -> list[Path]:
+    """Return the checkpoints of the run in `folder`, in order."""
+    return sorted(folder.glob(f"{outputs.CHECKPOINTS}/{hub.CHECKPOINT_PATTERN}"))
 
 
 def plan(folder: Path, sizes: Sizes, *, is_new: bool, exports: int = 1) -> bool:
@@ -106,7 +111,7 @@ def plan(folder: Path, sizes: Sizes, *, is_new: bool, exports: int = 1) -> bool:
         is_new: The run that is in the folder will keep its model and its last checkpoint.
         exports: How many models it will write.
     """
-    stored = sorted(folder.glob(f"{outputs.CHECKPOINTS}/{hub.CHECKPOINT_PATTERN}"))
+    stored = checkpoints_in(folder)
     reusable = [*(stored[:-1] if is_new else stored), claims.run_of(folder) / outputs.COMPILED]
     room = free_bytes(folder) + sum(map(_bytes_in, reusable))
     if not is_new:
@@ -143,7 +148,7 @@ def plan(folder: Path, sizes: Sizes, *, is_new: bool, exports: int = 1) -> bool:
     return False
 
 
-def place_cache(folder: Path, earlier: Path | None, *, has_room: bool) -> None:
+def place_cache(folder: Path, earlier: Path | None, has_room: bool) -> None:
     """Keep a TPU's programs in a run's folder, or give them up for the sake of its checkpoints.
 
     Args:
@@ -160,15 +165,25 @@ def place_cache(folder: Path, earlier: Path | None, *, has_room: bool) -> None:
         compilation_cache.use_local()
 
 
-def discard(folder: Path, names: Sequence[str]) -> None:
-    """Move a run to `previous/`. Of its checkpoints, only the last whole one is kept."""
+def discard(folder: Path, names: Sequence[str], reasons: Sequence[str] = ()) -> None:
+    """Move a run to `previous/`, and say why. Of its checkpoints, the last whole one is kept."""
+    if reasons:
+        print(f"This is a new run, and not the one in {folder}: {'; '.join(reasons)}.")
     if not (moved := outputs.move_aside(folder, [n for n in names if n != outputs.COMPILED])):
         return
     for checkpoints in moved.rglob(outputs.CHECKPOINTS):
-        stored = sorted(checkpoints.glob(hub.CHECKPOINT_PATTERN), reverse=True)
+        stored = checkpoints_in(checkpoints.parent)[::-1]
         from_whole = itertools.dropwhile(_is_damaged, stored if stored[1:] else [])
         for path in [*itertools.islice(from_whole, 1, None), *checkpoints.glob(".step-*")]:
             outputs.remove(path)
+
+
+def discard_diverged(folder: Path) -> None:
+    """Move aside the checkpoints that the loss had run away from before it overflowed."""
+    stored = checkpoints_in(folder)
+    if wrecked := stored[len(divergence.sound(stored)) :]:
+        print(f"The last run diverged. Its checkpoints from {wrecked[0].name} on are not used.")
+        discard(folder, [str(path.relative_to(folder)) for path in wrecked])
 
 
 def free_bytes(folder: Path) -> int:

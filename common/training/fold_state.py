@@ -47,17 +47,11 @@ class FoldState:
             if decision.is_corrected:
                 print(resume.correction(own))
         else:
-            if decision.reasons:
-                reasons = "; ".join(decision.reasons)
-                print(f"This is a new run, and not the one in {self._folder}: {reasons}.")
-            disk.discard(self._folder, names)
+            disk.discard(self._folder, names, decision.reasons)
         self._folds.mkdir(exist_ok=True)
         self._write()
-        is_apart = self._earlier and self._earlier.resolve() != self._folds.resolve()
-        for number in (
-            fold_runs.read(self._earlier)["finished"] if self._earlier and is_apart else []
-        ):
-            if number not in self.finished:
+        if self._earlier and self._earlier.resolve() != self._folds.resolve():
+            for number in sorted({*fold_runs.read(self._earlier)["finished"]} - {*self.finished}):
                 self._copy(self._earlier / str(number))
                 self.finish(number)
 
@@ -78,9 +72,9 @@ class FoldState:
 
     def _write(self) -> None:
         checksums = {number: fold_runs.checksum(self._folds, number) for number in self.finished}
-        content = {"format_version": fold_runs.FORMAT_VERSION, "folds": self._count}
+        content = checkpoint_format.as_json(self._asked, {"stale": []})
+        content |= {"format_version": fold_runs.FORMAT_VERSION, "folds": self._count}
         content |= {"finished": self.finished, "checksums": checksums, "shapes": self._asked.shapes}
-        content |= checkpoint_format.as_json(self._asked, {"stale": []})
         outputs.write_json(self._folds / fold_runs.NAME, content)
         for number in self.finished:
             outputs.remove(self._folds / str(number) / outputs.CHECKPOINTS)

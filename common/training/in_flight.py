@@ -71,5 +71,5 @@ class InFlight:
 
     def is_idle(self) -> bool:
         """Return whether the devices have run out of steps. TensorFlow never leaves them one."""
-        loss = self._steps[-1][1].data["batch_loss"] if self._steps else None
+        loss: Any = self._steps[-1][1].data["batch_loss"] if self._steps else None
         return not hasattr(loss, "is_ready") or loss.is_ready()

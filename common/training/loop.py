@@ -3,8 +3,8 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Protocol
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import keras
 
@@ -19,29 +19,11 @@ from common.training.writer import CheckpointWriter
 MAX_UNSAVED_SECONDS = 1800
 
 
-class Trainable(Protocol):
-    """What the loop needs of a `runs.Run`."""
-
-    model: Any
-    monitor: str
-    steps: int
-    first_step: int
-    every: int
-    validate: Callable[[], Any]
-    save: Callable[[], None]
-    end_early: Callable[[], None]
-
-    @property
-    def state(self) -> trainer_state.TrainerState: ...
-
-    @property
-    def remaining(self) -> int: ...
-
-
 class Loop:
     """Trains one run. The host stays a few steps ahead of the devices.
 
     Args:
+        run: The `runs.Run`, which validates and saves when it is told to.
         save_every: The steps between checkpoints. With 0, one follows each validation, or half
             an hour without one.
 
@@ -51,7 +33,7 @@ class Loop:
 
     def __init__(
         self,
-        run: Trainable,
+        run: Any,
         writer: CheckpointWriter,
         deadline: stopping.Deadline,
         timer: pace.Pace,
@@ -96,7 +78,7 @@ class Loop:
                 run.end_early()
             scores = {"batch_loss": logs["batch_loss"], "loss": logs["loss"], **self._scores()}
             notify("on_epoch_end", epoch, scores)
-        if model.stop_training and not self.cut_short:
+        if model.stop_training and not self.cut_short:  # As a callback may at an epoch's end.
             run.end_early()
         notify("on_train_end", scores)
 

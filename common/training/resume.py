@@ -222,7 +222,7 @@ def _is_corrected(stored: Description, asked: Description) -> bool:
 
 def _has_same_files(stored: Description, asked: Description) -> bool:
     splits = [name for name, entry in asked.identity.items() if entry.get("origin")]
-    then = [stored.identity.get(name, {}).get("origin") for name in splits]
+    then = [stored.identity.get(name, {}).get("origin") or {} for name in splits]
     now = [asked.identity[name]["origin"] for name in splits]
     if not (splits and all(then)):
         return False

@@ -64,7 +64,7 @@ class Interruption:
         must_wait: Says that raising now would lose the model's weights.
     """
 
-    def __init__(self, must_wait: Callable[[], bool]) -> None:
+    def __init__(self, must_wait: Callable[[], object]) -> None:
         self._must_wait = must_wait
         self.requested = self._is_overdue = False
 

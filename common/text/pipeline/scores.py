@@ -57,7 +57,7 @@ def regression(truth: np.ndarray, found: np.ndarray, grades: Sequence[int]) -> d
     if grades:
         scale = np.arange(grades[0], grades[1] + 1)
         kappas = [_kappa(rounded(a, grades), rounded(b, grades), scale) for a, b in pairs]
-        scores |= higher(qwk=np.mean(kappas))
+        scores |= higher(qwk=float(np.mean(kappas)))
     return scores | lower(validation_loss=metrics.mean_squared_error(truth, found))
 
 
