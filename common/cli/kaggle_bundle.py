@@ -125,7 +125,7 @@ def write(
 
 def _without_credentials(notebook: catalogue.Notebook, values: Mapping[str, Any]) -> dict[str, Any]:
     """Return the values to write into the notebook. Whoever can open it can read them."""
-    safe, settings = dict(values), notebook.defaults | values
+    safe, settings = dict(values), {**notebook.defaults, **values}
     for name, redacted in credentials.redact_all(settings).items():
         if redacted == settings[name]:
             continue

@@ -34,6 +34,7 @@ def test_setup(tmp_path, backend, devices):
     [
         ({"EPOCS": 1}, "no parameter EPOCS"),
         ({"STEPS": "many"}, "STEPS must be a whole number"),
+        ({"SCHEDULE": "plateu", "TRAIN_DATA": "absent"}, "Did you mean plateau"),
         ({"ACCELERATOR": "tpu", "TRAIN_DATA": "absent"}, "this machine has no TPU"),
     ],
 )
