@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import pandas as pd
 
-from common import callbacks, checkpoints, hub, kernel, outputs, progress, runs
+from common import callbacks, checkpoints, hub, outputs, progress, runs
 from common.errors import InputError
 from common.files import claims, fingerprints
 from common.runtime import processes
@@ -130,7 +130,6 @@ class Training:
         *,
         batch_size: int,
     ) -> None:
-        kernel.check()
         self._folds, self._settings, self._must_match = folds, dict(settings), dict(must_match)
         self._model, self._batch_size = model, batch_size
         self.also_writes = OUTPUTS if folds.count == 1 else ()

@@ -32,7 +32,6 @@ BREAKS = [
     "/names/common.text.plots.confusion is gone",
     "/names/common.text.tasks.apps_input is gone",
     "/names/common.text.tasks.squad_input is gone",
-    "/names/common.weights.table is gone",
     *(
         f"/notebooks/{place} was {f'{kind} = {default!r}'!r} and is 'Optional[{kind}] = None'"
         for place, kind, default in [

@@ -1,0 +1,110 @@
+"""The manual's recipes, added to their cells as it says, in a live kernel."""
+
+import json
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+import safetensors.numpy
+from sklearn.metrics import matthews_corrcoef
+
+from common import paths
+from tests import live, support
+
+TINY = {"MODEL": "tiny", "STEPS": 4, "EVALUATE_EVERY": 2, "NUM_BUCKETS": 1, "OUTPUT_DIR": "run"}
+TINY |= {"LEARNING_RATE": 3e-3, "DROPOUT": 0}
+PAGE = (support.ROOT / "docs/recipes.md").read_text()
+LOSS, SCORE, BY_LAYER, LION, TEXT_FILTER, CLIP_FILTER = re.findall(
+    r"the\s+cell with `([^`]+)`:\n\n```python\n(.*?)```", PAGE, re.S
+)
+RESULTS = "plots.curves"
+
+
+def add(kernel, recipe):
+    """Put back the cells as they are in the notebook, add a recipe to one, and run from there."""
+    kernel.type()
+    marker, code = recipe
+    marker = marker + "(" if marker == "model.compile" else marker
+    kernel.cells[kernel.cells.index(kernel.cell(marker))] += "\n" + code
+    return kernel.run(marker, RESULTS).text
+
+
+def last_checkpoint(folder):
+    return safetensors.numpy.load_file(max(folder.glob("checkpoints/*")))
+
+
+def test_each_edit_of_the_classifier_is_a_new_run_that_does_what_the_manual_says(tmp_path):
+    folder = tmp_path / "run"
+    with live.Kernel(tmp_path) as kernel:
+        kernel.open("05", **TINY | {"STEPS": 1, "WEIGHT_DECAY": 0})
+        kernel.run(end="roberta_pretrained.build_model")
+        first = kernel.value("{w.path: float(w.numpy().ravel()[0]) for w in model.weights}")
+        kernel.run("model.compile(", RESULTS)
+
+        # Adam's first step is its rate, whatever the gradient.
+        assert "the rate of some weights differs" in add(kernel, BY_LAYER)
+        stored = last_checkpoint(folder)
+        for place, factor in {"model.blocks[0].contract": 0.8, "model.head": 10}.items():
+            path = kernel.value(f"{place}.bias.path")
+            moved = abs(stored[f"model/{path}"][0] - first[path])
+            assert moved == pytest.approx(3e-3 * factor, rel=0.02)
+
+        assert "the loss differs" in add(kernel, LOSS)
+        assert kernel.value("'refund' in targets.names")
+        rows = "next(batches.for_training(train, encode, shapes, 32, rows=1, seed=0).as_numpy_iterator())"
+        labels = np.array(kernel.value(f"[targets.names[n] for n in {rows}[1][:, 0]]"))
+        plain, weighted = (
+            pd.read_csv(each / "history.csv")["loss"][1] for each in (folder / "previous/1", folder)
+        )
+        # A new head gives every class about the same chance, and so every row the same loss.
+        assert weighted == pytest.approx(plain * np.where(labels == "refund", 3, 1).mean(), 0.02)
+
+        printed = add(kernel, LION)
+        assert "This is a new run" in printed and "Stage 2" not in printed
+        assert not any("velocity" in name for name in last_checkpoint(folder))
+        assert (folder / "previous/3/model/model.safetensors").exists()
+
+        texts = pd.read_csv(paths.samples("text", "tickets_train.csv"))["text"]
+        kept = (texts.str.split().str.len() >= 8).sum()
+        assert f"TRAIN_DATA was {len(texts):,} rows" in add(kernel, TEXT_FILTER)
+        assert 0 < kernel.value("train_survey.rows") == kept < len(texts)
+
+        kernel.edit(**TINY | {"MONITOR": "mcc", "FOLDS": 2, "STEPS": 40, "EVALUATE_EVERY": 10})
+        kernel.run("corpus.splits", "model.compile(")
+        add(kernel, SCORE)
+    scores, table = (
+        json.loads((folder / "metrics.json").read_text()),
+        pd.read_csv(folder / "predictions.csv"),
+    )
+    assert scores["mcc"] == pytest.approx(
+        matthews_corrcoef(table["reference"], table["prediction"])
+    )
+    for fold, history in pd.read_csv(folder / "history.csv").query("step > 0").groupby("fold"):
+        assert scores[f"fold_{fold}_mcc"] == pytest.approx(history["mcc"].max())
+        assert history["mcc"].max() > history["mcc"].min()
+
+
+def test_in_speech_a_filter_a_language_and_the_augmentation_each_make_a_new_run(
+    tmp_path, speech_records
+):
+    with live.Kernel(tmp_path) as kernel:
+        values = TINY | {"STEPS": 2, "TRAIN_DATA": [str(speech_records)], "MAX_SECONDS": 1.5}
+        kernel.open("02", **values)
+        kernel.run(end=RESULTS)
+        whole = kernel.value("len(usable)")
+        assert f"TRAIN_DATA was {whole} clips" in add(kernel, CLIP_FILTER)
+        assert 0 < kernel.value("len(usable)") < whole
+
+        # The same records and vocabulary, in a text whose label ids depend on the language.
+        turkish = "train = train.assign(text='Iı ii')\nvalid = valid.assign(text='Iı ii')"
+        kernel.edit(LANGUAGE="en")
+        add(kernel, (CLIP_FILTER[0], turkish))
+        kernel.edit(LANGUAGE="tr")
+        printed = kernel.run("languages.choose", RESULTS).text
+        assert "the checksum of the label ids was" in printed and "VOCABULARY was" not in printed
+
+        kernel.execute("augment = Augmentation(noise=0.2)")
+        assert "the augmentation differs" in kernel.run("model.fit(", RESULTS).text
+        assert "This run ended at step 2" in kernel.run("model.fit(", RESULTS).text
+    assert len(list((tmp_path / "run/previous").iterdir())) == 4
