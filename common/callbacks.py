@@ -14,12 +14,16 @@ __all__ = ["EarlyStopping", "Evaluation", "ReduceOnPlateau"]
 
 
 class EarlyStopping(keras.callbacks.Callback):
-    """Ends training after `patience` validations in a row without improvement. 0 never does."""
+    """Ends training after `patience` validations in a row without improvement. 0 never does.
 
-    def __init__(self, run: Any, patience: int) -> None:
+    Args:
+        tracker: The `runs.Run`, which tracks the scores.
+    """
+
+    def __init__(self, tracker: Any, patience: int) -> None:
         super().__init__()
-        self._run = run
-        run.patience = patience  # So that a resumed run stays stopped.
+        self._run = tracker
+        tracker.patience = patience  # So that a resumed run stays stopped.
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         """Say so if patience has run out."""
@@ -36,7 +40,7 @@ class ReduceOnPlateau(keras.callbacks.Callback):
 
     def __init__(
         self,
-        run: Any,
+        tracker: Any,
         peak: float,
         *,
         warmup_steps: int = 0,
@@ -44,10 +48,10 @@ class ReduceOnPlateau(keras.callbacks.Callback):
         patience: int = 1,
     ) -> None:
         super().__init__()
-        self._run, self._peak, self._warmup_steps = run, peak, warmup_steps
+        self._run, self._peak, self._warmup_steps = tracker, peak, warmup_steps
         self._factor, self._patience = factor, patience
         self._rate = math.nan
-        run.recipe["the plateau schedule"] = [peak, warmup_steps, factor, patience]
+        tracker.recipe["the plateau schedule"] = [peak, warmup_steps, factor, patience]
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         """Set the rate for the coming step."""

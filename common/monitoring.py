@@ -18,11 +18,11 @@ _FLUSH_SECONDS = 5
 
 
 def tensorboard_callbacks(
-    run: Any, folder: Path, *, tensorboard: bool, profile: bool
+    tracker: Any, folder: Path, *, tensorboard: bool, profile: bool
 ) -> list[keras.callbacks.Callback]:
-    """Return the callbacks asked for, which write under `folder`."""
+    """Return the callbacks asked for, which follow a `runs.Run` and write under `folder`."""
     wanted = {_ScalarWriter: tensorboard, _Profiler: profile}
-    return [kind(run, folder / FOLDER) for kind, asked in wanted.items() if asked]
+    return [kind(tracker, folder / FOLDER) for kind, asked in wanted.items() if asked]
 
 
 class _ScalarWriter(keras.callbacks.Callback):

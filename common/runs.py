@@ -221,9 +221,13 @@ class Run:
         decision, stored = about_own, own
         if earlier and resume.prefers_earlier(own, about_own, earlier, self._asked):
             decision, stored = resume.decide_on_earlier(earlier, self._asked, patience), earlier
-        is_elsewhere = self._past.folder != self.folder.resolve()
-        discards = about_own.action is Action.NEW_RUN
-        discards |= about_own.action is Action.NEXT_STAGE and is_elsewhere
+        # Unless it is the run that goes on, what lies in the folder has to make way. Without a
+        # checkpoint, that may be what this model's run on RESUME_FROM has just exported.
+        is_ours = self._past.folder == self.folder.resolve()
+        if about_own.action is Action.NEW_RUN:
+            discards = bool(own or not (earlier and is_ours))
+        else:
+            discards = about_own.action is Action.NEXT_STAGE and not is_ours
 
         self._restore(decision, stored)
         self._checkpoints.latest = own.path if own and not discards else None

@@ -23,7 +23,9 @@ class Line(steps.Model):
         self.built = True
 
     def call(self, x, training=False):
-        kernel = keras.ops.mean(self.kernel, axis=0) if self.kernel.ndim > 1 else self.kernel
+        kernel = self.kernel
+        if kernel.ndim > 1:  # Only to take up room.
+            kernel = keras.ops.mean(keras.ops.reshape(kernel, (-1, 4)), axis=0)
         return randomness.dropout(x * kernel, 0.3, self.keys.draw(training))
 
     def unweighted_losses(self, inputs, targets, outputs):

@@ -18,8 +18,8 @@ from common import checkpoints, hub, parameters, paths, progress, runtime, warm_
 from common.errors import InputError
 from common.files import json_files
 from common.models import keras_internals, lora
-from common.speech import audio, languages, mapping, vocabulary
-from common.speech.model import conventions, head
+from common.speech import audio, languages, vocabulary
+from common.speech.model import conventions, head, mapping
 from common.speech.model.wav2vec2 import Wav2Vec2ForCTC
 from common.speech.pipeline import adapters, vocabulary_files
 from common.speech.raw import spelling

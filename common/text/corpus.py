@@ -31,7 +31,7 @@ class Corpus:
 
     Attributes:
         readers: For each source, what reads it from its start.
-        classes: What `labels.choose` made of each spelling of a label. None means no label.
+        classes: What `problems.choose` made of each spelling of a label. None means no label.
         keep: Chooses this corpus's part of the rows.
         held: The rows themselves, if they are a few that were held out of large sources.
         whole: The corpus that this is a part of, which has read the sources already.

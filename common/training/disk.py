@@ -1,6 +1,7 @@
 """Keep a run within its disk, and never delete its only whole checkpoint to make room."""
 
 import itertools
+import math
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -36,7 +37,9 @@ class Sizes(NamedTuple):
             if name.startswith(model_state.OPTIMIZER) and variable.ndim > 1
         ]
         whole = model_state.size(list(named.values())) + best
-        return cls(whole, whole - model_state.size(factored), model_state.size(model.weights))
+        vectors = sum(4 * (math.prod(v.shape[:-1]) + v.shape[-1]) for v in factored)
+        compact = whole - model_state.size(factored) + vectors
+        return cls(whole, compact, model_state.size(model.weights))
 
     def needed(self, checkpoint: int) -> int:
         """Return the room for a checkpoint and the export, while either is being replaced."""

@@ -38,22 +38,24 @@ def test_each_edit_of_the_classifier_is_a_new_run_that_does_what_the_manual_says
     folder = tmp_path / "run"
     with live.Kernel(tmp_path) as kernel:
         kernel.open("05", **TINY | {"STEPS": 1, "WEIGHT_DECAY": 0})
-        kernel.run(end="roberta_pretrained.build_model")
-        first = kernel.value("{w.path: float(w.numpy().ravel()[0]) for w in model.weights}")
-        kernel.run("model.compile(", RESULTS)
+        kernel.run(end=RESULTS)
 
-        # Adam's first step is its rate, whatever the gradient.
+        # Biases start at 0, and both runs take one step on the same gradient.
+        before = last_checkpoint(folder)
         assert "the rate of some weights differs" in add(kernel, BY_LAYER)
-        stored = last_checkpoint(folder)
-        for place, factor in {"model.blocks[0].contract": 0.8, "model.head": 10}.items():
-            path = kernel.value(f"{place}.bias.path")
-            moved = abs(stored[f"model/{path}"][0] - first[path])
-            assert moved == pytest.approx(3e-3 * factor, rel=0.02)
+        for layer, factor in {
+            "blocks[0].contract": 0.8,
+            "blocks[1].contract": 1,
+            "head": 1,
+        }.items():
+            name = "model/" + kernel.value(f"model.{layer}.bias.path")
+            np.testing.assert_allclose(last_checkpoint(folder)[name], factor * before[name], 1e-4)
+            assert before[name].any()
 
         assert "the loss differs" in add(kernel, LOSS)
         assert kernel.value("'refund' in targets.names")
-        rows = "next(batches.for_training(train, encode, shapes, 32, rows=1, seed=0).as_numpy_iterator())"
-        labels = np.array(kernel.value(f"[targets.names[n] for n in {rows}[1][:, 0]]"))
+        kernel.execute("rows = batches.for_training(train, encode, shapes, 32, rows=1, seed=0)")
+        labels = np.array(kernel.value("[targets.names[n] for n in next(iter(rows))[1][:, 0]]"))
         plain, weighted = (
             pd.read_csv(each / "history.csv")["loss"][1] for each in (folder / "previous/1", folder)
         )

@@ -29,8 +29,9 @@ def test_a_run_whose_head_fits_goes_on_from_its_weights_optimizer_and_history(
     tmp_path, monkeypatch
 ):
     monkeypatch.chdir(work := shutil.copytree(STORED, tmp_path / "work"))
-    run, folder = RUNS["02_samples"], work / "02_samples"  # The samples' bytes have changed.
-    printed = cells.Run("02", folder, run["parameters"] | {"STEPS": 4}).finish()
+    run, folder = RUNS["02_samples"], work / "resumed"  # The samples' bytes have changed.
+    more = {"STEPS": 4, "RESUME_FROM": "02_samples"}
+    printed = cells.Run("02", folder, run["parameters"] | more).finish()
     assert "Resuming after step 2" in printed and "read the same files differently" in printed
     assert "too good" not in printed and not (folder / "previous").exists()
     np.testing.assert_allclose(pin.losses(folder), run["resumed_losses"], rtol=1e-3)
@@ -43,7 +44,7 @@ def test_one_whose_head_does_not_stops_and_its_advice_works(tmp_path, monkeypatc
     monkeypatch.chdir(work := shutil.copytree(STORED, tmp_path / "work"))
     notebook, parameters = name[:2], RUNS[name]["parameters"] | {"STEPS": 4}
     with pytest.raises(RuntimeError, match="head no longer fits") as stopped:
-        cells.Run(notebook, work / name, parameters).finish()
+        cells.Run(notebook, work / "next", parameters | {"RESUME_FROM": name}).finish()
     assert (work / name / SAVED).read_bytes() == (STORED / name / SAVED).read_bytes()
     model = re.search(r"set MODEL='([^']+)'", str(stopped.value).splitlines()[-1])[1]
     printed = cells.Run(notebook, work / "next", parameters | {"MODEL": model}).finish()

@@ -11,6 +11,11 @@ from tests.releases import pin, surface
 
 # Each way in which today differs from the current release. CHANGELOG.md has the upgrade steps.
 BREAKS = [
+    "/names/common.callbacks.Tracker is gone",
+    "/names/common.checkpoints.Store is gone",
+    "/names/common.monitoring.watchers is gone",
+    "/names/common.runs.Run/members/arrange is gone",
+    "/names/common.runs.Run/members/stop_rules is gone",
     "/names/common.motion.data.blank is gone",
     "/names/common.motion.evaluation.Predictor is gone",
     "/names/common.speech.batches.blanks is gone",
@@ -48,6 +53,40 @@ BREAKS = [
         ]
     ),
 ]
+_TEXT_MODELS = "T5", *(f"{each}Classifier" for each in ("Bert", "Deberta", "Electra", "Roberta"))
+_MODELS = "motion.model.MotionModel", "speech.model.Wav2Vec2ForCTC"
+# Differences that no program which follows the manual can meet.
+UNSEEN = [
+    # They were required all along, among `options`.
+    "/names/common.runs.Run: *options is gone",
+    *(
+        f"/names/common.runs.Run: {name} is new and has no default"
+        for name in ("evaluate", "export")
+    ),
+    # Hooks that only Keras called.
+    "/names/common.callbacks.EarlyStopping/members/on_train_batch_end is gone",
+    *(
+        f"/names/common.runs.Run/members/on_{event} is gone"
+        for event in (
+            "epoch_end",
+            "train_batch_begin",
+            "train_batch_end",
+            "train_begin",
+            "train_end",
+        )
+    ),
+    # The optimizer and the loss may still be given by position, and Keras has the last two.
+    *(
+        f"/names/common.{model}/members/{member} is gone"
+        for model in (*_MODELS, *(f"text.model.{name}" for name in _TEXT_MODELS))
+        for member in (
+            "compile: *arguments",
+            "jit_options",
+            "make_train_function",
+            "train_function",
+        )
+    ),
+]
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +97,7 @@ def today():
 def test_only_the_listed_breaks_have_happened(today):
     released = json.loads((pin.STORED / pin.CURRENT / "surface.json").read_text())
     assert all(released.values())
-    assert sorted(surface.breaks(released, today)) == sorted(BREAKS)
+    assert sorted(surface.breaks(released, today)) == sorted(BREAKS + UNSEEN)
 
 
 def names_in(message):

@@ -9,7 +9,8 @@ import transformers
 
 from common import hub
 from common.errors import InputError
-from common.speech import mapping, pretrained
+from common.speech import pretrained
+from common.speech.model import mapping
 from tests import support
 from tests.speech import helpers
 

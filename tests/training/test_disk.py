@@ -12,7 +12,7 @@ from common.files import kaggle_mounts
 from common.training import checkpoint_format, disk
 from tests.resumable import results, run, saved_steps
 
-SHAPE, WEIGHTS = (2**16, 4), 2**20  # The model's one matrix, and its bytes.
+SHAPE, WEIGHTS = (512, 512), 2**20  # The model's one matrix, and its bytes.
 GB = 10**9
 
 

@@ -6,8 +6,6 @@ import numpy as np
 
 from common.speech.model.wav2vec2 import POSITIONS
 
-__all__ = []
-
 _OLD_NAMES = {
     f"{POSITIONS}.weight_g": f"{POSITIONS}.parametrizations.weight.original0",
     f"{POSITIONS}.weight_v": f"{POSITIONS}.parametrizations.weight.original1",
