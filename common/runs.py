@@ -16,7 +16,7 @@ import tensorflow as tf
 from common import batching, checkpoints, compiled, kernel, monitoring, outputs, parameters
 from common.errors import InputError
 from common.models import sharding
-from common.models.steps import WAYS_TO_CLIP, Model
+from common.models.steps import Model
 from common.runtime import processes
 from common.training import (
     averaging,
@@ -147,7 +147,8 @@ class Run:
         self._checkpoints = disk.CheckpointFolder(
             self.folder, settings["CHECKPOINT_GB"], self._sizes
         )
-        self.state, self._stages = TrainerState(), list[description.Stage]()
+        self.state = TrainerState()
+        self._asked: Description  # With all its stages, from `begin` on.
         self._is_over = self._is_exported = self._is_compiled = False
 
     @property
@@ -211,28 +212,22 @@ class Run:
 
     def begin(self) -> Evaluation:
         """Put the model where the run starts, as docs/resuming.md says, and return the baseline."""
-        self._past = model_history.of(self.model)
+        self._past = past = model_history.of(self.model)
         own, earlier = checkpoints.find(self.folder, self._settings)
-        self._asked, trained = self._describe(own, earlier)
-        restart, patience = bool(self._settings.get("RESTART")), self.patience
-        about_own = resume.decide(
-            own, self._asked, patience=patience, restart=restart, trained=trained
-        )
-        decision, stored = about_own, own
-        if earlier and resume.prefers_earlier(own, about_own, earlier, self._asked):
-            decision, stored = resume.decide_on_earlier(earlier, self._asked, patience), earlier
-        # Unless it is the run that goes on, what lies in the folder has to make way. Without a
-        # checkpoint, that may be what this model's run on RESUME_FROM has just exported.
-        is_ours = self._past.folder == self.folder.resolve()
-        if about_own.action is Action.NEW_RUN:
-            discards = bool(own or not (earlier and is_ours))
-        else:
-            discards = about_own.action is Action.NEXT_STAGE and not is_ours
+        asked = self._describe()
+        trained = past.stages_before(self.model, asked)
+        if description.inherit_clipping(self.model, asked, [own, earlier], trained):
+            asked = self._describe()
+        limits = {"patience": self.patience, "restart": self._settings.get("RESTART", False)}
+        about_own = resume.decide(own, asked, trained=trained, **limits)
+        stored, decision = resume.choose(own, about_own, earlier, asked, self.patience)
+        discards = past.must_discard(self.folder, about_own, own, earlier)
 
-        self._restore(decision, stored)
+        self._start(decision, stored, asked)
         self._checkpoints.latest = own.path if own and not discards else None
         if self.remaining:
             processes.from_leader(lambda: self._plan_disk(discards, earlier))
+            self._announce()
         is_new = decision.action is Action.NEW_RUN
         with self._pace.timing("compile"), self._compiling_ahead():
             if is_new:
@@ -245,13 +240,14 @@ class Run:
             processes.from_leader(
                 clear if discards else partial(disk.discard_diverged, self.folder)
             )
+            past.folder = self.folder.resolve()
             if is_new:
                 self._loop.add_row(0, math.nan, math.nan)
                 self._record(self.baseline)
             else:
                 self._writer.history(self.state)
         is_stored = decision.action is Action.NOTHING and stored is own
-        if self._is_over and not is_stored and decision.stage == len(self._stages) - 1:
+        if self._is_over and not is_stored and decision.stage == len(self._asked.stages) - 1:
             self.save()
         return self.baseline
 
@@ -301,20 +297,21 @@ class Run:
         is_best_in_place = state.best_step == state.step and not self._average
         best = {} if is_best_in_place else state.best_weights
         best = {model_state.BEST + path: array for path, array in best.items()}
-        run = dataclasses.replace(self._asked, stages=self._stages, step=state.step)
+        run = dataclasses.replace(self._asked, step=state.step)
         stored = checkpoint_format.as_json(run, state.as_json())
         self._writer.checkpoint(
             state, lambda arrays: self._checkpoints.write(arrays | best, stored)
         )
-        self._past.stages = self._stages
+        self._past.stages = run.stages
 
     def end_early(self) -> None:
         """Count the run as finished, as when one of Keras's callbacks has stopped it."""
         if self.remaining:
             print(f"A callback ended the run at step {self.step}.")
-            patience = self._settings.get("PATIENCE") or 0
-            ended = dataclasses.replace(self._stages[-1], ended_by_callback=patience)
-            self._stages, self._is_over = [*self._stages[:-1], ended], True
+            *before, last = self._asked.stages
+            last = dataclasses.replace(last, ended_by_callback=self._settings.get("PATIENCE") or 0)
+            self._asked = dataclasses.replace(self._asked, stages=[*before, last])
+            self._is_over = True
             self.save()
 
     def reason_to_stop(self) -> str:
@@ -331,7 +328,7 @@ class Run:
         if self.monitor not in self.latest:
             self.validate()
         assert self.best is not None
-        self._put(self._past.best_weights, model_state.changing_weights(self.model))
+        self._past.put_best(self.model)
         if not self._is_exported:
             self._export_best()
         print(f"Kept the model of step {self.best_step}.")
@@ -363,8 +360,7 @@ class Run:
         """1 if a lower `monitor` is better, and -1 if a higher one is."""
         return -1 if self.state.higher_is_better.get(self.monitor, self._higher_is_better) else 1
 
-    def _describe(self, *stored: Description | None) -> tuple[Description, list[description.Stage]]:
-        """Return the run that is asked for, and the stages that it may follow."""
+    def _describe(self) -> Description:
         decay = self._average.decay if self._average else 0
         asked = description.of_run(
             self.model,
@@ -375,54 +371,28 @@ class Run:
             fixed={"BATCH_SIZE": self._batch_size, "AVERAGE_DECAY": decay},
             evaluate=self._evaluate,
         )
-        trained, optimizer = self._past.stages_before(self.model, asked), self.model.optimizer
-        is_stated = any(getattr(optimizer, way) is not None for way in WAYS_TO_CLIP)
-        if is_stated or getattr(optimizer, "states_clipping", False):
-            return asked, trained
-        later = [stage for run in stored if run for stage in run.stages[1:]]
-        if not (clipping := description.inherited_clipping(asked.stages[0], later, trained)):
-            return asked, trained
-        ((way, limit),) = clipping.items()
-        print(f"This stage keeps the clipping of the one before it: {way}={limit}.")
-        setattr(optimizer, way, limit)
-        self.model.check_optimizer()
-        return self._describe(*stored)
+        return processes.from_leader(lambda: asked)  # So that all decide alike.
 
-    def _restore(self, decision: Decision, stored: Description | None) -> None:
-        """Give the model, its optimizer and this run the state that a decision calls for."""
-        past, action, (stage,) = self._past, decision.action, self._asked.stages
-        if action is Action.NEW_RUN:
+    def _start(self, decision: Decision, stored: Description | None, asked: Description) -> None:
+        """Give the model and this run the state that a decision calls for."""
+        if decision.action is Action.NEW_RUN:
             description.check_fit_for_new_run(self._must_match, decision.reasons)
-            past.start_again(self.model)
-            self._stages = [stage]
-        elif action is Action.NEXT_STAGE:
-            print(f"Stage {decision.stage + 1} goes on from the present weights.")
-            past.state = dataclasses.replace(past.state.snapshot(), stale=[])
-            self._stages = [*past.stages, dataclasses.replace(stage, start=past.state.step)]
-        else:
-            assert stored is not None
-            print(resume.announcement(decision, stored, self._asked))
-            past.load(self.model, stored, with_optimizer=decision.stage == len(stored.stages) - 1)
-            past.stages = self._stages = resume.updated_stages(decision, stored, stage)
-            given = {
-                name: value for name, value in self._asked.settings.items() if value is not None
-            }
-            self._asked = dataclasses.replace(self._asked, settings=stored.settings | given)
-        past.note(self.model, self._asked, self.folder)
-        self.state, self.first_step = past.state, self._stages[decision.stage].start
-        self.steps = self.first_step + stage.steps
-        self._is_over, self._is_exported = action in (Action.SCORE_AGAIN, Action.NOTHING), False
-        if self.step == self.first_step:
-            model_state.rewind_optimizer(self.model)
+        self._asked = self._past.begin(self.model, decision, stored, asked)
+        self.state, self.first_step = self._past.state, self._asked.stages[decision.stage].start
+        self.steps = self.first_step + asked.stages[0].steps
+        self._is_over = decision.action in (Action.SCORE_AGAIN, Action.NOTHING)
+        self._is_exported = False
         self._loop.set_clock(self.latest.get("seconds", 0))
         self._deadline.note("validation", self.state.validation_seconds)
-        if self.remaining:
-            share = stage.steps / max(math.ceil(self._rows / self._batch_size), 1)
-            passes = round(share, 1) if share > 1 else float(f"{share:.2g}")
-            print(
-                f"{stage.steps:,} steps make {passes:g} {'pass' if passes == 1 else 'passes'} over "
-                f"the {self._rows:,} training rows, with a validation every {self.every:,}."
-            )
+
+    def _announce(self) -> None:
+        steps = self.steps - self.first_step
+        share = steps / max(math.ceil(self._rows / self._batch_size), 1)
+        passes = round(share, 1) if share > 1 else float(f"{share:.2g}")
+        print(
+            f"{steps:,} steps make {passes:g} {'pass' if passes == 1 else 'passes'} over the "
+            f"{self._rows:,} training rows, with a validation every {self.every:,}."
+        )
 
     def _plan_disk(self, is_new: bool, earlier: Description | None) -> None:
         has_room = disk.plan(self.folder, self._sizes, is_new=is_new)
@@ -447,15 +417,15 @@ class Run:
         """Score the first and the best weights as they are scored now, so that all compare."""
         changes = "; ".join(stored.changed_parameters(self._settings))
         print(f"Scoring the first and the best model again{f': {changes}' if changes else ''}.")
-        state, variables, old = self.state, model_state.changing(self.model), self.baseline
-        present = model_state.copy(variables)
+        state, old = self.state, self.baseline
+        present = model_state.copy(model_state.changing(self.model))
         try:
-            self._put(self._past.first_weights, variables)
+            model_state.put(self.model, {path: self._past.first_weights[path] for path in present})
             state.set_baseline(self._score())
-            self._put(self._past.best_weights, variables)
+            self._past.put_best(self.model)
             state.best = state.best and self._score()
         finally:
-            model_state.restore(variables, present)
+            model_state.put(self.model, present)
         if decision.is_corrected:
             then, now = (set(each.predictions.get("id", ())) for each in (old, self.baseline))
             state.seen_rows = min(state.seen_rows + len(now - then), len(now))
@@ -480,11 +450,8 @@ class Run:
         self._writer.history(state)
         print(f"step {self.step:>6}  validation  {scores}")
 
-    def _put(self, arrays: model_state.Arrays, variables: Mapping[str, keras.Variable]) -> None:
-        model_state.restore(variables, {path: arrays[path] for path in variables})
-
     def _export_best(self) -> None:
-        self._writer.best(self.state, self._past.first_weights | self.state.best_weights)
+        self._writer.best(self.state, self._past.best_weights)
         self._is_exported = True
 
     def _write_pace(self) -> None:

@@ -197,7 +197,7 @@ def _check_data(name: str, source: str, attached: dict[str, list[str]], internet
 def _must_travel(model: str, attached: dict[str, list[str]], internet: bool) -> bool:
     if model == "tiny":
         return False
-    if Path(model).expanduser().is_dir():
+    if Path(model).expanduser().exists():
         return True
     if model.startswith("gs://"):
         _check_data("MODEL", model, attached, internet)

@@ -126,7 +126,7 @@ class Model(keras_internals.BuiltModel):
 
     def compile(
         self,
-        optimizer: Any = "rmsprop",
+        optimizer: Any = None,
         loss: Any = None,
         *,
         accumulation_steps: int = 1,
@@ -138,6 +138,7 @@ class Model(keras_internals.BuiltModel):
         """Set the optimizer, as Keras does, and any loss in place of the model's own.
 
         Args:
+            optimizer: None keeps the present one.
             loss: A function of `(targets, outputs)` that gives each row's or token's loss, or a
                 Keras loss.
             accumulation_steps: Take each batch in this many passes. A step is still one
@@ -146,6 +147,8 @@ class Model(keras_internals.BuiltModel):
                 the gradient needs it.
         """
         _refuse(unsupported, "model.compile", {"steps_per_execution": 1, "auto_scale_loss": True})
+        if not (optimizer := optimizer or getattr(self, "optimizer", None)):
+            raise InputError("model.compile needs an optimizer, such as training.AdamW(1e-4).")
         loss = keras.losses.get(loss) if isinstance(loss, str) else loss
         if loss is not None:
             losses.check_custom(loss)
@@ -189,15 +192,15 @@ class Model(keras_internals.BuiltModel):
     def fit(self, x: Any = None, *arguments: Any, run: Any = None, **options: Any) -> Any:
         """Train in the loop of a `runs.Run`, if there is one, and otherwise as Keras does."""
         keras_internals.move_to_devices(self)
-        listed = options.pop("callbacks", None) or []
-        listed = list(listed) if isinstance(listed, list | tuple) else [listed]
+        listed = keras.tree.flatten(options.get("callbacks") or [])
         run = run or next((each for each in listed if hasattr(each, "fit_options")), None)
         if run is None:
-            return super().fit(x, *arguments, callbacks=listed, **options)
+            return super().fit(x, *arguments, **options)
         if run.model is not self:
             raise InputError("This run was made for another model. Make it again, with this one.")
         if arguments:
             raise InputError("With a run, model.fit takes batches that hold their own targets.")
+        options.pop("callbacks", None)
         _refuse(options, "model.fit, with a run,", {"shuffle": False, "verbose": 0})
         return run.train(x, [callback for callback in listed if callback is not run])
 

@@ -194,7 +194,7 @@ class Training:
         folders = [self._place / claims.FOLDS / str(number) for number in numbers]
         shares = {str(folder / "model"): 1 / len(folders) for folder in folders}
         # A later run must not start from a fold's weights.
-        model_history.of(evaluator.model).folder = self._place
+        model_history.of(evaluator.model).is_used = True
         ensemble = ensembles.Ensemble(shares, evaluator, self._settings)
         found, rows = np.zeros((len(self._folds.of_row), len(evaluator.targets.names))), {}
         for number, (_, own) in zip(numbers, ensemble.each(), strict=True):

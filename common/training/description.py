@@ -7,8 +7,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import keras
-
 from common import hub, install, parameters
 from common.errors import InputError
 from common.files import fingerprints
@@ -121,7 +119,7 @@ def of_run(
         fixed: What else the run cannot change, beside its model and its seed.
     """
     start = hub.fingerprint(settings["MODEL"], pretrained=settings["PRETRAINED"])
-    fixed = {"MODEL": start, **model.identity, "SEED": settings["SEED"], **fixed}
+    fixed = {"MODEL": start, **model.identity, "SEED": settings.get("SEED"), **fixed}
     entries = _entries(must_match, is_data=True) | _entries(fixed, is_data=False)
 
     variables = model_state.variables(model)
@@ -130,7 +128,7 @@ def of_run(
     config = model.config.to_dict() if hasattr(model, "config") else {}
     shaping = {f"the model's {n}": v for n, v in config.items() if n not in _CONFIG_METADATA}
     # As it is typed: "auto" on another device is the same run.
-    shaping |= {"PRECISION": settings["PRECISION"]}
+    shaping |= {"PRECISION": settings.get("PRECISION")}
     shaping |= {name: _plain(value) for name, value in recipe.items()}
     structure = fingerprints.of_values("", names).checksum
     stage = Stage(steps, structure, _as_json(_compiled(model, steps)), _as_json(shaping))
@@ -152,25 +150,28 @@ def stored_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     return credentials.redact_all(plain)
 
 
-def clipping(optimizer: keras.Optimizer) -> dict[str, float]:
-    """Return the way in which an optimizer clips its gradients, with the limit, if it has one."""
-    return {way: limit for way in WAYS_TO_CLIP if (limit := getattr(optimizer, way))}
-
-
-def inherited_clipping(
-    stage: Stage, stored: Sequence[Stage], trained: Sequence[Stage]
-) -> dict[str, float]:
-    """Return the clipping of a stage whose optimizer states none.
+def inherit_clipping(
+    model: Model, asked: Description, stored: Sequence[Description | None], trained: Sequence[Stage]
+) -> bool:
+    """Have a later stage whose optimizer states no clipping keep the run's. Return if it did.
 
     Args:
-        stored: The later stages in checkpoints. If it is one of those, it clips as it did.
-        trained: The stages that it follows, if it is a later one.
+        stored: If the stage is one of these runs' later ones, it clips as it did there.
+        trained: The stages that it follows.
     """
-    for other in stored:
-        limits = other.compiled.get(CLIPPING, {})
-        if other.is_like(replace(stage, compiled=stage.compiled | {CLIPPING: limits})):
-            return limits
-    return trained[-1].compiled.get(CLIPPING, {}) if trained else {}
+    optimizer, (stage,) = model.optimizer, asked.stages
+    is_stated = any(getattr(optimizer, way) is not None for way in WAYS_TO_CLIP)
+    if is_stated or getattr(optimizer, "states_clipping", False):
+        return False
+    unclipped = replace(stage, compiled={n: v for n, v in stage.compiled.items() if n != CLIPPING})
+    later = [other for run in stored if run for other in run.stages[1:] if other.is_like(unclipped)]
+    sources = [*later, *trained[-1:]]
+    limits = sources[0].compiled.get(CLIPPING, {}) if sources else {}
+    for way, limit in limits.items():
+        print(f"This stage keeps the clipping of the one before it: {way}={limit}.")
+        setattr(optimizer, way, limit)
+        model.check_optimizer()
+    return bool(limits)
 
 
 def check_fit_for_new_run(must_match: Mapping[str, Any], reasons: Sequence[str]) -> None:
@@ -214,7 +215,7 @@ def _compiled(model: Model, steps: int) -> dict[str, Any]:
         "the optimizer's code": _plain(optimizer) if user_code.is_users(optimizer) else None,
         "the set of decayed weights": _checksum(decayed),
         "the rate of some weights": _checksum(getattr(optimizer, "rate_factors", {})),
-        CLIPPING: clipping(optimizer),
+        CLIPPING: {way: limit for way in WAYS_TO_CLIP if (limit := getattr(optimizer, way))},
         PEAK: float(f"{schedule.peak:.6g}"),
         "whether the rate is constant": schedule.is_constant,
         SCHEDULE: schedule.samples,

@@ -89,15 +89,25 @@ def decide(
     return Decision(Action.NOTHING, stage=index)
 
 
-def prefers_earlier(
-    own: Description | None, decision: Decision, earlier: Description, asked: Description
-) -> bool:
-    """Return whether to go on from `RESUME_FROM`, given the `decision` about `OUTPUT_DIR`'s run."""
-    if decision.action is Action.NEXT_STAGE:
-        return False
-    if own is None or decision.action is Action.NEW_RUN:
-        return True
-    return earlier.step > own.step or bool(differences(earlier, asked))
+def choose(
+    own: Description | None,
+    about_own: Decision,
+    earlier: Description | None,
+    asked: Description,
+    patience: int,
+) -> tuple[Description | None, Decision]:
+    """Return the run to go on from, and the decision about it. Of two that can, the later wins.
+
+    Args:
+        own: The run in `OUTPUT_DIR`.
+        earlier: That in `RESUME_FROM`.
+    """
+    if earlier is None or about_own.action is Action.NEXT_STAGE:
+        return own, about_own
+    is_usable = about_own.action is not Action.NEW_RUN
+    if own and is_usable and own.step >= earlier.step and not differences(earlier, asked):
+        return own, about_own
+    return earlier, decide_on_earlier(earlier, asked, patience)
 
 
 def decide_on_earlier(earlier: Description, asked: Description, patience: int = 0) -> Decision:

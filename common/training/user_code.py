@@ -9,6 +9,7 @@ import dataclasses
 import dis
 import functools
 import inspect
+import os
 import sysconfig
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -20,7 +21,7 @@ import numpy as np
 
 from common.files import fingerprints
 
-_LIBRARIES = (str(Path(__file__).parents[1]), sysconfig.get_path("stdlib"))
+_LIBRARIES = (f"{Path(__file__).parents[1]}{os.sep}", sysconfig.get_path("stdlib"), "<frozen")
 
 
 def checksum(value: Any) -> str:
@@ -40,8 +41,10 @@ def is_users(value: Any) -> bool:
     function = getattr(value, "__func__", value)
     if not isinstance(function, FunctionType):
         return bool(_users_methods(value))
-    file = inspect.unwrap(function).__code__.co_filename
-    return not (file.startswith((*_LIBRARIES, "<string>")) or "-packages" in file)
+    code = getattr(inspect.unwrap(function), "__code__", function.__code__)
+    is_generated = code.co_qualname.startswith("__create_fn__")  # A method of a dataclass.
+    is_installed = code.co_filename.startswith(_LIBRARIES) or "-packages" in code.co_filename
+    return not (is_generated or is_installed)
 
 
 def _parts(value: Any, seen: dict[int, Any]) -> Iterator[object]:

@@ -2,11 +2,13 @@
 
 import functools
 import linecache
+import os
 
 import keras
 import numpy as np
 import pytest
 
+from common.speech.augmentation import Augmentation
 from common.training import user_code
 
 CELL = """
@@ -29,7 +31,7 @@ loss = functools.partial(whole, shift=7)
 
 
 def checksum_of(source, *, keeps_text=True):
-    name, namespace = f"cell {hash((source, keeps_text))}", {"__name__": "__main__"}
+    name, namespace = f"cell {hash(source)}" if keeps_text else "<string>", {"__name__": "__main__"}
     if keeps_text:  # As IPython does.
         linecache.cache[name] = len(source), None, source.splitlines(True), name
     exec(compile(source, name, "exec"), namespace)
@@ -59,3 +61,4 @@ def test_a_librarys_function_counts_by_name_and_a_variable_not_by_its_changing_v
     variable.assign(2.0)
     assert before == user_code.checksum(loss) != user_code.checksum(keras.ops.add)
     assert not user_code.is_users(np.mean) and not user_code.is_users(keras.optimizers.SGD())
+    assert not user_code.is_users(Augmentation()) and not user_code.is_users(os.environ)
