@@ -40,7 +40,7 @@ def test_no_two_classes_of_a_task_or_of_the_shared_layer_have_one_name():
             if isinstance(node, ast.ClassDef) and not node.name.startswith("_")
         )
 
-    assert classes(*TASKS)["Checkpoint"] == 1
+    assert classes(*TASKS)["Description"] == 1
     for task in TASKS:
         assert [name for name, count in classes(task).items() if count > 1] == []
 

@@ -11,7 +11,6 @@ import safetensors.numpy
 import torch
 import transformers
 
-from benchmarks import cells
 from common import hub
 from common.errors import InputError
 from common.motion import pretrained as motion
@@ -25,7 +24,6 @@ from tests.speech import helpers as speech_helpers
 from tests.text import helpers as text_helpers
 
 RELEASED = support.ROOT / "tests/stored/releases/ab351d8/runs"
-FIRST_RULES = support.ROOT / "tests/stored/first_rules"
 SAVED = "checkpoints/step-000000002.safetensors"
 LABELS = ["no", "yes", "maybe"]
 
@@ -52,13 +50,13 @@ def train_a_little(model):
 
 
 def write_checkpoint(path, model, first, *, pretrained=True, **identity):
-    """Write the file that docs/formats.md describes."""
+    """Write a checkpoint of format version 1."""
     fixed = getattr(model, "fixed", ())
     tensors = {f"model/{v.path}": v.numpy() for v in model.variables if v.path not in fixed}
     stored = {name: {"shown": str(own), "compared": own} for name, own in identity.items()}
     began = hub.fingerprint(str(first), pretrained=pretrained)
     stored["MODEL"] = {"shown": str(began), "compared": began.checksum}
-    state = {"step": 2, "identity": stored, "settings": {}, "progress": {}}
+    state = {"step": 2, "identity": stored, "settings": {}, "progress": {"stale": []}}
     tensors["state"] = np.frombuffer(json.dumps(state).encode(), np.uint8)
     checksum = 0
     for name, tensor in sorted(tensors.items()):
@@ -225,17 +223,6 @@ def test_a_first_release_keeps_its_blank_and_has_no_closing_delimiter(tmp_path):
         write_checkpoint(tmp_path / SAVED, model, first, VOCABULARY="<s>|ab[UNK][PAD]")
         tokens = speech.choose_vocabulary(speech.open_checkpoint(str(tmp_path / SAVED)), ["ab"])
         assert (tokens.blank_id, tokens.ends_with_delimiter) == (blank, False)
-
-
-@pytest.mark.parametrize("name", ["02_turkish", "04_unknown_inputs", "05_labels"])
-def test_a_run_whose_head_no_longer_fits_serves_as_model(tmp_path, monkeypatch, name):
-    monkeypatch.chdir(work := shutil.copytree(FIRST_RULES, tmp_path / "work"))
-    parameters = json.loads((work / "runs.json").read_text())[name]["parameters"]
-    values = parameters | {"MODEL": f"{name}/{SAVED}", "STEPS": 2}
-    printed = cells.Run(name[:2], work / "new", values).finish()
-    assert f"tensors from {name}/{SAVED}" in printed
-    assert "although PRETRAINED is False" in printed and "All weights are random" not in printed
-    assert json.loads((work / "new/metrics.json").read_text())["examples"]
 
 
 def test_a_model_in_previous_is_used_only_if_it_is_named(tmp_path):

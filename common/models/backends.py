@@ -27,11 +27,18 @@ def highest_precision() -> contextlib.AbstractContextManager[Any]:
     return jax.default_matmul_precision("highest")
 
 
-def to_host(value: Any) -> np.ndarray:
-    """Return the whole of a JAX array, read-only. If processes share it, all must call this."""
+def to_host(value: Any, *, lasting: bool = True) -> np.ndarray:
+    """Return the whole of a JAX array, read-only. If processes share it, all must call this.
+
+    Args:
+        lasting: Do not keep the array itself alive, as a view of a CPU's memory would.
+    """
     # JAX keeps what it has sent to the host with the array, so a copy of that would be a second.
-    if isinstance(value, np.ndarray) or value.is_fully_replicated:
-        return np.asarray(value)
+    if isinstance(value, np.ndarray):
+        return value
+    if value.is_fully_replicated:
+        is_view = next(iter(value.devices())).platform == "cpu"
+        return np.array(value) if is_view and lasting else np.asarray(value)
     if value.is_fully_addressable:
         return np.asarray(value.copy())  # The slices that it keeps then go with the copy.
     from jax.experimental import multihost_utils

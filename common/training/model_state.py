@@ -64,14 +64,14 @@ def rewind_optimizer(model: keras.Model) -> None:
             variable.assign(np.zeros(variable.shape, variable.dtype))
 
 
-def copy(named: Mapping[str, keras.Variable]) -> Arrays:
+def copy(named: Mapping[str, keras.Variable], *, lasting: bool = True) -> Arrays:
     """Return the variables' values, having started all their transfers before waiting for any."""
     if keras.backend.backend() != "jax":
         return {name: np.asarray(variable.numpy()) for name, variable in named.items()}
     for variable in named.values():
         if variable.value.is_fully_replicated:
             variable.value.copy_to_host_async()
-    return {name: backends.to_host(variable.value) for name, variable in named.items()}
+    return {name: backends.to_host(each.value, lasting=lasting) for name, each in named.items()}
 
 
 def restore(named: Mapping[str, keras.Variable], arrays: Mapping[str, np.ndarray]) -> None:

@@ -86,7 +86,7 @@ class CheckpointWriter:
         """Return the values for a `BEST` or a `CHECKPOINT`. The host holds one copy of each."""
         with self._pace.timing("save"):
             self._wait_for(kind)
-            return model_state.copy(named)
+            return model_state.copy(named, lasting=kind == BEST)
 
     def history(self, state: TrainerState, *, has_diverged: bool = False) -> None:
         """Write `history.csv`.

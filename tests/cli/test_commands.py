@@ -9,6 +9,7 @@ import zipfile
 
 import nbformat
 import pytest
+import safetensors.numpy
 
 from common import cli, hub, paths
 from common.cli import catalogue, wheels
@@ -144,6 +145,7 @@ def test_each_model_of_a_list_travels_and_a_run_takes_all_its_folds(tmp_path, bu
     for name in ("single", "run/folds/1/model", "run/folds/2/model"):
         (tmp_path / name).mkdir(parents=True)
         (tmp_path / name / "config.json").write_text("{}")
+        safetensors.numpy.save_file({}, tmp_path / name / "model.safetensors")
     listed = {"format_version": 1, "folds": 2, "finished": [1, 2], "identity": {}}
     (tmp_path / "run/folds/folds.json").write_text(json.dumps(listed))
     models = json.dumps([str(tmp_path / "single"), str(tmp_path / "run")])

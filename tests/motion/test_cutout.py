@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from common.motion import cutout, data, pretrained
-from common.training import stages
+from common.training import description, migration
 from tests import support
 from tests.motion import helpers
 
@@ -63,5 +63,7 @@ def test_a_resumed_run_blanks_the_same_patches(motion_records):
 
 
 def test_a_checkpoint_that_does_not_know_cutout_was_trained_without_it():
-    assert stages.changes({"SEED": 0}, {"CUTOUT": 0.5}) == ["CUTOUT was 0.0 and is now 0.5"]
-    assert stages.changes({"SEED": 0}, {"CUTOUT": 0.0}) == []
+    state = migration.checkpoint({"step": 1, "identity": {}, "settings": {}, "progress": {}})
+    stage = description.Stage(**state["progress"]["stages"][0])
+    assert stage.changes(stage, {"CUTOUT": 0.5}) == ["CUTOUT was 0.0 and is now 0.5"]
+    assert stage.changes(stage, {"CUTOUT": 0.0}) == []

@@ -54,8 +54,10 @@ def test_each_edit_of_the_classifier_is_a_new_run_that_does_what_the_manual_says
 
         assert "the loss differs" in add(kernel, LOSS)
         assert kernel.value("'refund' in targets.names")
-        kernel.execute("rows = batches.for_training(train, encode, shapes, 32, rows=1, seed=0)")
-        labels = np.array(kernel.value("[targets.names[n] for n in next(iter(rows))[1][:, 0]]"))
+        kernel.execute("made = batches.for_training(train, encode, shapes, 32, rows=1, seed=0)")
+        labels = np.array(
+            kernel.value("[targets.names[n] for n in next(made.as_numpy_iterator())[1].ravel()]")
+        )
         plain, weighted = (
             pd.read_csv(each / "history.csv")["loss"][1] for each in (folder / "previous/1", folder)
         )

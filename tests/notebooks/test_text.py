@@ -96,11 +96,13 @@ def test_the_classifier_learns_pairs_and_labels_every_test_row(tmp_path):
     assert verdict["score"] == pytest.approx(float(labelled["confidence"][0]), abs=1e-4)
 
 
-def test_a_missing_column_stops_the_classifier_before_any_model_is_opened(tmp_path):
+def test_a_missing_column_stops_the_classifier_before_any_weights_are_opened(tmp_path):
+    (model := tmp_path / "model").mkdir()
+    (model / "config.json").write_text("{}")  # It might have named the column.
     data = str(paths.samples("text", "pairs_train.csv"))
     with pytest.raises(papermill.PapermillExecutionError, match=r"no column 'text'.*TEXT_COLUMN"):
-        NotebookRun("05", tmp_path, TRAIN_DATA=data, MODEL="./absent")
-    assert not list(tmp_path.iterdir())
+        NotebookRun("05", tmp_path, TRAIN_DATA=data, MODEL=str(model))
+    assert list(tmp_path.iterdir()) == [model]
 
 
 def test_preflight_ends_the_notebook_well_and_trains_nothing(tmp_path, optimised):

@@ -48,6 +48,7 @@ def test_one_whose_head_does_not_stops_and_its_advice_works(tmp_path, monkeypatc
     assert (work / name / SAVED).read_bytes() == (STORED / name / SAVED).read_bytes()
     model = re.search(r"set MODEL='([^']+)'", str(stopped.value).splitlines()[-1])[1]
     printed = cells.Run(notebook, work / "next", parameters | {"MODEL": model}).finish()
+    assert f"tensors from {model}" in printed and "although PRETRAINED is False" in printed
     assert "All weights are random" not in printed and len(pin.losses(work / "next")) == 4
     if notebook == "05":
         config = json.loads((work / "next/model/config.json").read_text())

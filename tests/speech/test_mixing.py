@@ -39,7 +39,7 @@ def test_without_weights_or_joining_the_order_is_the_plain_one():
     plain = itertools.islice(batching.shuffled_passes(clips["num_samples"], buckets, 4, 7), 20)
     expected = [(b.length, b.rows.tolist(), b.step) for b in plain]
     assert steps(mix := mixing.Mix(clips, TOKENS), buckets, 20, seed=7) == expected
-    assert mix.fingerprint() == reader.fingerprint(clips)
+    assert mix.fingerprint()._replace(details={}) == reader.fingerprint(clips)
 
 
 @pytest.mark.parametrize(

@@ -20,8 +20,8 @@ import safetensors.numpy
 from common import callbacks, compiled, runs, training
 from common.errors import InputError
 from common.runtime import compilations
-from common.training import checkpoint_format, in_flight, model_state, pace
-from tests import support, test_runs
+from common.training import in_flight, pace
+from tests import resumable, support, test_runs
 from tests.resumable import DEFAULTS, Line, saved_steps
 
 
@@ -135,14 +135,13 @@ def test_waiting_for_input_counts_only_while_the_devices_are_idle(tmp_path, monk
 
 
 def test_a_save_holds_the_state_once_and_frozen_weights_are_never_copied_again(tmp_path):
-    (model := Line((2**20, 4))).compile(training.AdamW(0.1))
+    run = resumable.run(tmp_path, 2, shape=(2**10, 2**12))
     tracemalloc.start()
-    arrays = model_state.copy(model_state.variables(model))
-    checkpoint_format.write(tmp_path / "step", arrays, {})
+    run.save()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    # On a CPU, JAX's own copy on the host is the variable itself.
-    assert peak < arrays[f"model/{model.kernel.path}"].nbytes / 4
+    # The state is three such matrices. On a CPU, the host's one copy is the variables themselves.
+    assert peak < run.model.kernel.value.nbytes / 2
 
     frozen = test_runs.TwoLines()
     frozen.fixed = frozenset([frozen.layer.kernel.path])

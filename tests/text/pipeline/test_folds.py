@@ -2,13 +2,15 @@ import json
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from common import hub
 from common.errors import InputError
 from common.text import ensembles
-from common.text.pipeline import dealing, ledger
+from common.text.pipeline import dealing
+from common.training import description, fold_state
 
 NAMES = ["folds", "metrics.json"]
 
@@ -43,13 +45,17 @@ def test_the_seed_decides_the_folds_and_strata_follow_the_targets():
     )
 
 
-def train(folder, numbers, identity=None, resume_from=""):
+def train(folder, numbers, seed=0, earlier=None):
     folder.mkdir(parents=True, exist_ok=True)
-    own = ledger.Ledger(folder, 2, identity or {"SEED": 0}, NAMES, resume_from)
+    identity = {"SEED": {"shown": str(seed), "compared": seed, "is_data": False}}
+    asked = description.Description(identity, {}, [description.Stage(4, 1, {}, {})], {})
+    own = fold_state.FoldState(folder, 2, asked, earlier and earlier / "folds")
+    own.begin(NAMES, restart=False)
     for number in numbers:
         for name in ("model/config.json", "checkpoints/step-000000001.safetensors"):
             (path := folder / f"folds/{number}/{name}").parent.mkdir(parents=True, exist_ok=True)
             path.write_text(json.dumps(number))
+        safetensors.numpy.save_file({}, folder / f"folds/{number}/model/model.safetensors")
         own.finish(number)
     return own
 
@@ -59,10 +65,10 @@ def test_a_run_goes_on_only_if_nothing_has_changed(tmp_path, capsys):
     assert train(run, []).finished == [1] and not (run / "folds/1/checkpoints").exists()
     with pytest.raises(InputError, match=r"finished 1 of its 2 folds.*folds/1/model"):
         hub.members(str(run))
-    with pytest.raises(InputError, match="RESUME_FROM are of a different run: SEED was 0"):
-        train(tmp_path / "other", [], {"SEED": 1}, run)
+    with pytest.raises(InputError, match="folds is of a different run: SEED was 0"):
+        train(tmp_path / "other", [], 1, run)
 
-    assert train(run, [], {"SEED": 1}).finished == []
+    assert train(run, [], 1).finished == []
     assert "SEED was 0 and is now 1" in capsys.readouterr().out
     assert (run / "previous/1/folds/1/model/config.json").exists()
 
