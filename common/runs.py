@@ -13,7 +13,7 @@ import keras
 import pandas as pd
 import tensorflow as tf
 
-from common import batching, checkpoints, compiled, kernel, monitoring, outputs, parameters
+from common import batching, checkpoints, compiled, kernel, monitoring, outputs, parameters, runtime
 from common.errors import InputError
 from common.models import sharding
 from common.models.steps import Model
@@ -114,7 +114,8 @@ class Run:
     ) -> None:
         kernel.check()
         writer.finish_earlier_writes()
-        gc.collect()  # An earlier model or optimizer may be all that fills the devices.
+        if not runtime.on_cpu():
+            gc.collect()  # An earlier model or optimizer may be all that fills the devices.
         model_state.prepare(model)
         self.model, self._settings = model, dict(settings)
         self._rows, self._batch_size, self._must_match = rows, batch_size, must_match

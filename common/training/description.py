@@ -92,6 +92,11 @@ class Description:
     stale: int = 0
     path: Path = Path()
 
+    def going_on_from(self, stored: "Description") -> "Description":
+        """Return this run with the `stored` value for each parameter that it leaves as None."""
+        given = {name: value for name, value in self.settings.items() if value is not None}
+        return replace(self, settings=self.settings | stored.settings | given)
+
     def changed_parameters(self, settings: Mapping[str, Any]) -> list[str]:
         """Say which parameters differ, of those that may bear on its data, training or scores."""
         movable = [name for name, entry in self.identity.items() if entry.get("origin")]

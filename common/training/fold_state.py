@@ -39,11 +39,13 @@ class FoldState:
             earlier = self._as_finished(read(self._earlier, "RESUME_FROM"))
             if resume.decide_on_earlier(earlier, self._asked).is_corrected:
                 print(resume.correction(earlier))
+            self._asked = self._asked.going_on_from(earlier)
         has_own = (self._folds / fold_runs.NAME).exists()
         own = self._as_finished(read(self._folds)) if has_own else None
         decision = resume.decide(own, self._asked, restart=restart)
         if own and decision.action is not Action.NEW_RUN:
             self.finished = fold_runs.read(self._folds)["finished"]
+            self._asked = self._asked.going_on_from(own)
             if decision.is_corrected:
                 print(resume.correction(own))
         else:

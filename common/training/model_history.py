@@ -72,7 +72,7 @@ class ModelHistory:
         self, model: keras.Model, decision: Decision, stored: Description | None, asked: Description
     ) -> Description:
         """Put the model where a decision starts it, and return the run with all its stages."""
-        (stage,), settings = asked.stages, asked.settings
+        (stage,) = asked.stages
         if decision.action is Action.NEXT_STAGE:
             print(f"Stage {decision.stage + 1} goes on from the present weights.")
             self.state = replace(self.state.snapshot(), stale=[])
@@ -87,14 +87,14 @@ class ModelHistory:
             print(resume.announcement(decision, stored, asked))
             self._load(model, stored, with_optimizer=decision.stage == len(stored.stages) - 1)
             self.stages = stages = resume.updated_stages(decision, stored, stage)
-            settings = stored.settings | {n: v for n, v in settings.items() if v is not None}
+            asked = asked.going_on_from(stored)
         if self.state.step == stages[decision.stage].start:
             model_state.rewind_optimizer(model)
         if self.latest != stage:  # The step has the values that the loss read when it was traced.
             model.compiled_step = None
         self.latest, self.compile_calls = stage, len(model.compiled_in)
         self.identity, self.is_used = asked.identity, True
-        return replace(asked, stages=stages, settings=settings)
+        return replace(asked, stages=stages)
 
     def put_best(self, model: keras.Model) -> None:
         """Give the model the best weights. Those that are fixed it has already."""

@@ -54,7 +54,7 @@ def test_each_edit_of_the_classifier_is_a_new_run_that_does_what_the_manual_says
 
         assert "the loss differs" in add(kernel, LOSS)
         assert kernel.value("'refund' in targets.names")
-        kernel.execute("made = batches.for_training(train, encode, shapes, 32, rows=1, seed=0)")
+        kernel.execute("made = batches.for_training(train, encode, shapes, 32, **options)")
         labels = np.array(
             kernel.value("[targets.names[n] for n in next(made.as_numpy_iterator())[1].ravel()]")
         )
@@ -69,7 +69,7 @@ def test_each_edit_of_the_classifier_is_a_new_run_that_does_what_the_manual_says
         assert not any("velocity" in name for name in last_checkpoint(folder))
         assert (folder / "previous/3/model/model.safetensors").exists()
 
-        texts = pd.read_csv(paths.samples("text", "tickets_train.csv"))["text"]
+        texts = pd.read_csv(paths.samples("text", "tickets_train.csv")).dropna()["text"]
         kept = (texts.str.split().str.len() >= 8).sum()
         assert f"TRAIN_DATA was {len(texts):,} rows" in add(kernel, TEXT_FILTER)
         assert 0 < kernel.value("train_survey.rows") == kept < len(texts)

@@ -88,14 +88,18 @@ def test_a_notebook_that_does_not_train_writes_the_same_files(notebook, run, sto
 )
 def test_a_notebook_trains_on_from_a_released_model(notebook, run, stored):
     parameters = run["parameters"] | {"MODEL": str(stored / "model")}
-    done = support.NotebookRun(notebook, stored.parents[1], **parameters)
-    assert_writes_all_outputs(run, done.output)
-    assert "Newly initialised" not in done.printed and "Left out" not in done.printed
+    if run["notebook"] == pin.CLASSIFIER:  # One in a real kernel, which is slow to start.
+        done = support.NotebookRun(notebook, stored.parents[1], **parameters)
+        folder, printed = done.output, done.printed
+    else:
+        printed = cells.Run(notebook, folder := stored.with_name("on"), parameters).finish()
+    assert_writes_all_outputs(run, folder)
+    assert "Newly initialised" not in printed and "Left out" not in printed
 
     # The baseline is the stored model, so it scores what that did when it was exported.
     scores = json.loads((stored / "metrics.json").read_text())
     del scores["examples"], scores["step"]
-    history = done.csv("history.csv")
+    history = pd.read_csv(folder / "history.csv")
     assert history.loc[0, list(scores)].to_dict() == pytest.approx(scores, rel=1e-4)
     assert history["step"].tolist() == [0, 1, 2]
 
