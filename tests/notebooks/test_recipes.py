@@ -74,7 +74,7 @@ def test_each_edit_of_the_classifier_is_a_new_run_that_does_what_the_manual_says
         assert f"TRAIN_DATA was {len(texts):,} rows" in add(kernel, TEXT_FILTER)
         assert 0 < kernel.value("train_survey.rows") == kept < len(texts)
 
-        kernel.edit(**TINY | {"MONITOR": "mcc", "FOLDS": 2, "STEPS": 40, "EVALUATE_EVERY": 10})
+        kernel.edit(**TINY | {"MONITOR": "mcc", "FOLDS": 2, "STEPS": 240, "EVALUATE_EVERY": 40})
         kernel.run("corpus.splits", "model.compile(")
         add(kernel, SCORE)
     scores, table = (
