@@ -4,6 +4,7 @@ Every loss is a sum with weights that add up to 1 over the global batch, and dro
 on a row's place in that batch. So the gradients of any parts only need adding up.
 """
 
+import inspect
 import traceback
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -240,9 +241,11 @@ class Model(keras_internals.BuiltModel):
         listed = enumerate(self.non_trainable_variables)
         changing = [at for at, variable in listed if variable.path not in self.fixed]
 
+        mode = {"training": True} if "training" in inspect.signature(self.call).parameters else {}
+
         def loss_of(trainable: list[Tensor], part: Any) -> tuple[Tensor, list[Tensor]]:
             inputs, targets, sample_weight = part
-            outputs, updated = self.stateless_call(trainable, others, inputs, training=True)
+            outputs, updated = self.stateless_call(trainable, others, inputs, **mode)
             loss, _ = self.stateless_compute_loss(
                 trainable, updated, metrics, inputs, targets, outputs, sample_weight
             )
