@@ -139,7 +139,7 @@ class Model(keras_internals.BuiltModel):
         """Set the optimizer, as Keras does, and any loss in place of the model's own.
 
         Args:
-            optimizer: None keeps the present one.
+            optimizer: None keeps the present one, and with none takes Keras's default.
             loss: A function of `(targets, outputs)` that gives each row's or token's loss, or a
                 Keras loss.
             accumulation_steps: Take each batch in this many passes. A step is still one
@@ -148,8 +148,7 @@ class Model(keras_internals.BuiltModel):
                 the gradient needs it.
         """
         _refuse(unsupported, "model.compile", {"steps_per_execution": 1, "auto_scale_loss": True})
-        if not (optimizer := optimizer or getattr(self, "optimizer", None)):
-            raise InputError("model.compile needs an optimizer, such as training.AdamW(1e-4).")
+        optimizer = optimizer or getattr(self, "optimizer", None) or "rmsprop"
         loss = keras.losses.get(loss) if isinstance(loss, str) else loss
         if loss is not None:
             losses.check_custom(loss)

@@ -74,8 +74,6 @@ def test_a_keras_loss_on_ids_equals_pytorchs_whatever_the_padding_holds(seed, le
 
 def test_a_loss_alone_keeps_the_optimizer():
     model = tiny_models.classifier()[0]
-    with pytest.raises(InputError, match="needs an optimizer"):
-        model.compile(loss=OWN["classifier"])
     model.compile(optimizer := keras.optimizers.SGD(0.5))
     model.compile(loss=OWN["classifier"])
     assert model.optimizer is optimizer and model.custom_loss is OWN["classifier"]
