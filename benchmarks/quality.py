@@ -92,10 +92,31 @@ RUNS: dict[str, Run] = {
     "t5_default": Run("04_t5_text_to_text", dict, {"exact_match": (0.8, 1)}),
     "squad": Run(
         "04_t5_text_to_text",
-        lambda: {"VALID_DATA": str(DATA / "squad/dev-v1.1.json"), "STEPS": 0, "NUM_BUCKETS": 4},
+        lambda: (
+            {"VALID_DATA": str(DATA / "squad/dev-v1.1.json"), "NUM_BUCKETS": 4}
+            | {"MAX_INPUT_TOKENS": 512, "MAX_TARGET_TOKENS": 32}
+        ),  # The reference's limits.
         {"exact_match": (0.7495, 0.7595), "f1": (0.8319, 0.8419)},
     ),
     "roberta_default": Run("05_roberta_classifier", dict, {"accuracy": (0.6, 1)}),
+    # These two set only the data and its columns.
+    "banking77_default": Run(
+        "05_roberta_classifier",
+        lambda: {
+            "TRAIN_DATA": str(DATA / "banking77/train.csv"),
+            "VALID_DATA": str(DATA / "banking77/validation.csv"),
+        },
+        {"accuracy": (0.86, 1)},
+    ),
+    "emobank_default": Run(
+        "05_roberta_classifier",
+        lambda: {
+            "TRAIN_DATA": str(DATA / "emobank/train.csv"),
+            "VALID_DATA": str(DATA / "emobank/validation.csv"),
+            "LABEL_COLUMN": "V",
+        },
+        {"pearson": (0.72, 1)},
+    ),
     "banking77": Run(
         "05_roberta_classifier",
         lambda: {

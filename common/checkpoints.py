@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from common import hub, kernel, outputs, paths, progress
+from common import hub, install, kernel, outputs, paths, progress
 from common.errors import InputError
 from common.files import claims, fold_runs
+from common.files.fingerprints import Fingerprint
 from common.runtime import processes
 from common.training import checkpoint_format, disk, divergence, fold_state, model_state
 from common.training.checkpoint_format import DamagedCheckpointError
@@ -65,6 +66,19 @@ def resumed_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     return run.settings if run else {}
 
 
+def resumed_steps(settings: Mapping[str, Any], data: Fingerprint | None, batch_size: int) -> int:
+    """Return the length of the run that these would resume on this `data`, or else 0."""
+    if not (data and (run := to_resume(settings))):
+        return 0
+    stored = run.identity.get("TRAIN_DATA", {})
+    is_same = stored.get("compared") == data.checksum
+    if run.release != install.version():  # The same files may now read differently.
+        used, origin = (stored.get("origin") or {}).get("rows_used", 0), data.origin
+        is_same |= bool(origin and origin.rows_used <= used <= origin.rows_read)
+    is_same &= run.identity["BATCH_SIZE"]["compared"] == batch_size
+    return run.stages[0].steps if is_same or settings["RESUME_FROM"] else 0
+
+
 def to_resume(settings: Mapping[str, Any]) -> Description | None:
     """Return the run that these parameters would resume, as far as they alone can show.
 
@@ -87,7 +101,8 @@ def to_resume(settings: Mapping[str, Any]) -> Description | None:
     if run is None or resume_from:
         return run
     is_moved = any(run.settings.get(n, settings[n]) != settings[n] for n in ("MODEL", "TRAIN_DATA"))
-    has_steps_left = settings["EPOCHS"] or run.step < settings["STEPS"]
+    steps = run.stages[0].steps if settings["STEPS"] is None else settings["STEPS"]
+    has_steps_left = settings["EPOCHS"] or run.step < steps
     is_another = is_moved or (run.changed_parameters(settings) and not has_steps_left)
     return None if settings.get("RESTART") or is_another else run
 

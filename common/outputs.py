@@ -3,13 +3,13 @@
 import atexit
 import contextlib
 import errno
-import filecmp
 import itertools
 import json
 import os
 import shutil
 import tempfile
 import warnings
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -24,13 +24,14 @@ from common.runtime import hardware, processes
 __all__ = ["TRAINING_OUTPUTS", "end_notebook", "place", "prepare", "release", "write_json"]
 
 CHECKPOINTS, COMPILED, UNFINISHED = "checkpoints", "compiled", "unfinished.json"
-OUTDATED = "outdated"
+OUTDATED, PARAMETERS = "outdated", "parameters.json"
 TRAINING_OUTPUTS = (  # The files and folders that a training run writes.
     *("metrics.json", "predictions.csv", "history.csv", "model", "tensorboard"),
-    *(CHECKPOINTS, COMPILED, "pace.json", OUTDATED),
+    *(CHECKPOINTS, COMPILED, "pace.json", OUTDATED, PARAMETERS),
 )
 _NO_ROOM = tuple(map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)))
 _WEIGHTS, _DRIVES = ".safetensors", {"MyDrive", "My Drive", "Shareddrives"}
+_SIGNATURE = b"\n<!-- Written by tpu-notebooks, with the checksum "
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -202,6 +203,12 @@ def write_json(path: Path, content: Mapping[str, Any], *, indent: int | None = 2
         partial.write_text(text + "\n", encoding="utf-8")
 
 
+def write_markdown(path: Path, text: str) -> None:
+    """Write `text` with a checksum, by which a later write tells whether the user has edited it."""
+    with replacing(path) as partial:
+        partial.write_bytes(_signed(text.encode()))
+
+
 def write_csv(path: Path, table: pd.DataFrame) -> None:
     """Write `table` as UTF-8 CSV, without its index, and with its text exact."""
     with replacing(path) as partial:
@@ -259,6 +266,10 @@ def flush(path: Path) -> None:
             os.fsync(file.fileno())
 
 
+def _signed(content: bytes) -> bytes:
+    return b"%s%s%08x -->\n" % (content, _SIGNATURE, zlib.crc32(content))
+
+
 def _is_on_drive(path: Path) -> bool:
     return hardware.host() == "colab" and not _DRIVES.isdisjoint(path.resolve().parts)
 
@@ -267,7 +278,9 @@ def _keep_if_edited(old: Path, new: Path) -> None:
     """Keep a copy of an exported file that differs: in one run, only the weights change."""
     if not old.is_file() or old.suffix not in (".json", ".txt", ".md"):
         return
-    if not filecmp.cmp(old, new, shallow=False):
+    content = old.read_bytes()
+    is_as_written = content == _signed(content.rpartition(_SIGNATURE)[0])
+    if not (is_as_written or content == new.read_bytes()):
         copies = (old.with_name(f"{old.name}.{number}.bak") for number in itertools.count(1))
         copy = shutil.copyfile(old, next(each for each in copies if not each.exists()))
         print(f"{old} is written anew, and what it held is kept as {copy.name}.")

@@ -13,8 +13,19 @@ import keras
 import pandas as pd
 import tensorflow as tf
 
-from common import batching, checkpoints, compiled, kernel, monitoring, outputs, parameters, runtime
+from common import (
+    batching,
+    checkpoints,
+    compiled,
+    kernel,
+    monitoring,
+    outputs,
+    parameters,
+    progress,
+    runtime,
+)
 from common.errors import InputError
+from common.files.fingerprints import Fingerprint
 from common.models import sharding
 from common.models.steps import Model
 from common.runtime import processes
@@ -23,43 +34,88 @@ from common.training import (
     checkpoint_format,
     description,
     disk,
+    export_check,
+    length,
     loop,
     model_history,
     model_state,
     pace,
     rates,
+    report,
     resume,
     stopping,
     trainer_state,
     writer,
 )
 from common.training.description import Description
+from common.training.length import count_steps
 from common.training.resume import Action, Decision
 from common.training.trainer_state import Evaluation, TrainerState
 
-__all__ = ["Run", "count_steps"]
+__all__ = ["Run", "count_steps", "plan_steps"]
 
 _STEPS_A_SHAPE = 2
 
 
-def count_steps(steps: int, epochs: int, *, rows: int, batch_size: int) -> int:
-    """Return the steps in `epochs` passes over `rows`, or `steps` if `epochs` is 0.
+def plan_steps(
+    settings: Mapping[str, Any],
+    model: Model,
+    dummies: Sequence[Any],
+    *,
+    rows: int,
+    batch_size: int,
+    data: Fingerprint | None,
+    passes: float,
+    at_least: int,
+    demo: int = 0,
+    folds: int = 1,
+) -> int:
+    """Return the steps to train for: those that `EPOCHS` or `STEPS` ask for, or else a plan.
 
-    Example:
-        >>> count_steps(80, 3, rows=100, batch_size=8), count_steps(80, 0, rows=100, batch_size=8)
-        (39, 80)
+    A resumed run keeps its length. A new one takes `passes` over the data, and `at_least` so many
+    steps, unless the session would end first. The model's `Run` follows the plan.
+
+    Args:
+        dummies: A training batch of each shape, to time the model on if the session has a limit.
+        data: The fingerprint of `TRAIN_DATA`.
+        demo: If not 0, the steps of a short run on the samples.
+        folds: How many such runs share the session.
     """
-    if epochs and not rows:
-        raise InputError("There is nothing to train on. Set TRAIN_DATA, or EPOCHS=0 and STEPS=0.")
-    return epochs * math.ceil(rows / batch_size) or steps
+    asked, epochs = settings["STEPS"], settings["EPOCHS"]
+    settings = kernel.peek(settings)
+    plan = length.Plan(0)
+    if asked is not None or epochs:
+        plan = length.Plan(count_steps(asked or 0, epochs, rows=rows, batch_size=batch_size))
+    elif rows and (stored := checkpoints.resumed_steps(settings, data, batch_size)):
+        plan = length.Plan(stored, length.DEMO_VALIDATIONS if demo else length.VALIDATIONS)
+        print(f"STEPS is {stored:,}, as in the run that is being resumed.")
+    elif demo:
+        plan = length.Plan(demo, length.DEMO_VALIDATIONS)
+        print(f"The samples get a short run, of {demo:,} steps.")
+    elif rows:
+        steps = max(math.ceil(passes * math.ceil(rows / batch_size)), at_least)
+        reason = f"{passes:g} passes over the data, and at least {at_least:,} steps"
+        deadline = stopping.Deadline(settings["MAX_HOURS"], 0)
+        if math.isfinite(deadline.hours) and not settings["PREFLIGHT"]:
+            parts = settings.get("ACCUMULATION_STEPS", 1)
+            fitting = length.steps_within(deadline.seconds_left / folds, model, dummies, parts)
+            if fitting < 1:
+                raise InputError(f"There is no time to train: {deadline}. Raise MAX_HOURS.")
+            if fitting < steps:
+                reason = f"as many of {steps:,} as fit in {deadline.hours:g} hours (MAX_HOURS)"
+                steps = fitting
+        plan = length.Plan(steps)
+        print(f"The plan is {steps:,} steps: {reason}. STEPS or EPOCHS overrules it.")
+    length.plans[model] = plan
+    return plan.steps
 
 
 class Run:
     """One run of training, or one stage of it. Make it anew for each `model.fit`.
 
-    `OUTPUT_DIR` gets `history.csv` after each validation. It gets `model/`, `metrics.json` and
-    `predictions.csv` whenever the score is the best so far. The validation before the first step
-    is a baseline: the user has that model already.
+    `OUTPUT_DIR` gets `history.csv` after each validation. It gets `model/`, `metrics.json`,
+    `parameters.json` and `predictions.csv` whenever the score is the best so far. The model
+    before the first step is scored too, but is not kept: the user has that one already.
 
     Args:
         settings: The notebook's parameters.
@@ -67,6 +123,13 @@ class Run:
         must_match: By parameter, what identifies the data and the labels.
         evaluate: Scores the model as it stands.
         export: Writes the model as it stands into an empty folder.
+        load_export: A module's function that builds a model from such a folder. At the end, that
+            model must give this one's outputs.
+        probe: Returns the inputs of one real batch, on which to compare the two.
+        baselines: Returns the scores of each cheap baseline, by its name in words.
+        card: The model card's front matter, such as its `pipeline_tag`.
+        notes: Sentences on how the scores came about, for the output and the model card.
+        chosen: By parameter, the value that was worked out for it, for `parameters.json`.
         monitor: The score that picks the best model if `MONITOR` is empty.
         higher_is_better: Which way that score improves, if it is one of your own.
         recipe: By name, what shapes training beside the model, its optimizer and its loss, such
@@ -101,6 +164,12 @@ class Run:
         must_match: Mapping[str, Any],
         evaluate: Callable[[], Evaluation],
         export: Callable[[Path], None],
+        load_export: export_check.Loader | None = None,
+        probe: Callable[[], Any] | None = None,
+        baselines: Callable[[], Mapping[str, report.Scores]] = dict,
+        card: Mapping[str, Any] | None = None,
+        notes: Sequence[str] = (),
+        chosen: Mapping[str, Any] | None = None,
         monitor: str = "",
         higher_is_better: bool | None = None,
         recipe: Mapping[str, Any] | None = None,
@@ -127,12 +196,13 @@ class Run:
         self.recipe["the monitored score"] = trainer_state.score_name(self.monitor)
         self.recipe["higher_is_better"] = bool(higher_is_better)
 
-        steps = count_steps(settings["STEPS"], settings["EPOCHS"], rows=rows, batch_size=batch_size)
-        usual = math.ceil(rows / batch_size) if settings["EPOCHS"] > 1 else max(steps // 4, 1)
-        self.steps, self.first_step, self.patience = steps, 0, 0
-        self.every = settings["EVALUATE_EVERY"] or usual
+        steps, every = length.steps_and_interval(model, settings, rows=rows, batch_size=batch_size)
+        self.steps, self.every, self.first_step, self.patience = steps, every, 0, 0
         parameters.at_least(1, EVALUATE_EVERY=self.every)
         self.peak_rate = rates.of(model.optimizer, steps).peak
+        self._load_export, self._probe, self._baselines = load_export, probe, baselines
+        used = {**self._settings, **(chosen or {}), "STEPS": steps}
+        self._report = report.Report(used, card or {}, [note for note in notes if note])
 
         self._written = [*outputs.TRAINING_OUTPUTS, *also_writes]
         read = [settings["MODEL"]]
@@ -143,7 +213,9 @@ class Run:
         self._sizes, self._pace = disk.Sizes.of(model), pace.Pace()
         self._deadline = stopping.Deadline(settings["MAX_HOURS"], self._sizes.checkpoint)
         parts = self._deadline, self._pace
-        self._writer = writer.CheckpointWriter(model, self.folder, export, also_writes, *parts)
+        self._writer = writer.CheckpointWriter(
+            model, self.folder, export, self._report, also_writes, *parts
+        )
         self._loop = loop.Loop(self, self._writer, *parts, settings["CHECKPOINT_EVERY"])
         self._checkpoints = disk.CheckpointFolder(
             self.folder, settings["CHECKPOINT_GB"], self._sizes
@@ -188,6 +260,11 @@ class Run:
     def best_step(self) -> int:
         """The step of the best validation."""
         return self.state.best_step
+
+    @property
+    def scores(self) -> pd.DataFrame:
+        """Those before training, at the best step, at the last, and of the best cheap baseline."""
+        return self._report.table(self.state)
 
     @property
     def history(self) -> pd.DataFrame:
@@ -236,6 +313,7 @@ class Run:
             elif stored and resume.may_score_differently(stored, self._asked):
                 self._score_again(stored, decision)
             self.monitor = self.state.choose_monitor(self.monitor, self._higher_is_better)
+            self._report.monitor = self.monitor
             # Only now that this run is known to work is another moved out of its way.
             clear = partial(disk.discard, self.folder, self._written, about_own.reasons)
             processes.from_leader(
@@ -265,9 +343,8 @@ class Run:
         """Train the steps that remain, as `model.fit` does when it is given `fit_options`."""
         listed = [*callbacks, history := keras.callbacks.History()]
         epochs = math.ceil((self.steps - self.first_step) / self.every)
-        directions = {self.monitor: self._sign < 0, **self.state.higher_is_better}
         for callback in listed:
-            trainer_state.set_mode(callback, self.baseline, directions)
+            trainer_state.set_mode(callback, self.baseline, self.state.directions)
             callback.set_model(self.model)
             callback.set_params({"epochs": epochs, "steps": self.every, "verbose": 0})
         options = {"is_compiled": self._is_compiled, "in_background": self._in_background}
@@ -320,27 +397,24 @@ class Run:
         return self._loop.reason_to_stop()
 
     def restore_best(self, *, advise: bool = True) -> Evaluation:
-        """Put the best weights back in the model, and return their evaluation.
+        """Put the best weights back, check their export, say how good they are, and return that.
 
         Args:
             advise: Say how to continue a run that was cut short.
         """
-        baseline = self.baseline.metrics[self.monitor]
-        if self.monitor not in self.latest:
+        if self.monitor not in self.latest and self.baseline:  # This fails if it has not begun.
             self.validate()
         assert self.best is not None
         self._past.put_best(self.model)
-        if not self._is_exported:
+        with progress.waiting("Scoring the baseline"):
+            self._report.choose_baseline(self._baselines(), self.state)
+        if self._is_exported:
+            self._writer.report(self.state)
+        else:
             self._export_best()
-        print(f"Kept the model of step {self.best_step}.")
-        if self._sign * baseline < self._sign * self.best.metrics[self.monitor]:
-            print(f"Its {self.monitor} is worse than it was before training ({baseline:.4f}).")
-        if self.state.seen_rows:
-            print(
-                f"Its scores are too good: under an earlier release it trained on "
-                f"{self.state.seen_rows:,} of the rows that now validate it. For true scores, set "
-                "RESTART=True and no RESUME_FROM."
-            )
+        if self._load_export and self._probe:
+            export_check.check(self.model, self._load_export, self._probe(), self.folder)
+        print(*self._report.verdict(self.state, is_finished=not self.remaining), sep="\n")
         if advise and self._loop.cut_short:
             print(
                 f"Stopped at step {self.step} of {self.steps}: {self._loop.cut_short}. To "
@@ -355,11 +429,6 @@ class Run:
     def set_rate(self, rate: float) -> None:
         """Change a learning rate that has no schedule, in the middle of `fit`."""
         self.model.optimizer.learning_rate = rate
-
-    @property
-    def _sign(self) -> int:
-        """1 if a lower `monitor` is better, and -1 if a higher one is."""
-        return -1 if self.state.higher_is_better.get(self.monitor, self._higher_is_better) else 1
 
     def _describe(self) -> Description:
         decay = self._average.decay if self._average else 0
@@ -427,6 +496,9 @@ class Run:
             state.best = state.best and self._score()
         finally:
             model_state.put(self.model, present)
+        if state.best and decision.action is Action.SCORE_AGAIN:
+            last = state.best if state.best_step == state.step else self._score()
+            state.rows[-1] = state.rows[-1] | last.scores
         if decision.is_corrected:
             then, now = (set(each.predictions.get("id", ())) for each in (old, self.baseline))
             state.seen_rows = min(state.seen_rows + len(now - then), len(now))
@@ -442,7 +514,7 @@ class Run:
                 self._writer.history(state, has_diverged=True)
                 raise model_state.diverged(f"The scores at step {self.step} are {scores}")
             excused = self._warming_up(evaluation.metrics)
-            if state.judge(evaluation, self.monitor, self._sign, excused=excused):
+            if state.judge(evaluation, self.monitor, excused=excused):
                 weights = model_state.changing_weights(self.model)
                 state.best_weights = self._writer.copy(writer.BEST, weights)
                 state.best, state.best_step = evaluation, self.step

@@ -3,7 +3,4 @@ MODEL: FacebookAI/roberta-base
 ACCELERATOR: tpu
 BATCH_SIZE: 128
 MAX_DEVICE_ROWS: 16  # So on Colab's one chip, the batch is 16 rows.
-MAX_INPUT_TOKENS: 512
 LEARNING_RATE: 3e-5
-STEPS: 3000
-EVALUATE_EVERY: 300

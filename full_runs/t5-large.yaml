@@ -4,8 +4,5 @@ ACCELERATOR: tpu
 SHARD_WEIGHTS: true
 BATCH_SIZE: 128
 MAX_DEVICE_ROWS: 16
-MAX_INPUT_TOKENS: 250
-MAX_TARGET_TOKENS: 54  # For short answers. The run warns if it cuts many, and gives a better limit.
+REMATERIALISE: true  # For rows of up to 1,024 tokens. With short ones, false is faster.
 LEARNING_RATE: 2e-4
-STEPS: 5000
-EVALUATE_EVERY: 500

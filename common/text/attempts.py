@@ -10,7 +10,7 @@ import pandas as pd
 from common import outputs, submissions
 from common.text import evaluation, metrics
 
-__all__ = ["OUTPUTS", "offer", "write"]
+__all__ = ["OUTPUTS", "count_cut", "offer", "write"]
 
 ATTEMPTS, GENERATIONS = "attempts.csv", "generations.json"
 OUTPUTS = (*evaluation.TEST_OUTPUTS, ATTEMPTS, GENERATIONS)
@@ -53,6 +53,12 @@ def write(
         outputs.write_csv(folder / evaluation.TEST_PREDICTIONS, first)
         submission.write(found, folder)
         written |= set(evaluation.TEST_OUTPUTS)
+    if cut := [own for own, _, text in every if isinstance(text, evaluation.CutText)]:
+        print(
+            f"{len(cut):,} of the {len(every):,} generated texts reached the limit, and end "
+            f"unfinished, as for the ids {', '.join(cut[:5])}. Unless they repeat themselves, "
+            "raise MAX_TARGET_TOKENS."
+        )
     if is_code:
         table["parses"] = table["prediction"].map(metrics.parses)
         with outputs.replacing(folder / GENERATIONS) as partial_file:
@@ -64,6 +70,14 @@ def write(
         written.add(ATTEMPTS)
     outputs.move_aside(folder, [name for name in OUTPUTS if name not in written])
     return table
+
+
+def count_cut(found: Attempts, folder: Path, name: str) -> None:
+    """Add to `metrics.json`, as `name`, how many of the texts reached the limit."""
+    path = folder / "metrics.json"
+    scores = json.loads(path.read_bytes()) if path.is_file() else {}
+    scores[name] = sum(isinstance(text, evaluation.CutText) for texts in found for text in texts)
+    outputs.write_json(path, scores)
 
 
 def _nth(number: int, found: Attempts) -> list[str]:

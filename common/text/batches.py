@@ -17,7 +17,7 @@ from common.text.pipeline import order, padding
 from common.text.pipeline.padding import Encoded
 from common.text.tasks import Example
 
-__all__ = ["dummy_batches", "for_training", "teacher_forced"]
+__all__ = ["dummy_batches", "for_training", "probe", "teacher_forced"]
 
 # Rows are sorted into buckets within a pool, so only a pool's last batch can be short.
 POOL_BATCHES = 32
@@ -125,6 +125,23 @@ def dummy_batches(
         ({name: own[name] for name in names}, numbers if values else own["targets"], own["weights"])
         for own in dummy_arrays(shapes, batch_size)
     ]
+
+
+def probe(
+    data: corpus.Corpus,
+    encode: Encoder,
+    shapes: padding.Shapes,
+    batch_size: int,
+    *,
+    teacher_forced: bool = False,
+) -> Arrays:
+    """Return the model's inputs for the first rows of `data`, repeated to fill a batch."""
+    encoded = encode(data.head(batch_size))
+    sizes = [(len(row.tokens), len(row.targets)) for row in encoded]
+    shape, rows = padding.plan(sizes, shapes, batch_size)[0]
+    arrays = _assemble(encoded, np.resize(rows, batch_size), batch_size, shape)
+    names = ["tokens", "num_tokens", *(["targets"] if teacher_forced else [])]
+    return {name: arrays[name] for name in names}
 
 
 def dummy_arrays(shapes: padding.Shapes, batch_size: int) -> list[Arrays]:

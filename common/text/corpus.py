@@ -2,10 +2,8 @@
 
 import copy
 import functools
-import hashlib
 import itertools
 import zlib
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,12 +15,15 @@ from common import progress
 from common.errors import InputError
 from common.files import columns, fingerprints, tables
 from common.text import tasks
-from common.text.pipeline import sources, spool, token_cache
+from common.text.pipeline import sources, splitting, spool, token_cache
 from common.text.tasks import JOINER, Example, Skipped
 
 __all__ = ["read", "splits"]
 
-HELD_OUT_SHARE, MAX_HELD_OUT = 0.1, 1000
+_ON_TRAINING_DATA = (
+    "VALID_DATA is the training data itself, so that is what is scored. The scores say nothing "
+    "of new rows."
+)
 
 
 @dataclass(frozen=True)
@@ -32,17 +33,19 @@ class Corpus:
     Attributes:
         readers: For each source, what reads it from its start.
         classes: What `problems.choose` made of each spelling of a label. None means no label.
-        keep: Chooses this corpus's part of the rows.
+        select: Gives this corpus's part of the rows.
         held: The rows themselves, if they are a few that were held out of large sources.
         whole: The corpus that this is a part of, which has read the sources already.
+        note: What a reader of its scores has to know.
     """
 
     readers: Mapping[sources.Source, Callable[[], Iterator[tables.Row]]]
     task: tasks.Task
     classes: dict[str, str | None] = field(default_factory=dict)
-    keep: Callable[[Example | Skipped], bool] | None = None
+    select: Callable[[Iterator[Example | Skipped]], Iterator[Example | Skipped]] = iter
     held: Sequence[Example] = ()
     whole: "Corpus | None" = None
+    note: str = ""
 
     @property
     def sources(self) -> list[sources.Source]:
@@ -86,7 +89,7 @@ class Corpus:
         def is_kept(item: Example | Skipped) -> bool:
             return isinstance(item, Skipped) or keep(item)
 
-        return replace(self, keep=is_kept, held=(), whole=self)
+        return replace(self, select=functools.partial(filter, is_kept), held=(), whole=self)
 
     @functools.cached_property
     def files_checksum(self) -> int:
@@ -121,7 +124,7 @@ class Corpus:
     def _spool(self) -> spool.Spool:
         def read() -> Iterator[tuple[Any, ...]]:
             items = self.whole._as_read() if self.whole else self._converted()
-            return map(tuple, self.held or filter(self.keep, items))
+            return map(tuple, self.held or self.select(items))
 
         return spool.Spool(read)
 
@@ -189,7 +192,7 @@ def splits(
     *,
     hold_out: bool = True,
 ) -> tuple[Corpus, Corpus]:
-    """Return the training and validation corpora.
+    """Return the training and validation corpora. No row of the second has a copy in the first.
 
     Args:
         hold_out: With no `valid_data`, take some training rows for it. Folds have no need to.
@@ -200,46 +203,71 @@ def splits(
         return _hold_out(train) if train and hold_out else (train, valid)
     taken = set(map(_identity, valid.sources))
     own = [source for source in train.sources if _identity(source) not in taken]
-    if train and not own:
-        print("TRAIN_DATA and VALID_DATA are the same, so the scores will flatter the model.")
-    elif len(own) < len(train.sources):
+    if train and (not own or _are_same_files(train, valid)):
+        print(_ON_TRAINING_DATA)
+        return train, replace(valid, note=_ON_TRAINING_DATA)
+    if len(own) < len(train.sources):
         print("TRAIN_DATA takes in the files of VALID_DATA, which are left out of training.")
         train = replace(train, readers={source: train.readers[source] for source in own})
-    return train, valid
+    return _without_copies(train, valid) if train else train, valid
+
+
+def _are_same_files(first: Corpus, second: Corpus) -> bool:
+    are_files = all(isinstance(each.content, Path) for each in (*first.sources, *second.sources))
+    return are_files and first.files_checksum == second.files_checksum
 
 
 def _identity(source: sources.Source) -> object:
     return source.content.resolve() if isinstance(source.content, Path) else id(source.content)
 
 
-def _rank(example: Example) -> bytes:
-    return hashlib.blake2b((example.group or example.text).encode(), digest_size=8).digest()
+@progress.waiting("Looking for validation rows among the training rows")
+def _without_copies(train: Corpus, valid: Corpus) -> Corpus:
+    scored = set(map(splitting.input_key, valid))
+    is_copy = np.fromiter((splitting.input_key(row) in scored for row in train), bool)
+    if not is_copy.any():
+        return train
+    if is_copy.all():
+        raise InputError(
+            f"Every row of {train} has a copy in {valid}, so none is left to train on. Clear "
+            "VALID_DATA to hold some out. To score the training rows themselves, set VALID_DATA "
+            "to the same files as TRAIN_DATA."
+        )
+    print(
+        f"{is_copy.sum():,} of the {len(is_copy):,} training rows have a copy in VALID_DATA, so "
+        "they are left out of training."
+    )
+    return replace(train, select=_omitting(is_copy, "also in VALID_DATA"), whole=train)
 
 
 @progress.waiting("Splitting the data")
 def _hold_out(whole: Corpus) -> tuple[Corpus, Corpus]:
-    """Take the groups with the lowest hashes: the same ones in any order, under any seed."""
-    lowest: Counter[bytes] = Counter()
-    total = 0
-    for example in progress.track(whole, "Choosing rows to hold out", "rows"):
-        total += 1
-        lowest[_rank(example)] += 1
-        if len(lowest) > 4 * MAX_HELD_OUT:
-            lowest = Counter(dict(sorted(lowest.items())[:MAX_HELD_OUT]))
-    if len(lowest) < 2:
+    cluster_of, hashes = splitting.clusters(progress.track(whole, "Finding copies", "rows"))
+    if len(hashes) < 2:
         raise InputError(
-            f"{whole} has {total} usable rows and too few different texts or groups to hold some "
-            "out. Check TRAIN_DATA and its columns, or set VALID_DATA."
+            f"{whole} has {len(cluster_of)} usable rows and too few different texts or groups to "
+            "hold some out. Check TRAIN_DATA and its columns, or set VALID_DATA."
         )
-    held = 0
-    for cutoff in sorted(lowest)[:-1]:
-        held += lowest[cutoff]
-        if held >= min(total * HELD_OUT_SHARE, MAX_HELD_OUT):
-            break
-    print(f"There is no VALID_DATA, so {held:,} of the {total:,} rows are held out.")
+    classes = splitting.classes_of(whole, whole.task.class_of)
+    is_held = splitting.hold_out(cluster_of, hashes, classes)
+    print(
+        f"There is no VALID_DATA, so {is_held.sum():,} of the {len(is_held):,} rows are held out."
+    )
+    train = replace(whole, select=_omitting(is_held), whole=whole)
+    return train, replace(whole, held=list(itertools.compress(whole, is_held)))
 
-    def is_held(item: Example | Skipped) -> bool:
-        return isinstance(item, Example) and _rank(item) <= cutoff
 
-    train = replace(whole, keep=lambda item: not is_held(item), whole=whole)
-    return train, replace(whole, held=list(filter(is_held, whole)))
+def _omitting(
+    is_omitted: np.ndarray, reason: str = ""
+) -> Callable[[Iterator[Example | Skipped]], Iterator[Example | Skipped]]:
+    """Return what takes out the marked examples. With a `reason`, they count as skipped."""
+
+    def select(items: Iterator[Example | Skipped]) -> Iterator[Example | Skipped]:
+        marks = iter(is_omitted)
+        for item in items:
+            if isinstance(item, Skipped) or not next(marks):
+                yield item
+            elif reason:
+                yield Skipped(item.id, reason)
+
+    return select

@@ -17,24 +17,33 @@ from common.files import claims, fingerprints
 from common.runtime import processes
 from common.text import ensembles, evaluation
 from common.text.corpus import Corpus
-from common.text.pipeline import dealing, padding
+from common.text.pipeline import dealing, padding, splitting
 from common.text.targets import MULTI, SINGLE, Targets
-from common.training import description, disk, fold_state, model_history, model_state, pace
+from common.training import (
+    description,
+    disk,
+    fold_state,
+    length,
+    model_history,
+    model_state,
+    pace,
+    report,
+)
 
 __all__ = ["Folds", "Training"]
 
 SCORES, HELD_OUT = "fold_scores.csv", "valid_predictions.csv"
 # All that notebook 05 may write beside a training run's own outputs.
 OUTPUTS = (*evaluation.TEST_OUTPUTS, claims.FOLDS, SCORES, HELD_OUT)
-_JOINT = ("metrics.json", "predictions.csv", "history.csv", pace.NAME, *OUTPUTS)
+_JOINT = ("metrics.json", "predictions.csv", "history.csv", pace.NAME, outputs.PARAMETERS, *OUTPUTS)
 # A single run may go on with other values of these, but all folds must have the same.
-_SHARED = ("STEPS", "EPOCHS", "PATIENCE", "EVALUATE_EVERY")
+_SHARED = ("EPOCHS", "PATIENCE", "EVALUATE_EVERY")
 
 
 class Folds:
     """Each training row's fold. With a `count` under 2, there is one run, which `valid` scores.
 
-    Rows that share a group stay together, and each fold gets its share of every class.
+    Copies stay together, as do the rows of a group. Each fold gets its share of every class.
 
     Args:
         rows: From the survey of `train`.
@@ -53,29 +62,20 @@ class Folds:
 
     @progress.waiting("Dealing the rows to folds")
     def _deal(self, targets: Targets, seed: int) -> np.ndarray:
-        labels, groups, texts = [], [], set()
-        named: dict[object, int] = {}
-        for row, example in enumerate(self.train):
-            labels.append(example.targets[0])
-            groups.append(named.setdefault(example.group or row, len(named)))
-            texts.add(hash((example.text, example.pair)))
-        if len(named) < self.count:
+        labels = [example.targets[0] for example in self.train]
+        groups, hashes = splitting.clusters(self.train)
+        if len(hashes) < self.count:
             raise InputError(
-                f"FOLDS={self.count}, and {self.train} has only {len(named)} groups or rows. Lower "
-                "FOLDS, or check GROUP_COLUMN."
+                f"FOLDS={self.count}, and {self.train} has only {len(hashes)} groups or different "
+                "rows. Lower FOLDS, or check GROUP_COLUMN."
             )
         kinds = targets.truth(labels)
         if targets.problem != SINGLE:
             kinds = dealing.strata(kinds, are_labels=targets.problem == MULTI)
-        found = dealing.deal(kinds, np.array(groups), self.count, seed) + 1
+        found = dealing.deal(kinds, groups, self.count, seed) + 1
         sizes = ", ".join(f"{size:,}" for size in np.bincount(found)[1:])
-        is_grouped = any(isinstance(name, str) for name in named)
-        print(f"The folds hold {sizes} rows" + f", in {len(named):,} groups" * is_grouped + ".")
-        if (repeats := len(labels) - len(texts)) and not is_grouped:
-            print(
-                f"{repeats:,} rows repeat another's text, which flatters the scores. To keep them "
-                "in one fold, set GROUP_COLUMN to the text's column."
-            )
+        together = f", in {len(hashes):,} groups" if len(hashes) < len(labels) else ""
+        print(f"The folds hold {sizes} rows{together}.")
         return found
 
 
@@ -93,7 +93,7 @@ class Result(NamedTuple):
     """What training gave.
 
     Attributes:
-        scores: Those of each fold and of all together, or those before training and at its best.
+        scores: Those of each fold and of all together, or a single run's `scores`.
         predictions: The content of `predictions.csv`, as `history` is that of `history.csv`.
         ensemble: Predicts with the best model, or with the mean of the folds' best.
     """
@@ -183,10 +183,9 @@ class Training:
         if self._folds.count == 1:
             run = self._run
             assert run and run.best
-            scores = pd.DataFrame([run.baseline.metrics, run.best.metrics], ["before", "best"])
             alone = ensembles.Ensemble({}, evaluator, self._settings)
             return Result(
-                run.best.metrics, scores, run.best.predictions, run.history, alone, run.folder
+                run.best.metrics, run.scores, run.best.predictions, run.history, alone, run.folder
             )
 
         train, valid = self._folds.train, self._folds.valid
@@ -205,11 +204,14 @@ class Training:
             rows[str(number)] = stored | judged.metrics
         overall = evaluator.judge(train, found, probabilities=True)
         overall.predictions.insert(3, "fold", self._folds.of_row)
-        for name in sorted(set.intersection(*map(set, rows.values())) - overall.metrics.keys()):
+        means = pd.DataFrame(rows).dropna().mean(axis=1)
+        beside = means[means.index.str.startswith((report.BASELINE, report.LAST))].to_dict()
+        rows = {n: {k: v for k, v in own.items() if k not in beside} for n, own in rows.items()}
+        for name in sorted(set(means.index) - beside.keys() - overall.metrics.keys()):
             print(f"Only the runs know the score {name}, so overall it is the mean of the folds'.")
-            overall.metrics[name] = float(np.mean([each[name] for each in rows.values()]))
+            overall.metrics[name] = float(means[name])
         scores = pd.DataFrame(rows | {"overall": overall.metrics}).T.rename_axis("fold")
-        metrics = overall.metrics | {"folds": len(folders)}
+        metrics = overall.metrics | beside | {"folds": len(folders)}
         metrics |= {f"fold_{n}_{name}": v for n, own in rows.items() for name, v in own.items()}
         held_out = ensemble.evaluate(valid) if valid else None
         if held_out:
@@ -237,6 +239,7 @@ class Training:
                 outputs.write_csv(staged / name, table)
             outputs.write_json(staged / "metrics.json", metrics)
             outputs.write_json(staged / pace.NAME, paces)
+            report.write_parameters(self._settings | {"STEPS": self._steps}, staged)
         outputs.release()
 
     def _begin(self) -> None:
@@ -249,13 +252,16 @@ class Training:
         read = [start, settings["SAMPLE_SUBMISSION"]]
         self._folder = outputs.prepare(self._place, names, read, keep=True)
         sizes = {"rows": self._folds.rows, "batch_size": self._batch_size}
+        self._steps, _ = length.steps_and_interval(model, settings, **sizes)
+        shared = {name: settings[name] for name in _SHARED}
+        shared |= {} if settings["EPOCHS"] else {"STEPS": self._steps}
         asked = description.of_run(
             model,
             settings,
             self._must_match,
-            steps=runs.count_steps(settings["STEPS"], settings["EPOCHS"], **sizes),
+            steps=self._steps,
             recipe={"MONITOR": settings["MONITOR"]},
-            fixed={"BATCH_SIZE": self._batch_size, **{name: settings[name] for name in _SHARED}},
+            fixed={"BATCH_SIZE": self._batch_size, **shared},
         )
 
         def begin() -> fold_state.FoldState:
@@ -289,7 +295,7 @@ def _stored_scores(folder: Path, judged: callbacks.Evaluation) -> dict[str, floa
             f"on {seen:,} of the rows that now validate it. For true scores, set RESTART=True."
         )
     scores = json.loads((folder / "metrics.json").read_bytes())
-    return {name: value for name, value in scores.items() if name != "step"}
+    return {name: value for name, value in scores.items() if name not in ("step", "last_step")}
 
 
 def _gathered(folders: Sequence[Path]) -> tuple[pd.DataFrame, dict[str, float]]:

@@ -19,6 +19,9 @@ from common.text.tasks import Example
 __all__ = ["for_roberta", "for_t5"]
 
 MIN_INPUT_TOKENS = 8
+# Where a model's positions set no lower limit, memory sets this one. Batches are padded only as
+# far as their data needs.
+MOST_TOKENS = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +49,8 @@ def targets_of(encode: Encoder) -> Targets | None:
 
 
 def for_t5(tokenizer: Tokenizer, config: Any, max_input: int, max_target: int) -> Encoder:
-    """Return an encoder whose limits count the special tokens."""
+    """Return an encoder whose limits count the special tokens. A limit of 0 is `MOST_TOKENS`."""
+    max_input, max_target = max_input or MOST_TOKENS, max_target or MOST_TOKENS
     parameters.at_least(MIN_INPUT_TOKENS, MAX_INPUT_TOKENS=max_input)
     parameters.at_least(1, MAX_TARGET_TOKENS=max_target)
     start, _, end = tokenizer.frame()
@@ -60,7 +64,6 @@ def for_t5(tokenizer: Tokenizer, config: Any, max_input: int, max_target: int) -
         return [
             Encoded(
                 start + tokens[:room] + end,
-                # A cut target loses its end token: it must not teach the model to stop there.
                 target[:max_target],
                 input_cut=len(tokens) > room or len(example.text) > MAX_CHARACTERS,
                 target_cut=len(target) > max_target,
@@ -76,6 +79,12 @@ def for_t5(tokenizer: Tokenizer, config: Any, max_input: int, max_target: int) -
     return _identified(encode, tokenizer, "t5", start, end, stop, room, unknown, max_target)
 
 
+def longest_input(config: Any) -> int:
+    """Return the most tokens that a classifier takes by default: all that it was pretrained for."""
+    kind, _ = model.ENCODERS[config.model_type]
+    return min(kind.max_tokens(config) or config.max_position_embeddings, MOST_TOKENS)
+
+
 def for_roberta(
     tokenizer: Tokenizer,
     config: Any,
@@ -84,7 +93,12 @@ def for_roberta(
     *,
     paired: bool,
 ) -> Encoder:
-    """Return an encoder for any of the classifiers. Its limit counts the special tokens."""
+    """Return an encoder for any of the classifiers.
+
+    Args:
+        max_input: It counts the special tokens. 0 is the model's `longest_input`.
+    """
+    max_input = max_input or longest_input(config)
     parameters.at_least(MIN_INPUT_TOKENS, MAX_INPUT_TOKENS=max_input)
     kind, _ = model.ENCODERS[config.model_type]
     if (most := kind.max_tokens(config)) and max_input > most:

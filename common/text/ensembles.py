@@ -137,7 +137,7 @@ class Ensemble:
         assert checkpoint.targets is not None
         inputs = recall.inputs(
             [name],
-            fallbacks={"MAX_INPUT_TOKENS": getattr(self._first.encode, "max_input", None)},
+            fallbacks={"MAX_INPUT_TOKENS": 0},
             MAX_INPUT_TOKENS=self._settings["MAX_INPUT_TOKENS"],
         )
         encode = encoding.for_roberta(

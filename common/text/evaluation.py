@@ -26,6 +26,10 @@ TEST_PREDICTIONS = "test_predictions.csv"
 TEST_OUTPUTS = TEST_PREDICTIONS, submissions.NAME
 
 
+class CutText(str):
+    """A generated text that reached the limit before its end."""
+
+
 class GenerationEvaluator:
     """Generates text with T5 as it stands.
 
@@ -50,6 +54,7 @@ class GenerationEvaluator:
         self._tokenizer, self._encode, self._task = tokenizer, encode, task
         self._shapes, self._batch_size = shapes, batch_size
         self._samples, self._calls = decoding.samples, Counter[str]()
+        self._end = model.config.eos_token_id
         self._generate = generation.Generator(model, max_tokens, decoding)
 
         def teacher_forced(batch: dict[str, Any]) -> Any:
@@ -103,8 +108,11 @@ class GenerationEvaluator:
         loss, accuracy = (totals[:2] / totals[2]).tolist()
         scores = {"examples": len(ids), **score(references, texts)}
         scores |= scoring.higher(token_accuracy=accuracy) | scoring.lower(validation_loss=loss)
-        table = {"id": ids, "reference": [row[0] for row in references], "prediction": texts}
-        return callbacks.Evaluation(scores, pd.DataFrame(table))
+        scores["cut_outputs"] = sum(isinstance(text, CutText) for text in texts)
+        table = {"id": ids, "reference": [row[0] for row in references]}
+        return callbacks.Evaluation(
+            scores, pd.DataFrame(table | {"prediction": [*map(str, texts)]})
+        )
 
     def programs(self, test_shapes: Sequence[padding.Shape] = ()) -> list[compiled.Program]:
         """Return what scoring compiles, and what the `attempts` at rows of other shapes do."""
@@ -116,7 +124,8 @@ class GenerationEvaluator:
 
     def _write(self, arrays: batches.Arrays, attempt: int = 0) -> list[str]:
         rows = self._generate(arrays["tokens"], arrays["num_tokens"], arrays["positions"], attempt)
-        return self._tokenizer.decode(rows)
+        pairs = zip(self._tokenizer.decode(rows), rows, strict=True)
+        return [text if row[-1:] == [self._end] else CutText(text) for text, row in pairs]
 
 
 class ClassificationEvaluator:

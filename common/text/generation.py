@@ -61,6 +61,15 @@ class Decoding:
         if not 0 < self.top_p <= 1:
             raise InputError(f"TOP_P={self.top_p} must be above 0 and at most 1.")
 
+    def for_transformers(self) -> dict[str, Any]:
+        """Return the arguments with which transformers' `generate` chooses tokens alike."""
+        if self.method == "sample":
+            cuts = {"top_k": self.top_k, "top_p": self.top_p}
+            return {"do_sample": True, "temperature": self.temperature, **cuts}
+        if self.method == "beam" and self.beams > 1:
+            return {"num_beams": self.beams, "length_penalty": self.length_penalty}
+        return {}
+
 
 class Generator:
     """Call it on a padded batch to get each row's new tokens.

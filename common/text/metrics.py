@@ -15,14 +15,14 @@ import sacrebleu
 
 from common import scoring
 
-__all__ = ["code", "free_text", "most_confused", "squad"]
+__all__ = ["bleu_note", "code", "free_text", "most_confused", "squad"]
 
 References = Sequence[Sequence[str]]  # For each row, every answer that counts as right.
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLES = re.compile(r"\b(?:a|an|the)\b")
 # A character of the scripts that put no spaces between words, with its marks.
-_UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Line_Break=SA}ー]\p{M}*")
+UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Line_Break=SA}ー]\p{M}*")
 _NOT_LATIN = regex.compile(r"[\p{L}--\p{Latin}]|[¡¿«»„‹›]", regex.V1)
 _NOT_ENGLISH = regex.compile(r"[\p{L}--\p{ASCII}]|[¡¿«»„‹›]", regex.V1)
 _FOREIGN_ROWS = 0.05  # English text has a foreign name in fewer rows than this.
@@ -48,7 +48,7 @@ def words_of_any_script(text: str) -> list[str]:
     text = unicodedata.normalize("NFC", text).replace("\u200b", " ")
     # The Tibetan and Ethiopic marks stand in place of a space.
     bare = regex.sub(r"\p{P}", "", regex.sub("[་፡]", " ", text))
-    return squad_words(_UNSPACED.sub(r" \g<0> ", bare))
+    return squad_words(UNSPACED.sub(r" \g<0> ", bare))
 
 
 def squad(references: References, predictions: Sequence[str]) -> dict[str, float]:
@@ -81,10 +81,20 @@ def free_text(
     streams = list(itertools.zip_longest(*references))
     pairs = zip(references, predictions, strict=True)
     chrf = sacrebleu.CHRF(whitespace=whitespace).corpus_score(predictions, streams)
+    name = _bleu_tokenizer(references)
+    bleu = sacrebleu.BLEU(force=True, tokenize=name, effective_order=name != "13a")
     return scoring.higher(
         exact_match=sum(said in answers for answers, said in pairs) / len(predictions),
-        bleu=min(_bleu_for(references).corpus_score(predictions, streams).score / 100, 1),
+        bleu=min(bleu.corpus_score(predictions, streams).score / 100, 1),
         chrf=chrf.score / 100,
+    )
+
+
+def bleu_note(references: References) -> str:
+    """Return a sentence that names the tokenizer behind the BLEU of `free_text`."""
+    return (
+        f"bleu is sacreBLEU's, with its tokenizer {_bleu_tokenizer(references)}. It compares only "
+        "with scores that use the same."
     )
 
 
@@ -121,14 +131,13 @@ def _share_with(pattern: regex.Pattern[str], references: References) -> float:
     return sum(any(map(pattern.search, answers)) for answers in references) / len(references)
 
 
-def _bleu_for(references: References) -> sacrebleu.BLEU:
-    """Return BLEU with the one of sacreBLEU's tokenizers that suits the references' script."""
+def _bleu_tokenizer(references: References) -> str:
+    """Return the one of sacreBLEU's tokenizers that suits the references' script."""
     if _share_with(_NOT_LATIN, references) < _FOREIGN_ROWS:
-        return sacrebleu.BLEU(force=True)
+        return "13a"
     text = "".join(answers[0] for answers in references)
-    unspaced, chinese = len(_UNSPACED.findall(text)), len(regex.findall(r"\p{Han}", text))
-    name = "intl" if unspaced < len(text) / 10 else "zh" if chinese > 0.9 * unspaced else "char"
-    return sacrebleu.BLEU(force=True, tokenize=name, effective_order=True)
+    unspaced, chinese = len(UNSPACED.findall(text)), len(regex.findall(r"\p{Han}", text))
+    return "intl" if unspaced < len(text) / 10 else "zh" if chinese > 0.9 * unspaced else "char"
 
 
 def _f1(wanted: Sequence[str], said: Sequence[str]) -> float:

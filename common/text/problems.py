@@ -22,7 +22,8 @@ _NONE_OF_ITS_OWN = (
     "model folder of a run."
 )
 _FEW_VALUES = 10  # So few different fractions may as well be the names of classes.
-_WIDE_SPREAD, _LARGEST = 20, 1e18  # Above the second, float32 cannot hold a square.
+_FAR_FROM_ONE = 5  # Targets whose standard deviation is this many times off 1 are rescaled.
+_LARGEST = 1e18  # Above this, float32 cannot hold a square.
 
 
 @progress.waiting("Finding the labels")
@@ -302,11 +303,10 @@ def _numbers(rows: _Rows, problem: str, known: Targets | None) -> Targets:
         [rows.counts[0][r] for r in trained],
     )
     means = np.average(table, 0, repeats)
-    if (spread := np.sqrt(np.average((table - means) ** 2, 0, repeats)).max()) > _WIDE_SPREAD:
-        print(
-            f"WARNING: the targets have a standard deviation of {spread:,.0f}, and a head learns "
-            "one near 1 far sooner. Divide them by that, or take their logarithm."
-        )
+    spreads = np.sqrt(np.average((table - means) ** 2, 0, repeats))
+    is_far = (spreads > _FAR_FROM_ONE) | ((spreads < 1 / _FAR_FROM_ONE) & (np.ptp(table, 0) > 0))
+    if problem == REGRESSION and is_far.any():
+        found = replace(found, scales=tuple(np.where(is_far, spreads, 1).tolist()))
     is_scale = problem == REGRESSION and not (table % 1).any() and np.ptp(table) < scores.MAX_GRADES
     grades = (int(table.min()), int(table.max())) if is_scale else ()
     return replace(found, grades=grades, means=tuple(means.tolist()))

@@ -33,11 +33,11 @@ def inputs(
     remembered = [stored(name) for name in models if name != "tiny"]
     found = {}
     for name, value in given.items():
-        trained = [each[name] for each in remembered if each.get(name) is not None]
+        trained = [each[name] for each in remembered if each.get(name) not in (None, 0)]
         fallback = (fallbacks or {}).get(name)
         if value is not None:
             _compare(name, value, trained, is_training)
-        elif (value := (resumed or {}).get(name)) is not None:
+        elif (value := (resumed or {}).get(name)) not in (None, 0):
             print(f"{name} is {value!r}, as in the run that is being resumed.")
         else:
             value = _choose(name, trained, fallback) if trained else fallback

@@ -16,7 +16,7 @@ import transformers
 from common import hub, progress, runtime, warm_start, weights
 from common.models import lora
 from common.runtime import processes
-from common.text import lossless, recall
+from common.text import encoding, lossless, recall
 from common.text.model import ENCODERS
 from common.text.model.classifier import PROBLEM_TYPES, Classifier
 from common.text.pipeline import tokenizer
@@ -24,7 +24,7 @@ from common.text.pipeline.tokenizer import Tokenizer
 from common.text.targets import REGRESSION, SINGLE, Targets
 from common.training import capacity
 
-__all__ = ["build_model", "export", "open_checkpoint"]
+__all__ = ["build_model", "export", "load_export", "open_checkpoint"]
 
 _OLD_NAMES = {"gamma": "weight", "beta": "bias"}  # Of a layer norm, in the first BERTs.
 _NEVER_USED = {"*.embeddings.*_ids": "constants", "qa_outputs.*": "the head of another task"}
@@ -142,6 +142,7 @@ def build_model(
     def make() -> Classifier:
         kind = ENCODERS[config.model_type][0]
         model = kind(config, seed, initialise=False, for_cpu=runtime.on_cpu())
+        model.head.scales = targets.scales
         if lora_rank:
             head = [*model.pooler.weights, *model.head.weights]
             lora.train_only(model, head, rank=lora_rank, seed=seed)
@@ -158,6 +159,7 @@ def build_model(
     else:
         _load(model, checkpoint, tensors, targets, seed)
     if not checkpoint.has_head_for(targets):
+        model.head.kernel.assign(model.head.kernel * np.float32(targets.scales or 1))
         model.head.bias.assign(targets.first_bias.astype(np.float32))
     return model
 
@@ -181,11 +183,19 @@ def export(
     Args:
         inputs: From `recall.inputs`, for the model to remember.
     """
-    config = copy.copy(model.config)
-    setattr(config, recall.KEY, getattr(config, recall.KEY, {}) | recall.to_store(inputs or {}))
+    config, inputs = copy.copy(model.config), dict(inputs or {})
+    if inputs and not inputs.get("MAX_INPUT_TOKENS"):
+        inputs["MAX_INPUT_TOKENS"] = encoding.longest_input(config)
+    setattr(config, recall.KEY, getattr(config, recall.KEY, {}) | recall.to_store(inputs))
     hub.write_config(config, ENCODERS[config.model_type][1], folder)
     weights.save(model.weight_links(), folder)
-    own.save(folder)
+    own.save(folder, inputs.get("MAX_INPUT_TOKENS"))
+
+
+def load_export(folder: Path) -> Classifier:
+    """Return the model that `export` wrote."""
+    checkpoint = open_checkpoint(str(folder))
+    return build_model(checkpoint, checkpoint.targets or ())
 
 
 def _targets_if_any(config: Any) -> Targets | None:

@@ -11,11 +11,11 @@ from common.errors import InputError
 from common.files.fingerprints import Fingerprint, Origin
 from common.text import corpus, encoding
 from common.text.pipeline import padding
-from common.text.pipeline.tokenizer import MOST_UNKNOWN
 
-__all__ = ["of", "table"]
+__all__ = ["generation_limit", "of", "table"]
 
-_MUCH_CUT = 0.05
+_MOST_UNKNOWN = 0.05  # Of the input tokens. In English Wikipedia, T5 has a twentieth of that.
+_HEADROOM, _SHORTEST_LIMIT = 1.5, 32  # A new row's output may be longer than any target.
 
 
 @dataclass
@@ -87,14 +87,20 @@ class Survey:
 
 
 def of(
-    data: corpus.Corpus, encode: encoding.Encoder, *, training: bool, quiet: bool = False
+    data: corpus.Corpus,
+    encode: encoding.Encoder,
+    *,
+    training: bool,
+    quiet: bool = False,
+    allow_unknown: bool = False,
 ) -> Survey:
     """Tokenise all of `data`, which also brings out any error in its files.
 
     Args:
-        training: Count a row for each target, and skip rows whose answer was cut off.
+        training: Count a row for each target, and skip rows whose answer or target is cut.
             Otherwise they stay, and count against the model.
-        quiet: Give no warning, as for rows that have been surveyed before.
+        quiet: Say nothing, as for rows that have been surveyed before.
+        allow_unknown: Go on even if the tokenizer cannot read the text.
     """
     tokens = data.tokenised(encode, training=training)
     noted = tokens.findings
@@ -113,35 +119,40 @@ def of(
     if data and not found.rows:
         raise InputError(
             f"{data} has no usable row: {dict(found.events) or 'there are none'}. Check "
-            f"{data.sources[0].parameter}, its columns and MAX_INPUT_TOKENS."
+            f"{data.sources[0].parameter}, its columns, MAX_INPUT_TOKENS and any MAX_TARGET_TOKENS."
         )
     if quiet:
         return found
-    rows = found.rows + len(found.unused)
-    _warn_if_cut(data, rows, noted.cut_inputs, "input", "the model never reads their ends")
-    _warn_if_cut(data, rows, noted.cut_targets, "target", "a perfect model would score badly")
-    if (share := noted.unknown / max(found.input_tokens, 1)) > MOST_UNKNOWN:
-        print(
-            f"WARNING: {share:.0%} of the input tokens of {data} are unknown to the tokenizer, so "
-            "the model cannot read that text. Choose a MODEL that knows its script."
+    share = noted.unknown / max(found.input_tokens, 1)
+    if share > _MOST_UNKNOWN and not allow_unknown:
+        rows = ", ".join(found.first_ids["used: input has unknown tokens"])
+        raise InputError(
+            f"{share:.0%} of the input tokens of {data} are unknown to the tokenizer, as in the "
+            f"rows {rows}, so the model cannot read that text. Choose a MODEL that knows its "
+            "script. To go on regardless, give survey.of allow_unknown=True."
         )
+    total = found.rows + len(found.unused)
+    _say_cut(data, total, noted.cut_inputs, "input", "They lose their ends")
+    outcome = "They are not trained on" if training else "They are scored whole"
+    _say_cut(data, total, noted.cut_targets, "target", outcome)
     return found
 
 
-def _warn_if_cut(
-    data: corpus.Corpus, rows: int, cut: Mapping[str, int], part: str, result: str
+def generation_limit(*surveys: Survey) -> int:
+    """Return how many tokens to let the model write, given these targets. With none, 0."""
+    longest = max((shape.targets for found in surveys for shape in found.sizes), default=0)
+    limit = max(padding.rounded(int(_HEADROOM * longest)), _SHORTEST_LIMIT)
+    return min(limit, encoding.MOST_TOKENS) if longest else 0
+
+
+def _say_cut(
+    data: corpus.Corpus, rows: int, cut: Mapping[str, int], part: str, outcome: str
 ) -> None:
-    if (left := sum(cut.values())) <= _MUCH_CUT * rows:
-        return
-    share = left / rows
-    for length in sorted(map(int, cut)):
-        if (left := left - cut[str(length)]) <= rows / 100:
-            break
-    name = f"MAX_{part.upper()}_TOKENS"
-    print(
-        f"WARNING: {name} cuts {share:.0%} of the {part}s of {data}, so {result}. {name}={length} "
-        "would keep 99% whole, if the model and the memory allow it."
-    )
+    if count := sum(cut.values()):
+        print(
+            f"{count:,} of the {rows:,} {part}s of {data} are over MAX_{part.upper()}_TOKENS, the "
+            f"longest at {max(map(int, cut)):,} tokens. {outcome}."
+        )
 
 
 def table(**surveys: Survey) -> pd.DataFrame:

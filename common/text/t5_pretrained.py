@@ -13,17 +13,18 @@ from common import hub, outputs, progress, runtime, warm_start, weights
 from common.errors import InputError
 from common.files import json_files
 from common.models import lora
-from common.text import lossless, recall
+from common.text import encoding, generation, lossless, recall
 from common.text.model import t5
 from common.text.pipeline import tokenizer
 from common.text.pipeline.tokenizer import Tokenizer
 from common.training import capacity
 
-__all__ = ["build_model", "export", "open_checkpoint"]
+__all__ = ["build_model", "export", "generation_limit", "load_export", "open_checkpoint"]
 
 _ARCHITECTURES = {"t5": "T5ForConditionalGeneration", "mt5": "MT5ForConditionalGeneration"}
 _COPIES = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
 _LEFT_OUT = {"decoder.*.EncDecAttention.relative_attention_bias.weight": "T5 never uses it"}
+_USUAL_LIMIT = 512  # The tokens that a model may write, if nothing says.
 _ROW_MULTIPLE = 128  # A TPU's tile.
 _TINY = {"vocab_size": 384, "d_model": 32, "d_kv": 16, "d_ff": 64, "num_layers": 2, "num_heads": 2}
 
@@ -144,22 +145,50 @@ def build_model(
 
 
 def export(
-    model: t5.T5, chosen: Tokenizer, folder: Path, inputs: Mapping[str, Any] | None = None
+    model: t5.T5,
+    chosen: Tokenizer,
+    folder: Path,
+    inputs: Mapping[str, Any] | None = None,
+    *,
+    max_tokens: int = 0,
+    decoding: generation.Decoding | None = None,
 ) -> None:
     """Write a folder that `AutoModelForSeq2SeqLM` and `AutoTokenizer` load offline.
 
     Args:
         inputs: From `recall.inputs`, for the model to remember.
+        max_tokens: With `decoding`, how `generate` writes when it is given no arguments.
     """
+    inputs = inputs or {}
     hub.write_config(model.config, _ARCHITECTURES[model.config.model_type], folder)
     settings = json_files.read_object(folder / "config.json")
     settings["tie_word_embeddings"] = model.head is model.embedding
     settings["scale_decoder_outputs"] = model.scaled
     settings.pop("tokenizer_class", None)  # It would overrule an extended tokenizer.
-    settings[recall.KEY] = recall.to_store(inputs or {})
+    settings[recall.KEY] = recall.to_store(inputs)
     outputs.write_json(folder / "config.json", settings)
     weights.save(model.weight_links(), folder)
-    chosen.save(folder)
+    chosen.save(folder, inputs.get("MAX_INPUT_TOKENS") or encoding.MOST_TOKENS)
+    ids = ("decoder_start_token_id", "eos_token_id", "pad_token_id")
+    transformers.GenerationConfig(
+        max_new_tokens=max_tokens or inputs.get("MAX_TARGET_TOKENS") or _USUAL_LIMIT,
+        **{name: getattr(model.config, name) for name in ids},
+        **(decoding or generation.Decoding()).for_transformers(),
+    ).save_pretrained(folder)
+
+
+def load_export(folder: Path) -> t5.T5:
+    """Return the model that `export` wrote."""
+    checkpoint = open_checkpoint(str(folder))
+    return build_model(checkpoint, checkpoint.tokenizer)
+
+
+def generation_limit(checkpoint: PretrainedT5) -> int:
+    """Return how many tokens to let a model write where there are no targets to go by."""
+    folder = checkpoint.saved.export if checkpoint.saved else checkpoint.folder
+    if not (folder and (path := folder / "generation_config.json").is_file()):
+        return _USUAL_LIMIT
+    return json_files.read_object(path).get("max_new_tokens") or _USUAL_LIMIT
 
 
 def _open_saved(model: str, saved: warm_start.SavedStep) -> PretrainedT5:

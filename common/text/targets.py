@@ -33,6 +33,7 @@ class Targets:
         outputs_of: For a label as it is spelled in a list, or for a label column's place, its
             output.
         means: Of each output's training targets. Classes have none.
+        scales: The unit in which each of a regression's targets is learned, unless all are 1.
         is_from_checkpoint: Its names are as a run, perhaps an earlier release's, read them.
             Training on from it reads them again.
     """
@@ -43,6 +44,7 @@ class Targets:
     grades: tuple[int, ...] = ()
     outputs_of: Mapping[Any, int] = field(default_factory=dict)
     means: tuple[float, ...] = ()
+    scales: tuple[float, ...] = ()
     is_from_checkpoint: bool = field(default=False, compare=False)
 
     @classmethod

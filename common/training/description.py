@@ -155,6 +155,12 @@ def stored_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     return credentials.redact_all(plain)
 
 
+def bearing_on_results(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the parameters without those that say where a run goes, and on which machine."""
+    kept = ("STEPS", "SEED")
+    return {name: v for name, v in settings.items() if name in kept or name not in _LOGISTICS}
+
+
 def inherit_clipping(
     model: Model, asked: Description, stored: Sequence[Description | None], trained: Sequence[Stage]
 ) -> bool:

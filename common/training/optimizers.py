@@ -42,13 +42,21 @@ class AdamW(keras_internals.ReduceThenClipAdamW):
         pairs = list(zip(variables, factors, strict=True))
         self._factors = {keras_internals.variable_key(self, v): factor for v, factor in pairs}
         self.rate_factors = {variable.path: factor for variable, factor in pairs if factor != 1}
+        self._scales: dict[Any, np.ndarray] = {}
         self.states_clipping = not options.keys().isdisjoint(WAYS_TO_CLIP)
         self.exclude_from_weight_decay(var_names=["bias", "gamma", "beta", "magnitude"])
+
+    def scale_steps(self, variables: Iterable[keras.Variable], scales: Sequence[float]) -> None:
+        """Multiply these variables' steps by `scales`, along their last axis."""
+        for variable in variables:
+            self._scales[keras_internals.variable_key(self, variable)] = np.float32(scales)
 
     def update_step(self, gradient: Tensor, variable: Any, learning_rate: Tensor) -> None:
         """Update one variable."""
         if (key := keras_internals.variable_key(self, variable)) in self._factors:
             learning_rate = learning_rate * self._factors[key]
+        if key in self._scales:
+            learning_rate = learning_rate * self._scales[key]
         super().update_step(gradient, variable, learning_rate)
 
 

@@ -36,6 +36,11 @@ class Deadline:
     def __str__(self) -> str:
         return f"the limit of {self.hours:g} hours for this session (MAX_HOURS) is near"
 
+    @property
+    def seconds_left(self) -> float:
+        """Until the limit."""
+        return runtime.started + 3600 * self.hours - time.monotonic()
+
     def note(self, part: str, seconds: float) -> None:
         """Remember how long a `step`, a `validation`, a `save` or some writing took."""
         self.longest[part] = max(self.longest.get(part, 0), seconds)
@@ -54,7 +59,7 @@ class Deadline:
         needed = longest("step", 0) + longest("save", self._guess) + 2 * longest("validation", 0)
         # In the background, the last files may have to queue behind earlier ones.
         needed += 2 * (longest("background checkpoint", 0) + longest("background best", 0))
-        return time.monotonic() + _MARGIN * needed > runtime.started + 3600 * self.hours
+        return _MARGIN * needed > self.seconds_left
 
 
 class Interruption:

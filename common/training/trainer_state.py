@@ -11,6 +11,7 @@ from common import parameters, scoring
 from common.errors import InputError
 from common.training import model_state
 
+_COUNTS = ("examples", "cut_outputs")
 _STORED_AS_THEY_ARE = ("stale", "best_step", "higher_is_better", "seen_rows", "validation_seconds")
 
 
@@ -33,8 +34,8 @@ class Evaluation:
 
     @property
     def scores(self) -> dict[str, float]:
-        """The metrics, without the count of `examples`."""
-        return {name: value for name, value in self.metrics.items() if name != "examples"}
+        """The metrics, without the counts of rows."""
+        return {name: value for name, value in self.metrics.items() if name not in _COUNTS}
 
 
 @dataclass
@@ -60,6 +61,12 @@ class TrainerState:
     higher_is_better: dict[str, bool] = field(default_factory=dict)
     seen_rows: int = 0
     validation_seconds: float = 0
+    _given: dict[str, bool] = field(default_factory=dict)
+
+    @property
+    def directions(self) -> dict[str, bool]:
+        """`higher_is_better`, and what this run was told of its monitored score."""
+        return self._given | self.higher_is_better
 
     def set_baseline(self, evaluation: Evaluation) -> None:
         """Keep the scores of the model as it was built, and learn their directions."""
@@ -86,15 +93,20 @@ class TrainerState:
                 f"higher_is_better={higher_is_better} would keep the worst model by {monitor!r}. "
                 "Set MONITOR to the score that you meant, or leave out higher_is_better."
             )
+        self._given = {} if higher_is_better is None else {monitor: higher_is_better}
         return monitor
 
-    def judge(self, evaluation: Evaluation, monitor: str, sign: int, *, excused: bool) -> bool:
+    def sign(self, score: str) -> int:
+        """Return 1 if a lower `score` is better, and -1 if a higher one is."""
+        return -1 if self.directions[score] else 1
+
+    def judge(self, evaluation: Evaluation, monitor: str, *, excused: bool) -> bool:
         """Count a validation, and return whether it is the best so far.
 
         Args:
-            sign: 1 if a lower `monitor` is better, and -1 if a higher one is.
             excused: It uses up no patience, whatever its score.
         """
+        sign = self.sign(monitor)
         score = sign * evaluation.metrics[monitor]
         best = sign * self.best.metrics[monitor] if self.best else math.inf
         self.stale.append(0 if score < best or excused else sum(self.stale[-1:]) + 1)

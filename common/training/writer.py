@@ -18,6 +18,7 @@ from common.runtime import processes
 from common.training import divergence, model_state
 from common.training.model_state import Arrays
 from common.training.pace import Pace
+from common.training.report import Report
 from common.training.stopping import Deadline
 from common.training.trainer_state import TrainerState
 
@@ -45,12 +46,14 @@ class CheckpointWriter:
         model: keras.Model,
         folder: Path,
         export: Callable[[Path], None],
+        report: Report,
         derived: Sequence[str],
         deadline: Deadline,
         pace: Pace,
     ) -> None:
         self._model, self._folder, self._export, self._derived = model, folder, export, derived
         self._deadline, self._pace, self._in_background = deadline, pace, False
+        self._report = report
         self._latest: dict[str, futures.Future[None]] = {}
         self._failure: Exception | None = None
 
@@ -99,7 +102,7 @@ class CheckpointWriter:
         self._submit(_HISTORY, state, lambda: self._write_history(state, has_diverged))
 
     def best(self, state: TrainerState, weights: Arrays) -> None:
-        """Replace `model/`, `metrics.json` and `predictions.csv`. The model has `weights` now."""
+        """Replace `model/`, `predictions.csv` and the report. The model has `weights` now."""
         state = state.snapshot()
         pairs = [(weight, weights[weight.path]) for weight in self._model.weights]
         # The devices may be training, or hold slices that only all the processes could join.
@@ -113,13 +116,22 @@ class CheckpointWriter:
                 with keras_internals.reading_as(pairs) if from_copy else contextlib.nullcontext():
                     self._export(staged / "model")
                 outputs.write_csv(staged / "predictions.csv", state.best.predictions)
-                scores = {**state.best.metrics, "step": state.best_step}
-                outputs.write_json(staged / "metrics.json", scores)
+                self._report.write(state, staged)
                 if self._exported_step() != state.best_step:
                     outputs.mark_outdated(self._folder, self._derived)
 
         with progress.waiting("Exporting the model"):
             self._submit(BEST, state, write)
+
+    def report(self, state: TrainerState) -> None:
+        """Bring the report on the exported model up to date."""
+
+        def write() -> None:
+            with outputs.replacing_together(self._folder) as staged:
+                (staged / "model").mkdir()
+                self._report.write(state, staged)
+
+        self._submit(BEST, state, write)
 
     def checkpoint(self, state: TrainerState, store: Callable[[Arrays], None]) -> None:
         """Have `store` write the variables as they are now."""

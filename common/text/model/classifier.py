@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+import numpy as np
 from keras import ops
 
-from common import weights
+from common import training, weights
 from common.errors import InputError
 from common.models import layers, losses, randomness, steps
 from common.weights import Link
@@ -26,6 +27,31 @@ BLOCK_PARTS = (
     "output.dense",
     "output.LayerNorm",
 )
+
+
+class Head(layers.Dense):
+    """The last layer. It learns targets of any size as if their standard deviation were 1.
+
+    Its weights stay in the targets' own units, so checkpoints and exports need no conversion.
+    Instead the loss is divided by `scales`, and its gradients and steps are multiplied by them.
+
+    Attributes:
+        scales: One for each output, or none.
+    """
+
+    scales: tuple[float, ...] = ()
+
+    def call(self, inputs: Tensor) -> Tensor:
+        """Return `x W + b`."""
+        if not self.scales:
+            return super().call(inputs)
+
+        def amplified(variable: Any) -> Tensor:
+            value = ops.convert_to_tensor(variable)
+            fixed = ops.stop_gradient(value)
+            return fixed + (value - fixed) * np.float32(self.scales)
+
+        return ops.matmul(inputs, amplified(self.kernel)) + amplified(self.bias)
 
 
 class Classifier(steps.Model):
@@ -61,7 +87,10 @@ class Classifier(steps.Model):
         self.config, width = config, config.hidden_size
         self.add_encoder()
         self.pooler = layers.dense(width, width, "pooler", for_cpu=for_cpu)
-        self.head = layers.dense(width, config.num_labels, "head", for_cpu=for_cpu, dtype="float32")
+        self.head = Head(
+            config.num_labels, kernel_initializer="zeros", name="head", dtype="float32"
+        )
+        self.head.build((None, width))
         self.keys = randomness.KeySource(seed)
         self.built = True
         if initialise:
@@ -95,10 +124,19 @@ class Classifier(steps.Model):
         """Return a link for every weight."""
         raise NotImplementedError
 
+    def check_optimizer(self) -> None:
+        """Also have the head take its steps in the units of its targets."""
+        super().check_optimizer()
+        if (scales := getattr(self.head, "scales", ())) and isinstance(
+            self.optimizer, training.AdamW
+        ):
+            self.optimizer.scale_steps(self.head.weights, scales)
+
     def unweighted_losses(self, inputs: Any, targets: Tensor, outputs: Tensor) -> Tensor:
         """Return each row's cross-entropy, or the mean of its binary ones, or its squared error."""
         if self.config.problem_type == PROBLEM_TYPES["regression"]:
-            return ops.mean(ops.square(outputs - targets), axis=1, keepdims=True)
+            errors = (outputs - targets) / np.float32(getattr(self.head, "scales", ()) or 1)
+            return ops.mean(ops.square(errors), axis=1, keepdims=True)
         if self.config.problem_type == PROBLEM_TYPES["multi_label"]:
             return ops.mean(ops.softplus(outputs) - outputs * targets, axis=1, keepdims=True)
         return losses.cross_entropy(outputs[:, None], targets)

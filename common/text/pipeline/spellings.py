@@ -40,7 +40,7 @@ def resolve(
         print(f"No label: {listed}. If any is a class, set NO_LABEL to those that are not.")
 
     merged = []
-    for group in _groups([*known, *(label for label in counts if label not in classes)], _same):
+    for group in _groups([*known, *(label for label in counts if label not in classes)], same):
         # A whole number goes by its plainest spelling, and a name by its commonest.
         best = min(group, key=lambda s: (s not in known, s != _whole(s), -counts[s], s))
         classes |= {label: label if label in known else best for label in group}
@@ -55,8 +55,8 @@ def resolve(
 def markers_among(labels: Sequence[str], every: Iterable[str], markers: Sequence[str]) -> list[str]:
     """Return those of `labels` that mean no label, which may depend on `every` other."""
     if markers:
-        named = {_same(marker.strip()) for marker in markers}
-        return [label for label in labels if _same(label) in named]
+        named = {same(marker.strip()) for marker in markers}
+        return [label for label in labels if same(label) in named]
     rest = [label for label in every if label.casefold() not in _MARKERS + _DOUBTFUL]
     are_numbers = len(rest) > 1 and all(number(label) is not None for label in rest)
     # "-" beside "+", and "?" beside "!", are classes.
@@ -98,7 +98,7 @@ def _listed(groups: Sequence[Sequence[str]]) -> str:
     return "; ".join(map(shown, groups[:_SHOWN])) + more
 
 
-def _same(label: str) -> str:
+def same(label: str) -> str:
     """Return one text for spellings that are surely one label. `a` and `A` may be two letters."""
     visible = re.sub("[\u200b\u200e\u200f\ufeff]", "", unicodedata.normalize("NFC", label))
     text = " ".join(visible.split())

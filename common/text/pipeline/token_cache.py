@@ -26,7 +26,7 @@ from common.text.pipeline import scratch
 from common.text.pipeline.padding import Encoded
 from common.text.tasks import Example, Skipped
 
-FORMAT_VERSION = 2  # Raise it whenever the same rows and settings would give other ids.
+FORMAT_VERSION = 3  # Raise it whenever the same rows and settings would give other ids.
 MAX_BYTES = 10**10  # Past this, the entries that have gone unused for longest are deleted.
 ROW = np.dtype([("start", "<i8"), ("tokens", "<i4"), ("targets", "<i4")])
 _ID, _CHUNK_ROWS, _SHOWN_IDS, _ABANDONED_SECONDS = np.dtype("<i4"), 1024, 3, 86_400
@@ -103,7 +103,7 @@ def open_or_make(
 
     Args:
         encode: Unless it has an `identity`, as ours do, its result is not kept for later runs.
-        training: Leave out the rows whose answer was cut off.
+        training: Leave out the rows whose answer or target was cut off.
     """
     identity = getattr(encode, "identity", None)
     name = hashlib.sha256(repr((FORMAT_VERSION, digest, identity, training)).encode()).hexdigest()
@@ -167,7 +167,10 @@ def _note(found: Findings, example: Example, row: Encoded, training: bool) -> bo
         found.note(f"{'skipped' if training else 'used'}: answer cut off", example.id)
         if training:
             return False
-    flaws = {"input truncated": row.input_cut, "target truncated": row.target_cut}
+    if row.target_cut and training:  # Half a target would teach the model to stop halfway.
+        found.note("skipped: target over MAX_TARGET_TOKENS", example.id)
+        return False
+    flaws = {"input truncated": row.input_cut, "target over MAX_TARGET_TOKENS": row.target_cut}
     flaws |= {"input has unknown tokens": row.unknown > 0, example.flaw: bool(example.flaw)}
     for flaw in itertools.compress(flaws, flaws.values()):
         found.note(f"used: {flaw}", example.id)

@@ -1,6 +1,7 @@
 """Load a checkpoint's tokenizer in a form that many threads can share."""
 
 import hashlib
+import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -93,9 +94,13 @@ class Tokenizer:
         returned = self.decode(self.encode(texts))
         return [pair for pair in zip(texts, returned, strict=True) if pair[0] != pair[1]]
 
-    def save(self, folder: Path) -> None:
-        """Write the files that `transformers.AutoTokenizer` loads."""
+    def save(self, folder: Path, max_tokens: int | None = None) -> None:
+        """Write the files with which `transformers.AutoTokenizer` cuts and decodes as we do."""
         self.original.save_pretrained(folder)
+        settings = json_files.read_object(path := folder / "tokenizer_config.json")
+        settings["clean_up_tokenization_spaces"] = False
+        settings |= {"model_max_length": max_tokens} if max_tokens else {}
+        path.write_text(json.dumps(settings, indent=2), encoding="ascii")
 
     def _framed(self, text: str, pair: str | None) -> tuple[list[int], list[int]]:
         encoding = self._core.encode(text, pair)

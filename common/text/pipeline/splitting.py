@@ -1,0 +1,105 @@
+"""Find the rows that must stay on one side of a split, and choose those to hold out."""
+
+import hashlib
+import re
+import unicodedata
+from array import array
+from collections.abc import Callable, Iterable
+
+import numpy as np
+from scipy import sparse
+
+from common.text.tasks import Example
+
+HELD_OUT_SHARE, MAX_HELD_OUT = 0.1, 1000
+_MOST_FOR_CLASSES = 0.25  # The share that may be held out, so that every class has a row.
+_IGNORED = re.compile("[\\s\u200b\ufeff]+|(?<=i)\u0307")  # The last is what is left of İ's dot.
+
+
+def input_key(example: Example) -> int:
+    """Return what copies share: the whole input, in any letter case or spacing.
+
+    Example:
+        >>> input_key(Example("1", "Where  is it?")) == input_key(Example("2", "where is IT ?"))
+        True
+    """
+    return _hash(f"{_plain(example.text)} {_plain(example.pair)}")
+
+
+def clusters(examples: Iterable[Example]) -> tuple[np.ndarray, np.ndarray]:
+    """Return each row's cluster, numbered as they first occur, and a hash of each cluster.
+
+    Rows are in one cluster if they are copies or share a group, directly or through other rows.
+    The hashes do not depend on the order of the rows.
+    """
+    keys, groups, ranks = array("Q"), array("Q"), array("Q")
+    for example in examples:
+        keys.append(key := input_key(example))
+        ranks.append(rank := _hash(example.group or example.text + example.pair))
+        groups.append(rank if example.group else key)
+    names, nodes = np.unique(np.concatenate([keys, groups]), return_inverse=True)
+    of_key, of_group = nodes.reshape(2, -1)
+    links = sparse.coo_array((np.ones(len(keys), bool), (of_key, of_group)), (len(names),) * 2)
+    components = sparse.csgraph.connected_components(links, directed=False)[1][of_key]
+    _, firsts, found = np.unique(components, return_index=True, return_inverse=True)
+    found = firsts.argsort().argsort()[found]
+    lowest = np.full(len(firsts), np.iinfo(np.uint64).max, np.uint64)
+    np.minimum.at(lowest, found, np.asarray(ranks))
+    return found, lowest
+
+
+def classes_of(examples: Iterable[Example], class_of: Callable[[Example], str]) -> np.ndarray:
+    """Return each row's class as a number, or nothing if the labels are not all classes."""
+    numbers: dict[str, int] = {}
+    found = array("q")
+    for example in examples:
+        if not (name := class_of(example)):
+            return np.zeros(0, int)
+        found.append(numbers.setdefault(name, len(numbers)))
+    return np.argsort(np.argsort(list(numbers)))[found]  # By name, whatever the rows' order.
+
+
+def hold_out(cluster_of: np.ndarray, hashes: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """Return a boolean for each row: whether it validates. There must be two clusters.
+
+    Clusters are taken in the order of their hashes, so the seed has no part in it. With `classes`,
+    each class gives its share, gives at least one cluster, and keeps at least one.
+    """
+    sizes, total = np.bincount(cluster_of), len(cluster_of)
+    order, firsts = np.argsort(hashes, kind="stable")[:-1], 0
+    if len(classes) and len((by_class := _by_class(cluster_of, hashes, classes))[0]):
+        order, firsts = by_class
+    held = sizes[order].cumsum()
+    count = np.searchsorted(held, min(total * HELD_OUT_SHARE, MAX_HELD_OUT)) + 1
+    count = max(count, min(firsts, np.searchsorted(held, total * _MOST_FOR_CLASSES, "right")))
+    return np.isin(cluster_of, order[:count])
+
+
+def _by_class(
+    cluster_of: np.ndarray, hashes: np.ndarray, classes: np.ndarray
+) -> tuple[np.ndarray, int]:
+    """Order the clusters that may be held out so that any first few are in proportion.
+
+    Returns:
+        That order, and how many at its start are the first of their class.
+    """
+    sizes, rarity = np.bincount(cluster_of), np.bincount(classes).argsort(kind="stable").argsort()
+    strata = np.full(len(sizes), len(rarity))  # A cluster counts as its rarest class.
+    np.minimum.at(strata, cluster_of, rarity[classes])
+    order = np.lexsort((hashes, strata))
+    totals = np.bincount(strata, sizes)
+    in_all, through = totals[strata[order]], sizes[order].cumsum()
+    through = through - (totals.cumsum() - totals)[strata[order]]
+    before = through - sizes[order]
+    places = np.where(before > 0, (before + sizes[order] / 2) / in_all, 0)
+    is_spare = through < in_all
+    order, places = order[is_spare], places[is_spare]
+    return order[np.lexsort((hashes[order], places))], int((places == 0).sum())
+
+
+def _plain(text: str) -> str:
+    return _IGNORED.sub("", unicodedata.normalize("NFD", text.upper().casefold()))
+
+
+def _hash(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
