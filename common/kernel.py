@@ -125,17 +125,15 @@ def watch(namespace: dict[str, Any]) -> Mapping[str, Any]:
 def check() -> None:
     """Stop the present cell if what it uses is out of date, and name the cell to run from.
 
-    Training, predicting and writing results begin with this. It does nothing outside IPython,
-    and only warns in a batch run, where nobody could run a cell again.
+    Training, predicting and writing results begin with this. It does nothing outside IPython.
     """
     if not (_recorder and _recorder.present):
         return
     for name in _recorder.settings:
         _recorder.settings.convert(name)
-    if fault := _recorder.history.fault(_recorder.present):
-        if not _is_batch_run():
-            raise InputError(fault)
-        print(f"WARNING: This uses old results. {credentials.redact(fault)}")
+    if fault := _recorder.history.fault(_recorder.present, can_repeat=not _is_batch_run()):
+        raise InputError(credentials.redact(fault))
+    _recorder.present.has_results = True
 
 
 def peek(settings: Mapping[str, Any]) -> dict[str, Any]:

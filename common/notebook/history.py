@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import re
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,13 +12,19 @@ from common.notebook.statements import Statement, is_parameter, root
 
 @dataclass(eq=False)
 class Execution:
-    """One run of a cell. `number` is the one that the notebook shows beside it."""
+    """One run of a cell.
+
+    Attributes:
+        number: The one that the notebook shows beside it.
+        has_results: It passed the check with which training, predicting and writing begin.
+    """
 
     cell: Hashable
     number: int
     source: str
     statements: Sequence[Statement]
     is_finished: bool = True
+    has_results: bool = False
 
     def __str__(self) -> str:
         lines = (line.strip() for line in self.source.splitlines())
@@ -98,17 +105,31 @@ class History:
             if not (is_parameter(name) or isinstance(statement.node, ast.Import | ast.ImportFrom)):
                 self._makers[name] = entry
 
-    def fault(self, present: Execution) -> str | None:
-        """Say which cell must run again before `present` can use its inputs, if any must."""
+    def fault(self, present: Execution, *, can_repeat: bool = True) -> str | None:
+        """Say which cell must run again before `present` can use its inputs, if any must.
+
+        Args:
+            can_repeat: Somebody is there to run it. Otherwise the notebook has to be edited.
+        """
         order = list(self.executions)
         # If a cell has run again since, running it once more would not help.
-        faults = [f for f in self._faults(present) if f[0] is self.executions[f[0].cell][-1]]
+        faults = [
+            f for f in self._faults(present, can_repeat) if f[0] is self.executions[f[0].cell][-1]
+        ]
         if not faults:
             return None
         start, culprit, reason = min(reversed(faults), key=lambda f: order.index(f[0].cell))
-        return f"{reason}. Run from {'that cell' if start is culprit else start} down."
+        cell = "that cell" if start is culprit else start
+        if can_repeat:
+            return f"{reason}. Run from {cell} down."
+        return (
+            f"{reason}. A saved version or a papermill run cannot go back, and would use the old "
+            f"result. Make the change above {cell}, such as in the parameters' own cell."
+        )
 
-    def _faults(self, present: Execution) -> Iterator[tuple[Execution, Execution, str]]:
+    def _faults(
+        self, present: Execution, can_repeat: bool
+    ) -> Iterator[tuple[Execution, Execution, str]]:
         """Walk the log backwards, through the statements that went into a cell's inputs."""
         needed: set[str] = set()
         redone: set[str] = set()  # Changes that a later statement makes again.
@@ -123,18 +144,33 @@ class History:
                 if not execution.is_finished:
                     yield execution, execution, f"This needs {execution}, which did not finish"
                 for name, how in self._changed(entry, remade, present):
-                    yield entry.start, execution, f"{name} {how} since it was used in {execution}"
+                    if can_repeat or not self._is_for_later(name, entry, present):
+                        reason = f"{name} {how} since it was used in {execution}"
+                        yield entry.start, execution, reason
             redone = {c for c in redone | statement.changes if root(c) not in statement.writes}
             for name in {root(change) for change in statement.changes if "[" in change}:
                 remade.setdefault(name, []).append(entry)
             remade |= {name: [entry] for name in statement.writes}
+
+    def _is_for_later(self, parameter: str, entry: Entry, present: Execution) -> bool:
+        """Return whether a run only stored a parameter, as it stores all, and a later cell uses it.
+
+        From top to bottom, a change between the two is meant for that later cell.
+        """
+        if not entry.execution.has_results or parameter in self.reads(entry.statement):
+            return False
+        later = [
+            each.statement for each in self._log if each.execution.number > entry.execution.number
+        ]
+        return any(parameter in self.reads(each) for each in [*later, *present.statements])
 
     def _changed(
         self, entry: Entry, remade: dict[str, list[Entry]], present: Execution
     ) -> Iterator[tuple[str, str]]:
         for asked, value in sorted(entry.parameters.items()):
             if not _is_same(value, self._value(asked)):
-                yield asked.removeprefix("bool(").replace("not ", "").strip("()"), "has changed"
+                names = dict.fromkeys(filter(is_parameter, re.findall(r"\b(?<!')\w+", asked)))
+                yield " or ".join(names), "has changed"
         runs = [run.number for run in self.executions[present.cell]]
         for name, maker in sorted(entry.inputs.items()):
             if maker is entry.execution or name in entry.statement.writes:

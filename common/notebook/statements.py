@@ -10,7 +10,7 @@ from types import CodeType
 
 # The magics whose argument is Python that runs as if they were not there.
 _MAGICS = re.compile(r"^%%(?:time|capture|prun)\b.*|(^\s*|= *)%(?:time|prun) +", re.MULTILINE)
-_LOGIC = (ast.BoolOp, ast.UnaryOp, ast.And, ast.Or, ast.Not, ast.Load)
+_LOGIC = (ast.BoolOp, ast.boolop, ast.UnaryOp, ast.Not, ast.Compare, ast.cmpop, ast.Constant)
 
 
 class Statement:
@@ -19,8 +19,8 @@ class Statement:
     Attributes:
         reads: The names that it takes from earlier statements.
         call_reads: The names that a function which it defines will read when called.
-        conditions: Tests of parameters, as in `if STEPS:`. Only their truth counts, so their
-            names are not among `reads`.
+        conditions: Tests of parameters, as in `if STEPS:` or `STEPS != 0`. Only their truth
+            counts, so their names are not among `reads`.
         changes: What it changes inside a variable, such as `model.compile` or `table['a']`.
     """
 
@@ -32,8 +32,12 @@ class Statement:
         self._scan(compile(self.code, "cell", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), self.reads)
 
         parts = list(ast.walk(node))
-        tests = [test for part in parts if (test := _test_of_parameters(part))]
-        tested = {part for test in tests for part in ast.walk(test)}
+        tests: list[ast.expr] = []
+        tested: set[ast.AST] = set()
+        for part in parts:  # Outer ones come first, and the truth of their parts does not count.
+            if (test := _test_of_parameters(part)) and test not in tested:
+                tests.append(test)
+                tested.update(ast.walk(test))
         self.reads &= {p.id for p in parts if isinstance(p, ast.Name) and p not in tested}
         self.conditions = {f"bool({ast.unparse(test)})" for test in tests}
         changes = (ast.unparse(part) for part in parts if _is_change(part))
@@ -80,10 +84,24 @@ def root(change: str) -> str:
 def _test_of_parameters(node: ast.AST) -> ast.expr | None:
     match node:
         case ast.If(test) | ast.IfExp(test) | ast.Call(ast.Name("bool"), [test]):
-            operands = (part for part in ast.walk(test) if not isinstance(part, _LOGIC))
-            if all(isinstance(part, ast.Name) and is_parameter(part.id) for part in operands):
-                return test
-    return None
+            pass
+        case ast.expr() as test if _is_truth(test):
+            pass
+        case _:
+            return None
+    operands = [part for part in ast.walk(test) if not isinstance(part, (*_LOGIC, ast.Load))]
+    names = [part.id if isinstance(part, ast.Name) else "" for part in operands]
+    return test if names and all(map(is_parameter, names)) else None
+
+
+def _is_truth(node: ast.expr) -> bool:
+    """Return whether it can only be True or False, unlike `STEPS or 5`."""
+    match node:
+        case ast.BoolOp(_, values):
+            return all(map(_is_truth, values))
+        case ast.Compare() | ast.UnaryOp(ast.Not()):
+            return True
+    return False
 
 
 def _is_change(node: ast.AST) -> bool:

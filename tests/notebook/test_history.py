@@ -161,6 +161,14 @@ def test_a_second_stage_has_its_own_steps(notebook):
     assert "STEPS=-1 is too small" in notebook.run("STEPS = -1", FIT).error
 
 
+def test_a_comparison_of_parameters_is_stale_only_if_its_answer_changes(notebook):
+    data = "will_train = STEPS != 0 or PATIENCE > 1\ntrain = [3] * will_train"
+    assert notebook.result(data, *CELLS[2:]) == "(3, 1, 1.0, 1)"
+    assert notebook.result("STEPS, PATIENCE = 0, 2", OPTIMIZER, FIT) == "(3, 0, 1.0, 2)"
+    error = notebook.run("PATIENCE = 1", FIT).error
+    assert "STEPS or PATIENCE has changed since it was used in the cell that begins `will" in error
+
+
 def test_a_parameter_of_the_users_own_is_followed_through_a_function(notebook):
     own = f"{TOP[0]}\nCLASS_WEIGHTS: dict[str, float] = {{'a': 2}}"
     loss, optimizer = "def loss():\n    return CLASS_WEIGHTS['a']", "model.compile([loss()])"
@@ -188,10 +196,17 @@ def test_a_cell_that_did_not_finish_is_named_and_a_scratch_cell_spoils_nothing(n
     assert notebook.result(OPTIMIZER, FIT) == "(3, 1, 1.0, 1)"
 
 
-def test_a_batch_run_is_only_warned_and_each_of_its_cells_is_another(notebook):
-    shown = notebook.run("LEARNING_RATE = 2", FIT, allow_stdin=False)
-    assert shown.text.startswith("WARNING: This uses old results. LEARNING_RATE has changed")
-    assert shown.text.endswith("(3, 1, 1.0, 1)\n")
+def test_a_batch_run_stops_at_a_late_change_and_each_of_its_cells_is_another(notebook):
+    edit = "LEARNING_RATE = 2\nSTEPS = 5\nPATIENCE = 7"
+    in_time = [*TOP, *CELLS[:4], edit, *CELLS[4:]]
+    assert notebook.result(*in_time, allow_stdin=False) == "(3, 5, 2.0, 7)"
+    shown = notebook.run(*TOP, *CELLS[:-1], edit, FIT, allow_stdin=False)
+    assert "has changed" in shown.error and "Make the change above that cell" in shown.error
+    assert CELLS[named(shown.error)] == OPTIMIZER and "(3, " not in shown.text
+    # The training cell takes PATIENCE only through `settings`, as a run takes every parameter.
+    after, show = [*TOP, *CELLS, "PATIENCE = 7"], "kernel.check()\nprint(best[0], {})"
+    assert notebook.result(*after, show.format("PATIENCE"), allow_stdin=False) == "3 7"
+    assert "PATIENCE has changed" in notebook.run(*after, show.format(1), allow_stdin=False).error
     cell = "print(kernel.present_cell())"
     assert notebook.result(cell, allow_stdin=False) != notebook.result(cell, allow_stdin=False)
 
