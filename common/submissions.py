@@ -17,6 +17,13 @@ __all__ = ["NAME", "read_sample"]
 
 NAME = "submission.csv"
 _PARAMETER, _SHOWN = "SAMPLE_SUBMISSION", 6
+# What `pandas.read_csv` takes for a missing value, even in quotes.
+_NULLS = frozenset(
+    [
+        *("", "NA", "N/A", "n/a", "<NA>", "#NA", "#N/A", "#N/A N/A", "None", "NULL", "null"),
+        *("NaN", "nan", "-NaN", "-nan", "1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN"),
+    ]
+)
 
 
 class Filling(NamedTuple):
@@ -47,12 +54,14 @@ class Submission:
     Attributes:
         rows: For each of the sample's ids, its place among the rows that are predicted.
         fillings: One for each column, with None for that of the ids.
+        null_words: See `Sample`.
     """
 
     header: Sequence[str] = ()
     ids: Sequence[str] = ()
     rows: Sequence[int] = ()
     fillings: Sequence[Filling | None] = ()
+    null_words: frozenset[str] = frozenset()
 
     def write(self, results: Any, folder: Path) -> None:
         """Write the file. With no sample, move aside any that is of an earlier model."""
@@ -65,10 +74,9 @@ class Submission:
                 for place, own in enumerate(self.fillings)
             }
         )
+        table = without_nulls(table, self.fillings.index(None), self.null_words)
         outputs.write_csv(folder / NAME, table.set_axis(self.header, axis=1))
         print(f"Wrote {folder / NAME}, with {len(table):,} rows.")
-        if empty := int((table == "").any(axis=1).sum()):
-            print(f"WARNING: {empty:,} of them have an empty cell, which some competitions refuse.")
 
 
 @dataclass(frozen=True)
@@ -78,6 +86,7 @@ class Sample:
     Attributes:
         id_column: The column that holds the ids in the data. None means the usual one.
         has_fractions: Whether any of its other cells is a number that is not whole.
+        null_words: Those of its other cells that are words such as `None`. Its scorer takes these.
     """
 
     id_column: str | None
@@ -86,6 +95,7 @@ class Sample:
     id_place: int = 0
     ids: Sequence[str] = ()
     has_fractions: bool = False
+    null_words: frozenset[str] = frozenset()
 
     def plan(
         self,
@@ -118,7 +128,7 @@ class Sample:
         if others := [name for name, own in offer.fillings.items() if own.description not in taken]:
             print(f"For anything else, set SUBMIT. It also takes {_listed(others)}.")
         fillings.insert(self.id_place, None)
-        return Submission(self.header, self.ids, rows, fillings)
+        return Submission(self.header, self.ids, rows, fillings, self.null_words)
 
     def _rows(self, ids: Sequence[str], source: str) -> list[int]:
         if not ids:
@@ -176,12 +186,37 @@ def read_sample(source: paths.PathLike, id_column: str = "", code_page: str = ""
         )
     named = table.find({}, {"ID_COLUMN": [id_column]}) if id_column else {}
     place, ids, has_fractions = named.get("ID_COLUMN", 0), [], False
+    nulls: frozenset[str] = frozenset()
     for _, cells in table.rows({str(at): at for at in range(len(header))}):
         ids.append(cells.pop(str(place)))
         has_fractions = has_fractions or any(map(_is_fraction, cells.values()))
+        nulls |= _NULLS.intersection(cells.values())
     _check_ids(list(map(str.strip, ids)), path, f"Check {_PARAMETER} and ID_COLUMN.")
     in_data = header[place] if named or not id_column else id_column
-    return Sample(in_data, path, header, place, ids, has_fractions)
+    return Sample(in_data, path, header, place, ids, has_fractions, nulls - {""})
+
+
+def without_nulls(
+    table: pd.DataFrame, id_column: str | int, taken: frozenset[str] = frozenset()
+) -> pd.DataFrame:
+    """Return a submission with a space after each text that a scorer would read as missing.
+
+    Kaggle refuses a file with a null cell, though no text at all may be the right prediction.
+
+    Args:
+        taken: Words that this scorer is known to read as they are.
+    """
+    padded, count = table.copy(), 0
+    for column in table.select_dtypes(exclude=["number", "bool"]).columns.difference([id_column]):
+        is_null = table[column].isin(_NULLS - taken)
+        padded.loc[is_null, column] += " "
+        count += is_null.sum()
+    if count:
+        print(
+            f"{count:,} cells are empty or a word such as NA, which Kaggle would refuse as null. "
+            "Each is written with a space after it."
+        )
+    return padded
 
 
 def _as_told(wanted: Sequence[str], offer: Offer, told: Sequence[str]) -> list[str]:

@@ -96,7 +96,21 @@ def test_without_a_sample_an_earlier_models_submission_is_moved_aside(tmp_path):
     assert [path.parent.name for path in tmp_path.rglob(submissions.NAME)] == ["1"]
 
 
-CELLS = st.text(st.sampled_from('07aNক=-,."; \n'), min_size=1, max_size=5).filter(str.strip)
+@pytest.mark.parametrize("placeholder", ["", "None"])
+def test_no_text_is_read_back_as_null_unless_the_sample_has_that_word(tmp_path, placeholder):
+    texts = [*sorted(pd._libs.parsers.STR_NA_VALUES), "Nan", "a b", "0"]
+    ids = ["NA", *map(str, range(1, len(texts)))]
+    pd.DataFrame({"id": ids, "answer": placeholder}).to_csv(tmp_path / "sample.csv", index=False)
+    plan = submissions.read_sample(tmp_path / "sample.csv").plan(ids, attempts.offer(1))
+    plan.write([[text] for text in texts], tmp_path)
+    is_null = pd.read_csv(tmp_path / submissions.NAME)["answer"].isna()
+    exact = pd.read_csv(tmp_path / submissions.NAME, dtype=str, na_filter=False)
+    assert exact["answer"][is_null].tolist() == ["None"] * bool(placeholder)
+    assert exact["answer"].str.strip().tolist() == texts and exact["id"].tolist() == ids
+    assert exact["answer"].tolist()[-3:] == texts[-3:]
+
+
+CELLS = st.text(st.sampled_from('07aMক=-,."; \n'), min_size=1, max_size=5).filter(str.strip)
 
 
 @settings(max_examples=50, derandomize=True, deadline=None)
