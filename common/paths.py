@@ -134,8 +134,7 @@ def nearest(folder: Path, pattern: str, depths: Iterable[int] = range(5)) -> lis
     A run in `previous/` is found only if `folder` lies there.
     """
     for depth in depths:
-        matched = sorted(folder.glob("*/" * depth + pattern))
-        if found := [path for path in matched if not claims.is_set_aside(path, folder)]:
+        if found := claims.current(folder, "*/" * depth + pattern):
             return found
     return []
 

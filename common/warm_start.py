@@ -20,6 +20,7 @@ import numpy as np
 from common import checkpoints, hub
 from common.errors import InputError
 from common.models import keras_internals
+from common.training import checkpoint_format
 
 __all__ = ["find"]
 
@@ -181,6 +182,14 @@ def find(model: str, *, pretrained: bool = True) -> SavedStep | None:
 
 
 def _read(path: Path) -> SavedStep:
-    arrays, identity, settings = checkpoints.read_model(path)
-    shapes = {name: array.shape for name, array in arrays.items()}
-    return SavedStep(path, hub.export_beside(path), shapes, identity, settings)
+    """Read no tensor yet. They are verified when the model takes them."""
+    try:
+        run = checkpoint_format.describe(path, verify=False)
+    except checkpoint_format.DamagedCheckpointError as error:
+        raise InputError(f"{error}. Copy it again, or choose another MODEL.") from None
+    # `MODEL` is taken as it is shown, since that has both its name and its checksum.
+    identity = {
+        name: entry["shown" if name == "MODEL" else "compared"]
+        for name, entry in run.identity.items()
+    }
+    return SavedStep(path, hub.export_beside(path), run.shapes, identity, run.settings)

@@ -13,6 +13,7 @@ import transformers
 
 from common import hub
 from common.errors import InputError
+from common.motion import data as motion_data
 from common.motion import pretrained as motion
 from common.motion.raster import Geometry
 from common.speech import pretrained as speech
@@ -35,7 +36,10 @@ def load(notebook, model):
         return speech.build_model(checkpoint, speech.own_vocabulary(checkpoint))
     if notebook == "07":
         checkpoint = motion.open_checkpoint(str(model))
-        return motion.build_model(checkpoint, checkpoint.geometry or Geometry(32, 2.0))
+        is_known = isinstance(checkpoint.geometry, Geometry)
+        return motion.build_model(
+            checkpoint, checkpoint.geometry if is_known else Geometry(32, 2.0)
+        )
     return {"04": text_helpers.load_t5, "05": text_helpers.load_roberta}[notebook](model)[0]
 
 
@@ -193,9 +197,15 @@ def test_a_checkpoint_of_another_notebook_is_refused(tmp_path, notebook):
         load(notebook, shutil.copy(saved, tmp_path))
 
 
-def test_a_motion_checkpoint_alone_knows_its_channels(tmp_path):
+def test_a_motion_checkpoint_alone_knows_its_channels_and_asks_for_the_rest(tmp_path):
     checkpoint = motion.open_checkpoint(shutil.copy(RELEASED / "07_lyft_resnet" / SAVED, tmp_path))
-    assert (checkpoint.modes, checkpoint.geometry) == (3, None)
+    assert checkpoint.modes == 3
+    given = {"trained_on": checkpoint.geometry, "valid_chop_frames": 100, "raster_size": 32}
+    zarr = support.ROOT / "data_samples/motion/scenes/validate.zarr"
+    with pytest.raises(InputError, match="Set RASTER_SIZE and PIXEL_SIZE to those of its run"):
+        motion_data.open_splits([], zarr, **given)
+    _, valid, _ = motion_data.open_splits([], zarr, pixel_size=2.0, **given)
+    assert valid.geometry == Geometry(32, 2.0, history_frames=10)
     with pytest.raises(InputError, match="Set HISTORY_FRAMES=10"):
         motion.build_model(checkpoint, Geometry(32, 2.0, history_frames=1))
 

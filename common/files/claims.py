@@ -39,6 +39,11 @@ def is_set_aside(path: Path, named: Path) -> bool:
     return is_discarded or any(part.startswith(".") for part in parts[:-1])
 
 
+def current(folder: Path, pattern: str) -> list[Path]:
+    """Return the matches of `pattern` below `folder`, without those that are set aside."""
+    return sorted(path for path in folder.glob(pattern) if not is_set_aside(path, folder))
+
+
 def run_of(folder: Path) -> Path:
     """Return the `OUTPUT_DIR` that holds the folder of a fold, or any other folder as it is."""
     is_fold = folder.parent.name == FOLDS and FOLDS in names_in(folder.parent.parent)

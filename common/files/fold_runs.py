@@ -15,16 +15,10 @@ _DEEPEST = 6  # An attached notebook's output holds its OUTPUT_DIR a few folders
 
 def find(folder: Path, parameter: str, rival: str) -> Path | None:
     """Return the `folds` folder at or below `folder`, unless a file called `rival` is as near."""
-
-    def below(pattern: str) -> list[Path]:
-        return sorted(
-            path for path in folder.glob(pattern) if not claims.is_set_aside(path, folder)
-        )
-
     for depth in range(_DEEPEST):
-        if below("*/" * depth + rival):
+        if claims.current(folder, "*/" * depth + rival):
             break
-        found = [path.parent for path in below("*/" * depth + NAME)]
+        found = [path.parent for path in claims.current(folder, "*/" * depth + NAME)]
         if len(found) > 1:
             raise InputError(
                 f"{folder} holds several runs, such as {found[0].parent} and {found[1].parent}. "

@@ -15,7 +15,7 @@ from common.errors import InputError
 from common.motion import cutout, examples, semantic_map, writer
 from common.motion.lyft import scenes, selection, tracks
 from common.motion.pipeline import public_records, reader
-from common.motion.raster import Geometry
+from common.motion.raster import Geometry, UnknownScale
 from common.runtime import processes
 
 __all__ = [
@@ -30,7 +30,7 @@ __all__ = [
 
 Source = reader.Records | reader.Scenes | public_records.PublicRecords
 _LOOKED_AT = 64
-_MANY_TO_VALIDATE = 200_000
+_MANY_TO_VALIDATE, _LEADERBOARD_FRAME = 200_000, 100
 
 
 def open_splits(
@@ -38,7 +38,7 @@ def open_splits(
     valid_data: paths.Sources,
     test_data: paths.Sources = (),
     *,
-    trained_on: Geometry | None = None,
+    trained_on: Geometry | UnknownScale | None = None,
     fallback: Geometry | None = None,
     raster_size: int = 0,
     pixel_size: float = 0,
@@ -49,12 +49,13 @@ def open_splits(
     skip_bad: bool = False,
     min_past: int = selection.MIN_PAST,
     min_future: int = 1,
-    valid_chop_frames: int = 0,
+    valid_chop_frames: int | None = None,
     is_training: bool = False,
 ) -> tuple[Source | None, Source | None, Source | None]:
     """Return the training, validation and test data, all with rasters of one geometry.
 
-    With only `test_data`, the other two are None.
+    With only `test_data`, the other two are None. What is validated on is left out of training,
+    and the validation data's `notes` say what a reader of its scores must know.
 
     Args:
         trained_on: The geometry of the model, if it has one.
@@ -63,10 +64,19 @@ def open_splits(
         skip_bad: Leave out damaged shards and count them. Never those of `test_data`,
             since a submission needs every row.
         min_past: With `min_future` and `stride`, chooses the agents of a zarr that has no mask.
-        valid_chop_frames: Validate a zarr on this frame of each scene alone.
+        valid_chop_frames: Validate a zarr on this frame of each scene alone, or with 0 on all.
+            None takes all, unless that is over 200,000 rasters: then the leaderboard's frame.
         is_training: The model will learn from `train_data`, whose rasters may then have another
             size and scale than `trained_on`.
     """
+    if isinstance(trained_on, UnknownScale):
+        if not (raster_size and pixel_size):
+            raise InputError(
+                "MODEL is a checkpoint that does not say which rasters it was trained on, and on "
+                "others it would misjudge every distance. Set RASTER_SIZE and PIXEL_SIZE to those "
+                "of its run, or set MODEL to a checkpoint that has its run's model/ beside it."
+            )
+        trained_on = Geometry(raster_size, pixel_size, trained_on.history_frames)
     given = {"TRAIN_DATA": train_data, "VALID_DATA": valid_data, "TEST_DATA": test_data}
     zarrs = {parameter: _zarrs(sources, parameter) for parameter, sources in given.items()}
     pixel = pixel_size or (trained_on or Geometry()).pixel_size
@@ -98,8 +108,8 @@ def open_splits(
     train, valid, test = map(found.get, given)
     if not found:
         raise InputError("There is no data. Set TRAIN_DATA, VALID_DATA or TEST_DATA.")
-    if valid is None and train is not None:
-        train, valid = train.hold_out()
+    if train is not None:
+        train, valid = _apart(train, valid) if valid else _apart(*train.hold_out(), is_held=True)
     return train, valid and _chopped(valid, valid_chop_frames), test
 
 
@@ -226,18 +236,43 @@ def _geometry(
     return geometry
 
 
-def _chopped(valid: Source, frames: int) -> Source:
+def _apart(train: Source, valid: Source, *, is_held: bool = False) -> tuple[Source, Source]:
+    """Leave out of training the scenes or public shards that validation has, under any name."""
+    scored = set().union(*valid.ids().values())
+    parts = train.ids()
+    shared = [part for part, ids in parts.items() if ids & scored]
+    if not shared:
+        return train, valid
+    if len(shared) < len(parts):
+        kind = "shards" if isinstance(train, public_records.PublicRecords) else "scenes"
+        note = (
+            f"{len(shared):,} of the {len(parts):,} training {kind} are among the validation "
+            f"{kind} too, so they are left out of training."
+        )
+        train = train.without(shared)
+    elif is_held:
+        note = "The validation rows come from scenes that are trained on, so scores are too good."
+    else:
+        note = (
+            "VALID_DATA holds all of TRAIN_DATA, so the training data itself is what is scored. "
+            "Clear VALID_DATA to have some of it held out."
+        )
+    print(note)
+    return train, dataclasses.replace(valid, notes=(*valid.notes, note))
+
+
+def _chopped(valid: Source, frames: int | None) -> Source:
     if not isinstance(valid, reader.Scenes) or any(each.selection.mask for each in valid.makers):
         if frames:
             print("The validation agents are already chosen, so VALID_CHOP_FRAMES is not used.")
-    elif frames:
-        return valid.remade(chop_frames=frames)
-    elif valid.estimate > _MANY_TO_VALIDATE:
+        return valid
+    if frames is None and valid.estimate > _MANY_TO_VALIDATE:
+        frames = _LEADERBOARD_FRAME
         print(
-            f"WARNING: Each validation will draw about {valid.estimate:,} rasters, the first of "
-            "them before step 1. Set VALID_CHOP_FRAMES=100, as the leaderboard does."
+            f"Each validation would draw about {valid.estimate:,} rasters, so it takes frame "
+            f"{frames} of each scene, as the leaderboard does. VALID_CHOP_FRAMES=0 takes them all."
         )
-    return valid
+    return valid.remade(chop_frames=frames) if frames else valid
 
 
 def _zarrs(sources: paths.Sources, parameter: str) -> list[Path]:

@@ -20,15 +20,18 @@ from common.motion.raster import Geometry
 __all__ = ["Ensemble", "Evaluator", "comparison"]
 
 _REPORTED = ("nll", "ade", "fde")
+_BASELINES = {"stand still": "stand_still_", "constant velocity": "constant_velocity_"}
 
 
 class Evaluator:
     """Runs the model as it stands, in batches of one shape.
 
     Args:
-        reduce: How over three modes become a submission's three. `likeliest` drops the others
-            from that file alone. `mixture` fits three to all, and those are scored too.
+        reduce: How over three modes become the three that are scored and submitted. `likeliest`
+            drops the others, and `mixture` fits three to all.
     """
+
+    _latest: tuple[data.Source | None, dict[str, float]] = None, {}
 
     def __init__(
         self, model: resnet.MotionModel, batch_size: int, reduce: str = "likeliest"
@@ -73,7 +76,8 @@ class Evaluator:
         for batch in self.over(source):
             truth = batch["target_positions"], batch["target_availabilities"]
             rows = np.arange(len(batch["paths"]))
-            scores = metrics.score(batch["paths"], batch["confidences"], *truth)
+            modes = batch["paths"], batch["confidences"]
+            scores = metrics.score(*submission.likeliest(*modes), *truth)
             for name, path in metrics.baselines(len(rows), batch.get("history_positions")).items():
                 own = metrics.score(path, np.ones((len(rows), 1)), *truth)
                 scores |= {f"{name}_{metric}": own[metric] for metric in _REPORTED}
@@ -87,9 +91,16 @@ class Evaluator:
             count += len(rows)
         table = pd.concat(tables, ignore_index=True)
         means = table.iloc[:, 3:].mean(skipna=False).to_dict()
+        self._latest = source, means
         return callbacks.Evaluation(
             {"examples": count, **scoring.lower(**means)}, table.iloc[:, :6]
         )
+
+    def baselines(self, source: data.Source) -> dict[str, dict[str, float]]:
+        """Return the scores of standing still and, if the rows have a history, of going on."""
+        if self._latest[0] is not source:  # Otherwise no raster need be drawn again.
+            self.evaluate(source)
+        return _by_name(self._latest[1], _BASELINES)
 
     def submit(self, source: data.Source, path: Path) -> None:
         """Write and check the competition's file."""
@@ -105,11 +116,6 @@ class Evaluator:
                 for batch in self.over(source)
             ),
         )
-        if self._modes > submission.MODES:
-            print(
-                f"Of each row's {self._modes} modes, the file has room for the likeliest three. "
-                "REDUCE_MODES='mixture' fits three to all of them."
-            )
         print(f"Wrote and checked {path.name}: {count:,} rows, {len(submission.COLUMNS)} columns.")
 
 
@@ -163,17 +169,15 @@ class Ensemble(Evaluator):
 
 def comparison(scores: dict[str, float]) -> pd.DataFrame:
     """Return the model's metrics beside those of the baselines."""
-    prefixes = {
-        "stand still": "stand_still_",
-        "constant velocity": "constant_velocity_",
-        "model": "",
-    }
-    rows = {
+    return pd.DataFrame(_by_name(scores, _BASELINES | {"model": ""})).T
+
+
+def _by_name(scores: dict[str, float], prefixes: dict[str, str]) -> dict[str, dict[str, float]]:
+    return {
         name: {metric: scores[prefix + metric] for metric in _REPORTED}
         for name, prefix in prefixes.items()
         if f"{prefix}nll" in scores
     }
-    return pd.DataFrame(rows).T
 
 
 def _pooled(predicted: Sequence[Arrays]) -> Arrays:

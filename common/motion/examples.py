@@ -159,7 +159,11 @@ class Maker:
             )
         drawn = [self.example(*place) for place in found[:: len(found) // _ESTIMATE_RASTERS + 1]]
         if drawn and all(example["image"][-3:].min() == 255 for example in drawn):
-            print(f"No agent of {self.zarr.path} seems to be near a road. Check MAP_DIR.")
+            raise InputError(
+                f"The map in {self.recipe.map_dir} has no road in any of {len(drawn)} rasters from "
+                f"across {self.zarr.path}, so it is of another place. Set MAP_DIR to the map that "
+                "came with these scenes."
+            )
         # The 300 stands for the names of the features, and the record's framing and index.
         sizes = [300 + sum(len(v) for v in pack(e).values() if isinstance(v, bytes)) for e in drawn]
         count = round(len(found) * total / len(numbers))

@@ -13,9 +13,16 @@ from common import hub, parameters, paths, progress, runtime, warm_start, weight
 from common.errors import InputError
 from common.files import json_files
 from common.motion.model import mapping, resnet
-from common.motion.raster import Geometry
+from common.motion.raster import Geometry, UnknownScale
 
-__all__ = ["build_model", "check_trained", "export", "open_checkpoint", "open_ensemble"]
+__all__ = [
+    "build_model",
+    "check_trained",
+    "export",
+    "load_export",
+    "open_checkpoint",
+    "open_ensemble",
+]
 
 DEFAULT_MODES = 3
 _BASIC = {"layer_type": "basic", "hidden_sizes": [64, 128, 256, 512]}
@@ -41,7 +48,7 @@ class PretrainedResNet:
     name: str
     folder: Path | None
     config: Any
-    geometry: Geometry | None = None
+    geometry: Geometry | UnknownScale | None = None
     modes: int = 0
     saved: warm_start.SavedStep | None = None
 
@@ -91,7 +98,8 @@ def open_ensemble(
             f"{untrained[0]} has not been trained to predict paths. Set MODEL to the model folders "
             "of runs, and leave PRETRAINED on."
         )
-    if names[1:] and (unknown := [each.name for each in opened if not each.geometry]):
+    unknown = [each.name for each in opened if isinstance(each.geometry, UnknownScale)]
+    if names[1:] and unknown:
         raise InputError(
             f"{unknown[0]} has no model/ beside it to say which rasters it was trained on. Take "
             "it out of MODEL, or set MODEL to it alone."
@@ -173,6 +181,14 @@ def export(model: resnet.MotionModel, folder: Path) -> None:
     weights.save(model.weight_links(), folder)
 
 
+def load_export(folder: Path) -> resnet.MotionModel:
+    """Return the model that `export` wrote."""
+    checkpoint = open_checkpoint(str(folder))
+    if not isinstance(checkpoint.geometry, Geometry):
+        raise InputError(f"{folder} holds no model that predicts paths. Give a run's model/.")
+    return build_model(checkpoint, checkpoint.geometry)
+
+
 def _open_saved(model: str, saved: warm_start.SavedStep) -> PretrainedResNet:
     source = saved.config_source()
     opened = open_checkpoint(source.model, pretrained=source.pretrained)
@@ -180,8 +196,9 @@ def _open_saved(model: str, saved: warm_start.SavedStep) -> PretrainedResNet:
     config.num_channels = saved.shapes["stem/kernel"][2]
     geometry = opened.geometry if saved.export else None
     sizes = saved.parameter("RASTER_SIZE", 0), saved.parameter("PIXEL_SIZE", 0)
-    if not geometry and all(sizes):
-        geometry = Geometry(*sizes, _history_frames(config.num_channels))
+    if not geometry:
+        frames = _history_frames(config.num_channels)
+        geometry = Geometry(*sizes, frames) if all(sizes) else UnknownScale(frames)
     return PretrainedResNet(model, None, config, geometry, modes, saved)
 
 
@@ -194,11 +211,6 @@ def _saved_tensors(
         raise InputError(
             f"{saved.path} cannot take the channels of rasters of {geometry}. Set "
             f"HISTORY_FRAMES={frames} throughout, as when it was trained."
-        )
-    if not checkpoint.geometry:
-        print(
-            f"WARNING: {saved.path} does not say which rasters it was trained on, and these are "
-            f"{geometry}. If its run had others, set RASTER_SIZE and PIXEL_SIZE to those."
         )
     decay = saved.parameter("AVERAGE_DECAY", 0.0) if "average/count" in saved.shapes else 0.0
     model = resnet.MotionModel(checkpoint.config, checkpoint.modes, decay, initialise=False)

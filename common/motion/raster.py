@@ -32,6 +32,13 @@ _MAX_BYTES = 2**28
 
 
 @dataclass(frozen=True)
+class UnknownScale:
+    """In place of the `Geometry` of a trained model that tells only its number of channels."""
+
+    history_frames: int
+
+
+@dataclass(frozen=True)
 class Geometry:
     """The shape of a raster. The agent is a quarter of the way across, facing right.
 

@@ -103,15 +103,19 @@ def check(path: Path, keys: np.ndarray, *, shown_as: Path | None = None) -> None
             raise InputError(f"{shown_as or path} {problem}. Check TEST_DATA.")
 
 
+def likeliest(paths: np.ndarray, confidences: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return at most three modes of each row, with confidences that add up to 1."""
+    if confidences.shape[1] > MODES:
+        best = np.argsort(-confidences, axis=1, kind="stable")[:, :MODES]
+        confidences = np.take_along_axis(confidences, best, axis=1)
+        paths = np.take_along_axis(paths, best[..., None, None], axis=1)
+    return paths, confidences / confidences.sum(axis=1, keepdims=True)
+
+
 def _three_modes(rows: Rows) -> Rows:
-    weights, offsets = rows.weights, rows.offsets
-    if weights.shape[1] > MODES:
-        best = np.argsort(-weights, axis=1, kind="stable")[:, :MODES]
-        weights = np.take_along_axis(weights, best, axis=1)
-        offsets = np.take_along_axis(offsets, best[..., None, None], axis=1)
+    offsets, weights = likeliest(rows.offsets, rows.weights)
     padding = [(0, 0), (0, MODES - weights.shape[1])]
-    weights = np.pad(weights / weights.sum(axis=1, keepdims=True), padding)
-    return Rows(rows.keys, weights, np.pad(offsets, [*padding, (0, 0), (0, 0)]))
+    return Rows(rows.keys, np.pad(weights, padding), np.pad(offsets, [*padding, (0, 0), (0, 0)]))
 
 
 def _write(path: Path, columns: Sequence[str], parts: Iterable[Rows], weight_format: str) -> None:

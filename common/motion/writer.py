@@ -1,6 +1,7 @@
 """Write the examples of a zarr as shards of records."""
 
 import dataclasses
+import math
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +12,7 @@ from common.data import records, set_writer
 from common.errors import InputError
 from common.files import fingerprints, kaggle_mounts
 from common.motion import examples
+from common.runtime import hardware
 
 __all__ = ["OUTPUTS", "describe", "write"]
 
@@ -19,19 +21,21 @@ OUTPUTS = (SPLIT, records.MANIFEST, outputs.UNFINISHED)
 
 
 def describe(estimate: examples.Estimate, folder: Path) -> str:
-    """Return the estimate in words, with a warning if it will not fit."""
-    text = f"About {estimate.examples:,} examples, in {estimate.bytes / 1e6:,.0f} MB."
-    limits = {
-        "that Kaggle keeps": kaggle_mounts.OUTPUT_BYTES,
-        "free on this disk": shutil.disk_usage(folder).free,
-    }
-    for name, limit in limits.items():
-        if estimate.bytes > limit:
-            text += (
-                f"\nWARNING: that is more than the {limit / 1e9:.0f} GB {name}. Multiply STRIDE by "
-                f"{estimate.bytes // max(limit, 1) + 1}, or NUM_PARTS, or train from the zarr."
-            )
-    return text
+    """Return the estimate in words. Stop if the disk or Kaggle's output cannot hold it."""
+    # An unfinished run's shards are part of the estimate. A finished run's move aside, and stay.
+    written = _bytes_in(folder / SPLIT) if (folder / outputs.UNFINISHED).is_file() else 0
+    room, where = shutil.disk_usage(folder).free + written, f"{folder} has room for"
+    if hardware.host() == "kaggle" and folder.resolve().is_relative_to(kaggle_mounts.WORKING):
+        kept = max(kaggle_mounts.OUTPUT_BYTES - _bytes_in(kaggle_mounts.WORKING) + written, 0)
+        room, where = min((room, where), (kept, "Kaggle will keep only another"))
+    if estimate.bytes > room:
+        factor = math.ceil(estimate.bytes / max(room, 1))
+        raise InputError(
+            f"The records need about {estimate.bytes / 1e9:,.2f} GB, and {where} "
+            f"{room / 1e9:,.2f} GB. Multiply STRIDE or NUM_PARTS by {factor:,}, or make room in "
+            "OUTPUT_DIR. Or give the zarr straight to notebook 07, which needs no records."
+        )
+    return f"About {estimate.examples:,} examples, in {estimate.bytes / 1e6:,.0f} MB."
 
 
 def write(
@@ -65,7 +69,8 @@ def write(
     def make(done: int) -> Iterator[set_writer.Record]:
         made, left = examples.stream(jobs(done), workers), expected and max(expected - done, 0)
         for features in progress.track(made, "Writing records", "rasters", left):
-            summary = {name: features[name] for name in ("scene", "track_id")}
+            summary: dict[str, Any] = {name: features[name] for name in ("scene", "track_id")}
+            summary["scene_id"] = maker.zarr.scene_ids[int(features["scene"])]
             yield set_writer.Record({**features, **shared_features}, summary)
 
     identity = fingerprints.of_values(KIND, [*maker.identity(), part])
@@ -85,3 +90,7 @@ def write(
         "splits": {SPLIT: {"examples": written.examples, "shards": written.shards}},
     }
     return writing.finish(manifest)
+
+
+def _bytes_in(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())

@@ -78,9 +78,10 @@ def test_each_model_gets_its_own_rasters_and_an_equal_share(motion_records):
         pretrained.open_ensemble(["a", "b"], is_training=True)
 
 
-def test_one_models_mixture_is_scored_as_it_is_submitted(motion_records, tmp_path):
+@pytest.mark.parametrize("reduce", ["Mixture", "likeliest"])
+def test_a_model_of_many_modes_is_scored_as_it_is_submitted(motion_records, tmp_path, reduce):
     source, model = data.open_splits([], motion_records)[1], tiny(modes=6)
-    evaluator, rows = evaluation.Evaluator(model, 32, "Mixture"), helpers.everything(source)
+    evaluator, rows = evaluation.Evaluator(model, 32, reduce), helpers.everything(source)
     evaluator.submit(source, tmp_path / "submission.csv")
     said = submission.read(tmp_path / "submission.csv")
     truth = tracks.to_world_axes(rows["target_positions"], rows["world_from_agent"])
@@ -88,4 +89,4 @@ def test_one_models_mixture_is_scored_as_it_is_submitted(motion_records, tmp_pat
     assert evaluator.evaluate(source).metrics["nll"] == pytest.approx(
         scores["nll"].mean(), rel=1e-4
     )
-    assert evaluation.Evaluator(model, 32)(rows)["paths"].shape[1] == 6
+    assert evaluator(rows)["paths"].shape[1] == (6 if reduce == "likeliest" else 3)

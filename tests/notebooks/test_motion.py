@@ -1,12 +1,13 @@
 """Notebooks 06 and 07, executed by papermill."""
 
 import re
+import shutil
 
 import numpy as np
 import pytest
 
 from benchmarks import cells
-from common.motion import submission
+from common.motion import pretrained, raster, submission
 from common.motion.lyft import metrics
 from tests import support
 from tests.support import NotebookRun
@@ -43,8 +44,15 @@ def test_from_real_scenes_to_a_submission_that_scores_as_reported(tmp_path, real
     moved, apart = map(float, re.findall(r"Largest difference from .*: (\S+)", run.printed))
     assert apart < 1e-5 and moved > 1e-2
     assert run.pictures == 5
+    assert reported["baseline_nll"] == reported["constant_velocity_nll"]
+    assert "loses to the baseline (constant velocity)" in run.printed
+    assert "the export gives this model's outputs" in run.printed
+    assert run.json("parameters.json")["RASTER_SIZE"] == 224
+    assert "motion-prediction" in (run.output / "model/README.md").read_text()
+    alone = shutil.copy(max(run.output.glob("checkpoints/*.safetensors")), tmp_path)
+    assert pretrained.open_checkpoint(alone).geometry == raster.Geometry(224, 0.5, 10)
 
-    options = {"MODEL": str(run.output / "model"), "VALID_DATA": str(chopped.output), "STEPS": 0}
+    options = {"MODEL": str(run.output / "model"), "VALID_DATA": str(chopped.output)}
     again = NotebookRun("07", tmp_path / "tf", BACKEND="tensorflow", BATCH_SIZE=8, **options)
     assert again.json("metrics.json")["nll"] == pytest.approx(reported["nll"], rel=1e-4)
 

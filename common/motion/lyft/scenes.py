@@ -1,5 +1,6 @@
 """Read and write a Lyft zarr one scene at a time."""
 
+import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -127,6 +128,14 @@ class Zarr:
         faces = self._arrays["traffic_light_faces"].read(first, last)
         frames[FACES] = np.clip(frames[FACES] - first, 0, len(faces))
         return Scene(header, frames, agents, faces, first_row)
+
+    @cached_property
+    def scene_ids(self) -> list[str]:
+        """A hash of when and where each scene starts. A copy or a chopped scene has the same."""
+        starts = self._arrays["scenes"].read(0, len(self))[FRAMES][:, 0]
+        frames = (self._arrays["frames"].read(start, start + 1) for start in starts.tolist())
+        keys = (each["timestamp"].tobytes() + each["ego_translation"].tobytes() for each in frames)
+        return [hashlib.blake2b(key, digest_size=8).hexdigest() for key in keys]
 
     def check(self) -> None:
         """Refuse a zarr with a missing or cut file. This reads only the start of each."""

@@ -51,7 +51,7 @@ class Selection:
             self._masked, count = masks.read(self.mask, "MASK" if mask else parameter)
             self._check_length(self.mask, count, "Use the mask that came with it")
         elif (zarr.path / _CACHE / ".zarray").is_file():
-            self._cache = storage.Array(zarr.path / _CACHE, parameter, sparse=True)
+            self._cache = storage.Array(zarr.path / _CACHE, parameter)
             count = len(self._cache) if self._cache.shape[1:] == (2,) else 0
             self._check_length(self._cache.folder, count, "Delete that cache from a copy")
 
@@ -66,20 +66,19 @@ class Selection:
         return rule + (f", by {_CACHE}" if self._cache else "")
 
     def check(self) -> None:
-        """Refuse a cache with a cut chunk, and say if it lacks some."""
-        if self._cache and (absent := self._cache.check()):
-            print(
-                f"{self._cache.folder} lacks {absent:,} chunks, whose rows count as unusable. If "
-                "its download stopped, fetch it again."
-            )
+        """Refuse a cache with a cut chunk. What it lacks is worked out from the scenes."""
+        if self._cache:
+            self._cache.check(allow_absent=True)
 
     def rows(self, number: int, scene: scenes.Scene) -> np.ndarray:
         """Return the chosen rows of scene `number`, counted from its own first."""
         start, stop = scene.first_row, scene.first_row + len(scene.agents)
         if self.mask:
             return self._masked[slice(*np.searchsorted(self._masked, [start, stop]))] - start
-        lengths = self._cache.read(start, stop) if self._cache else tracks.run_lengths(scene)
-        past, future = lengths.T
+        if self._cache and self._cache.has(start, stop):
+            past, future = self._cache.read(start, stop).T
+        else:
+            past, future = tracks.run_lengths(scene).T
         if not self.chop_frames:
             # The offset keeps a stride from always landing on the same moment of a scene.
             due = (scene.frame_of + number) % self._stride == 0

@@ -25,13 +25,11 @@ _BLOSC_HEADER = struct.Struct("<4xIII")
 class Array:
     """An array on disk, of which only the latest chunks are held.
 
-    Args:
-        sparse: Read an absent chunk as zeros, as zarr does. Where zeros make no sense, an
-            absent chunk is a download that stopped.
+    zarr reads an absent chunk as zeros. Here it is an error, as it may be a download that stopped.
     """
 
-    def __init__(self, folder: Path, parameter: str, *, sparse: bool = False) -> None:
-        self.folder, self._parameter, self._sparse = folder, parameter, sparse
+    def __init__(self, folder: Path, parameter: str) -> None:
+        self.folder, self._parameter = folder, parameter
         self._latest: dict[Path, np.ndarray] = {}
         path = folder / ".zarray"
         layout = json_files.read_object(path, parameter)
@@ -67,10 +65,15 @@ class Array:
             rows[low - start : high - start] = whole[: high - low]
         return rows
 
-    def check(self) -> int:
-        """Check the size of every chunk, and return how many a sparse array lacks."""
-        numbers = range(-(-len(self) // self._chunk[0]))
-        return sum(not self._is_present(path) for n in numbers for path in self._paths(n))
+    def has(self, start: int, stop: int) -> bool:
+        """Return whether the chunks of these rows are present."""
+        return all(path.is_file() for path in self._files(start, stop))
+
+    def check(self, *, allow_absent: bool = False) -> None:
+        """Check the size of every chunk."""
+        for path in self._files(0, len(self)):
+            if path.is_file() or not allow_absent:
+                self._check_chunk(path)
 
     def damaged(self, path: Path, problem: str) -> InputError:
         """Return the error for a problem in one of this array's files."""
@@ -83,10 +86,12 @@ class Array:
         places = itertools.product([number], *across[1:])
         return [self.folder / (self._separator or ".").join(map(str, place)) for place in places]
 
-    def _is_present(self, path: Path) -> bool:
+    def _files(self, start: int, stop: int) -> list[Path]:
+        numbers = range(start // self._chunk[0], -(-stop // self._chunk[0]))
+        return [path for number in numbers for path in self._paths(number)]
+
+    def _check_chunk(self, path: Path) -> None:
         if not path.is_file():
-            if self._sparse:
-                return False
             raise self.damaged(path, "is missing")
         size = path.stat().st_size
         content, stated = size, size
@@ -96,17 +101,17 @@ class Array:
             content, _, stated = _BLOSC_HEADER.unpack(header)
         if (content, stated) != (self._chunk_bytes, size):
             raise self.damaged(path, f"is cut short or damaged, at {size:,} bytes")
-        return True
 
     def _load(self, path: Path) -> np.ndarray:
         if (chunk := self._latest.get(path)) is None:
-            content = path.read_bytes() if self._is_present(path) else None
-            if content is not None and self._compressed:
+            self._check_chunk(path)
+            content = path.read_bytes()
+            if self._compressed:
                 try:
                     content = numcodecs.Blosc().decode(content)
                 except RuntimeError:
                     raise self.damaged(path, "cannot be decompressed") from None
-            chunk = np.frombuffer(content or bytes(self._chunk_bytes), self.dtype)
+            chunk = np.frombuffer(content, self.dtype)
             chunk = chunk.reshape(self._chunk, order=self._order)
             # Replaced whole, since training and validation may read from two threads.
             self._latest = dict([*list(self._latest.items())[-1:], (path, chunk)])

@@ -6,7 +6,7 @@ Validation shards have them along world axes, beside the matrix that turns them 
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -58,6 +58,7 @@ class PublicRecords:
     shards: Sequence[Shard]
     layout: Layout
     parameter: str
+    notes: Sequence[str] = ()
 
     def __str__(self) -> str:
         frame = "along world axes" if "world_from_agent" in self.layout else "in the agent's frame"
@@ -123,7 +124,21 @@ class PublicRecords:
         if len(self.shards) < 2:
             raise InputError(f"{self.name} is one shard, so none can be held out. Set VALID_DATA.")
         print(f"There is no VALID_DATA, so {self.shards[-1].path} is held out.")
-        return replace(self, shards=self.shards[:-1]), replace(self, shards=self.shards[-1:])
+        note = (
+            "The last shard was held out. Public shards name no scenes, so it may have near copies "
+            "of training rasters. For a sure score, set VALID_DATA to the validation shards."
+        )
+        held = replace(self, shards=self.shards[-1:], notes=[note])
+        return replace(self, shards=self.shards[:-1]), held
+
+    def ids(self) -> dict[int, set[Hashable]]:
+        """Return what each shard is known by. Its records do not say which scene they are of."""
+        return {at: {shard.trailer} for at, shard in enumerate(self.shards)}
+
+    def without(self, parts: Sequence[int]) -> Self:
+        """Leave out the shards that have these keys in `ids`."""
+        kept = np.setdiff1d(range(len(self.shards)), parts)
+        return replace(self, shards=[self.shards[at] for at in kept])
 
     def find_damage(self) -> None:
         """Raise the error that names a bad shard: TensorFlow's own never does."""

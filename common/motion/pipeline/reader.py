@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -62,6 +62,7 @@ class Records:
     has_targets: bool
     index: pd.DataFrame
     has_keys: bool = True
+    notes: Sequence[str] = ()
 
     def __str__(self) -> str:
         return f"{len(self.index):,} records"
@@ -102,6 +103,22 @@ class Records:
         held = is_held(self.index["scene"], self.index["track_id"])
         return replace(self, index=self.index[~held]), replace(self, index=self.index[held])
 
+    def ids(self) -> dict[int, set[Hashable]]:
+        """Return what each scene is known by: its first record, and its id if the index has it."""
+        first = self.index.drop_duplicates("scene")
+        record_ids = first[["track_id", "size", "crc32"]].itertuples(index=False, name=None)
+        scene_ids = first.reindex(columns=["scene_id"])["scene_id"]
+        return {
+            scene: {record_id, scene_id} if isinstance(scene_id, str) else {record_id}
+            for scene, record_id, scene_id in zip(
+                first["scene"], record_ids, scene_ids, strict=True
+            )
+        }
+
+    def without(self, parts: Sequence[int]) -> Self:
+        """Leave out the scenes that have these keys in `ids`."""
+        return replace(self, index=self.index[~self.index["scene"].isin(parts)])
+
 
 @dataclass(frozen=True, eq=False)
 class Scenes:
@@ -121,6 +138,7 @@ class Scenes:
     workers: int
     keep: Keep | None = None
     has_keys: bool = True
+    notes: Sequence[str] = ()
 
     def __str__(self) -> str:
         rows = "some tracks" if self.keep else f"about {self.estimate:,} examples"
@@ -171,6 +189,18 @@ class Scenes:
         held = is_held(np.arange(len(self.places)), None)
         train, valid = (list(itertools.compress(self.places, flags)) for flags in (~held, held))
         return replace(self, places=train), replace(self, places=valid)
+
+    def ids(self) -> dict[int, set[Hashable]]:
+        """Return what each scene is known by."""
+        return {
+            at: {self.makers[zarr].zarr.scene_ids[number]}
+            for at, (zarr, number) in enumerate(self.places)
+        }
+
+    def without(self, parts: Sequence[int]) -> Self:
+        """Leave out the scenes that have these keys in `ids`."""
+        kept = np.setdiff1d(range(len(self.places)), parts)
+        return replace(self, places=[self.places[at] for at in kept])
 
     def remade(self, **changes: Any) -> Self:
         """Return the same scenes and tracks, with these `changes` to their `examples.Recipe`."""

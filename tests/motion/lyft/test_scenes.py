@@ -53,19 +53,29 @@ def write_cache(zarr, lengths, width):
     folder.mkdir(parents=True)
     layout = {"shape": lengths.shape, "chunks": [4800, width], "dtype": "<u4"}
     (folder / ".zarray").write_text(json.dumps(layout | {"compressor": {"id": "blosc"}}))
-    for column in range(2 // width):  # The second half is absent, which means zeros.
+    for column in range(2 // width):  # The second half is absent.
         chunk = lengths[:4800, column * width :][:, :width].copy()
         (folder / f"0.{column}").write_bytes(numcodecs.Blosc().encode(chunk))
 
 
 @pytest.mark.parametrize("width", [1, 2])
-def test_the_cached_mask_overrules_the_tracks(copy, width, capsys):
+def test_the_cached_mask_overrules_the_tracks_where_it_has_chunks(copy, width):
     lengths = np.zeros((9600, 2), "uint32")
     lengths[[3, 1205, 1206]] = (10, 1), (99, 5), (9, 50)
     write_cache(zarr := copy / "scenes/validate.zarr", lengths, width)
     maker = helpers.maker(zarr)
-    assert [maker.rows(number).tolist() for number in range(8)] == [[3], [5], *[[]] * 6]
-    assert f"0.5 lacks {2 // width} chunks" in capsys.readouterr().out
+    uncached = [helpers.maker().rows(number).tolist() for number in range(4, 8)]
+    assert [maker.rows(number).tolist() for number in range(8)] == [[3], [5], [], [], *uncached]
+    assert all(uncached)
+
+
+def test_a_map_of_another_place_is_refused(copy):
+    far = list(scenes.Zarr(helpers.SCENES / "validate.zarr", "SCENES"))[:1]
+    far[0].agents["centroid"] += 5000
+    far[0].frames["ego_translation"][:, :2] += 5000
+    scenes.write(far, zarr := copy / "scenes/far.zarr", {})
+    with pytest.raises(InputError, match=r"no road in any of \d+ rasters.*Set MAP_DIR"):
+        helpers.maker(zarr).estimate()
 
 
 def test_the_mask_beside_the_zarrs_applies_to_the_test_set_alone():

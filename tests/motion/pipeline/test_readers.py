@@ -22,6 +22,16 @@ def test_public_records_come_back_in_the_agents_frame(tmp_path, expected, valida
         assert next(batches)[0].shape == (200, *helpers.SMALL.shape)
 
 
+def test_a_public_shard_that_is_scored_is_not_trained_on(tmp_path, expected):
+    for number in range(3):
+        rows = {name: values[number : number + 1] for name, values in expected.items()}
+        helpers.write_public(tmp_path / f"train/shard{number}.tfrecord", rows, validation=True)
+    copy = shutil.copy(tmp_path / "train/shard1.tfrecord", tmp_path / "shard9.tfrecord")
+    train, valid, _ = data.open_splits(tmp_path / "train", copy)
+    assert keys(everything(train)) == [keys(expected)[0], keys(expected)[2]]
+    assert "1 of the 3 training shards" in valid.notes[0]
+
+
 def test_a_cut_or_empty_public_shard_is_named(tmp_path, expected):
     for number in range(2):
         helpers.write_public(
