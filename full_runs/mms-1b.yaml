@@ -5,7 +5,6 @@ ACCELERATOR: tpu
 REMATERIALISE: true
 BATCH_SIZE: 64
 MAX_DEVICE_ROWS: 8  # So on Colab's one chip, the batch is 8 clips.
-MAX_SECONDS: 15.4
 LEARNING_RATE: 1e-3
 NEW_HEAD_FACTOR: 1
 STEPS: 2000

@@ -3,7 +3,6 @@ MODEL: arijitx/wav2vec2-xls-r-300m-bengali  # For other languages: facebook/wav2
 ACCELERATOR: tpu
 BATCH_SIZE: 128
 MAX_DEVICE_ROWS: 16  # So on Colab's one chip, the batch is 16 clips.
-MAX_SECONDS: 15.4
 LEARNING_RATE: 5e-5
 STEPS: 10000
 EVALUATE_EVERY: 500

@@ -165,14 +165,14 @@ def several_models() -> Any:
 
 
 def travelling() -> Any:
-    """Tune a language model, and decode all the clips with the export, and with the bare file."""
+    """Tune a language model, and decode all the clips with the export, and with untuned weights."""
     clips = {"TABLE": DATA / "bn_openslr53/validation.csv"}
     tuned = heard("tuned", MODEL=BENGALI, LM_TEXT=DATA / "bn_text/openslr53_sentences.txt", **clips)
     again = {"TUNE_FRACTION": 0, **clips}
     runs = (
         tuned,
         heard("exported", MODEL=tuned / "model", **again),
-        heard("bare", MODEL=BENGALI, LM=tuned / "lm.arpa", **again),
+        heard("bare", MODEL=BENGALI, LM=tuned / "lm.arpa", LM_WEIGHT=0.5, WORD_BONUS=1.5, **again),
     )
     return [
         scores(own, "examples", "greedy_wer", "greedy_cer", "wer", "cer", "lm_weight", "word_bonus")

@@ -16,7 +16,7 @@ from common.data import records
 from common.speech.raw import decoder
 from common.speech.raw.decoder import UnusableClipError
 
-__all__ = ["SAMPLE_RATE", "opening"]
+__all__ = ["SAMPLE_RATE", "duration", "opening"]
 
 SAMPLE_RATE = 16_000
 # These find clips and make their ids. What a file holds is told from its content.
@@ -77,17 +77,37 @@ def find(name: str, folders: Sequence[Path]) -> Path | None:
 def load(path: Path) -> np.ndarray:
     """Return a clip as 16 kHz mono int16, without leading or trailing zeros."""
     # Trim first, because resampling smears sound into the zeros around it.
-    parts = [(own, rate) for samples, rate in _read(path) if len(own := _trim(samples))]
+    parts = [(own, rate) for samples, rate in _read(path) if len(own := trim(samples))]
     if all(samples.min() == samples.max() for samples, _ in parts):
         raise UnusableClipError("silent clip")
     # Scale a clip that is too loud for 16 bits: cutting its peaks would distort it.
     peak = max(1, *(np.abs(samples).max() for samples, _ in parts))
     mono = np.concatenate([_resampled(samples / peak, rate) for samples, rate in parts])
     scaled = np.round(mono * (_FULL_SCALE / max(1, np.abs(mono).max(initial=0))))
-    pcm = _trim(np.clip(scaled, -_FULL_SCALE, _FULL_SCALE - 1).astype(np.int16))
+    pcm = trim(np.clip(scaled, -_FULL_SCALE, _FULL_SCALE - 1).astype(np.int16))
     if not len(pcm):
         raise UnusableClipError("silent clip")
     return pcm
+
+
+def trim(samples: np.ndarray) -> np.ndarray:
+    """Return `samples` without the zeros at their ends."""
+    sounding = np.flatnonzero(samples)
+    return samples[sounding[0] : sounding[-1] + 1] if len(sounding) else samples[:0]
+
+
+def duration(num_samples: float) -> str:
+    """Return a length of audio in hours, and if it is short, in a smaller unit too.
+
+    Example:
+        >>> duration(16_000 * 9000), duration(16_000 * 90), duration(16_000 * 9)
+        ('2.5 hours', '0.025 hours (1.5 minutes)', '0.0025 hours (9.0 s)')
+    """
+    seconds = num_samples / SAMPLE_RATE
+    if seconds >= 3600:
+        return f"{seconds / 3600:,.1f} hours"
+    smaller = f"{seconds / 60:.1f} minutes" if seconds >= 60 else f"{seconds:.1f} s"
+    return f"{np.format_float_positional(seconds / 3600, 2, False, False, '-')} hours ({smaller})"
 
 
 def encode(pcm: np.ndarray, audio_format: str) -> bytes:
@@ -164,8 +184,3 @@ def _read(path: Path) -> list[tuple[np.ndarray, int]]:
 
 def _resampled(samples: np.ndarray, rate: int) -> np.ndarray:
     return samples if rate == SAMPLE_RATE else soxr.resample(samples, rate, SAMPLE_RATE)
-
-
-def _trim(samples: np.ndarray) -> np.ndarray:
-    sounding = np.flatnonzero(samples)
-    return samples[sounding[0] : sounding[-1] + 1] if len(sounding) else samples[:0]

@@ -1,14 +1,14 @@
 """Choose the clips that can be trained on, and load them as padded batches."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import tensorflow as tf
 
-from common import batching, progress
+from common import batching, checkpoints, progress
 from common.data import records
 from common.errors import InputError
 from common.runtime import processes
@@ -18,11 +18,44 @@ from common.speech.mixing import Mix
 from common.speech.model import wav2vec2
 from common.speech.vocabulary import Vocabulary
 
-__all__ = ["buckets", "dummy_batches", "for_training", "screen", "usable"]
+__all__ = ["buckets", "dummy_batches", "for_training", "max_seconds", "screen", "usable"]
 
 USABLE = "usable"
+# Eight rows of 15.4 s take as much memory as one of this length. LibriSpeech's longest has 35 s.
+CEILING_SECONDS = 40
+_MOST_UNASKED = 0.1  # The share of the audio that the ceiling may leave out.
 _BUCKET_MULTIPLE = audio.SAMPLE_RATE // 10
 _UNCHANGED = Augmentation()
+
+
+def max_seconds(
+    clips: pd.DataFrame, asked: float | None, settings: Mapping[str, Any] | None = None
+) -> float:
+    """Return the longest row to train on: `asked`, a resumed run's, or else enough for `clips`.
+
+    That is from 15.4 s, so that short clips can be joined, to `CEILING_SECONDS`.
+
+    Args:
+        settings: The notebook's parameters.
+    """
+    if asked is not None:
+        return asked
+    stored = checkpoints.resumed_settings(settings).get("MAX_SECONDS") if settings else None
+    if stored is not None:
+        print(f"MAX_SECONDS is {stored}, as in the run that this one resumes.")
+        return stored
+    lengths = clips["num_samples"].to_numpy(int)
+    is_over = lengths > CEILING_SECONDS * audio.SAMPLE_RATE
+    if (lost := lengths[is_over].sum()) > _MOST_UNASKED * lengths.sum():
+        needed = math.ceil(lengths.max() / audio.SAMPLE_RATE)
+        raise InputError(
+            f"{is_over.sum():,} training clips last over {CEILING_SECONDS} s. They hold "
+            f"{audio.duration(lost)}, which is {lost / lengths.sum():.0%} of the audio. Cut them "
+            f"into sentences, or set MAX_SECONDS={CEILING_SECONDS} to leave them out. "
+            f"MAX_SECONDS={needed} trains on them, if the memory allows."
+        )
+    longest = int(lengths[~is_over].max(initial=wav2vec2.FULL_BATCH_SAMPLES))
+    return (longest + -longest % _BUCKET_MULTIPLE) / audio.SAMPLE_RATE
 
 
 @progress.waiting("Screening the clips")
@@ -55,13 +88,21 @@ def screen(
 
 
 def usable(screened: pd.DataFrame, will_train: bool) -> pd.DataFrame:
-    """Return the clips to train on. If the run `will_train`, there must be some."""
+    """Return the clips to train on, and count the rest. If the run `will_train`, it needs some."""
     kept = screened[screened["verdict"] == USABLE]
     if will_train and kept.empty:
         raise InputError(
             f"None of the {len(screened)} training clips is usable: "
             f"{screened['verdict'].value_counts().to_dict()}. Check TRAIN_DATA, MAX_SECONDS and "
             "VOCABULARY."
+        )
+    total = screened["num_samples"].sum()
+    for verdict, lengths in screened[screened["verdict"] != USABLE].groupby("verdict")[
+        "num_samples"
+    ]:
+        print(
+            f"Left out, {verdict}: {len(lengths):,} clips, {audio.duration(lengths.sum())}, "
+            f"{lengths.sum() / max(total, 1):.1%} of the audio."
         )
     return kept
 
@@ -156,7 +197,7 @@ def as_inputs(
     }
 
 
-def inputs_spec(batch_size: int) -> dict[str, tf.TensorSpec]:
+def inputs_spec(batch_size: int | None) -> dict[str, tf.TensorSpec]:
     """Describe what `as_inputs` returns."""
     return {
         "audio": tf.TensorSpec((batch_size, None), tf.float32),

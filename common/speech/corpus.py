@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
+import scipy.cluster.hierarchy
 
 from common import parameters, paths, progress
 from common.errors import InputError
 from common.files import tables
-from common.speech import audio
+from common.speech import audio, copies
 from common.speech.pipeline import clip_tables, exclusions
 
 __all__ = ["read"]
@@ -24,6 +25,7 @@ _OPTIONAL = {
 }
 _COLUMNS = ["path", "id", "sentence", "speaker", "locale", "folders", "split", "reason"]
 PSEUDO = "pseudo"  # The split of a model's own transcripts. They are trained on, and only that.
+DUPLICATE = "duplicate of a clip in {}"
 _VALID_NAMES = ("valid", "validation", "val", "dev")
 
 
@@ -127,26 +129,34 @@ def _votes(row: tables.Row, column: str, path: Path) -> int:
 
 
 def _reject_repeats(clips: pd.DataFrame) -> None:
-    """Of the rows that list one clip, keep one: of validation first, and a pseudo-label last."""
+    """Of the rows that list one clip, keep one: of validation first, and a pseudo-label last.
+
+    If validation lists every training clip, the user wants those scored, so each keeps two rows.
+    """
     usable = clips[clips["reason"] == ""]
     suspects = usable[usable["id"].duplicated(keep=False)]
-    seen: dict[Path, str] = {}
+    is_valid = usable["split"] == "valid"
+    is_itself = usable.loc[~is_valid, "id"].isin(usable.loc[is_valid, "id"]).all()
+    seen: dict[tuple[Path, bool], str] = {}
     ranks = {"valid": 0, "train": 1, "unverified": 1, PSEUDO: 2}
     for row in suspects.sort_values(
         "split", key=lambda s: s.map(ranks), kind="stable"
     ).itertuples():
         if (file := audio.find(row.path, row.folders)) is None:
             continue
-        if (file := file.absolute()) in seen:
-            clips.loc[row.Index, "reason"] = f"duplicate of a clip in {seen[file]}"
-        seen.setdefault(file, row.split)
+        if (key := (file.absolute(), is_itself and row.split == "valid")) in seen:
+            clips.loc[row.Index, "reason"] = DUPLICATE.format(seen[key])
+        seen.setdefault(key, row.split)
 
 
 def _hold_out(clips: pd.DataFrame, fraction: float, seed: int) -> None:
-    """Move whole speakers, or failing that whole sentences, from `train` to `valid`."""
+    """Move whole speakers, or failing that whole sentences, from `train` to `valid`.
+
+    Those that share a copy of one file move together.
+    """
     train = clips[(clips["split"] == "train") & (clips["reason"] == "")]
     by_speaker = train.loc[train["speaker"] != "", "speaker"].nunique() > 1
-    groups = train["speaker" if by_speaker else "sentence"]
+    groups = _with_copies(train, train["speaker" if by_speaker else "sentence"])
     sizes = groups[groups != ""].value_counts().to_dict()
     shuffled = sorted(sizes, key=lambda name: hashlib.sha256(f"{seed} {name}".encode()).digest())
     room, chosen = int(fraction * len(train)), set()
@@ -159,8 +169,30 @@ def _hold_out(clips: pd.DataFrame, fraction: float, seed: int) -> None:
         chosen.add(min(shuffled, key=sizes.__getitem__))
     held_out = train.index[groups.isin(chosen)]
     clips.loc[held_out, "split"] = "valid"
+    if by_speaker:  # Notebook 02 can add the unverified clips to training.
+        is_spare = (clips["split"] == "unverified") & (clips["reason"] == "")
+        is_heard = clips["speaker"].isin(set(train.loc[held_out, "speaker"]) - {""})
+        clips.loc[is_spare & is_heard, "reason"] = "unverified, and its speaker is held out"
     if not chosen:
         print("There is no validation data, and too little to hold any out. Set VALID_TABLE.")
     else:
         unit = "speakers" if by_speaker else "sentences (the table does not tell speakers apart)"
-        print(f"No validation data: held out {len(held_out)} clips, of {len(chosen)} {unit}.")
+        count = train.loc[held_out, "speaker" if by_speaker else "sentence"].nunique()
+        print(f"No validation data: held out {len(held_out)} clips, of {count} {unit}.")
+
+
+def _with_copies(clips: pd.DataFrame, groups: pd.Series) -> pd.Series:
+    """Give one name to the `groups` that share a copy of a file, unless that leaves only one.
+
+    The writer rejects any copy of a validation clip that this leaves in training.
+    """
+    names = groups.to_numpy(object, copy=True)
+    linked = scipy.cluster.hierarchy.DisjointSet(set(names) - {""})
+    for places in copies.same_files(zip(clips["path"], clips["folders"], strict=True)):
+        names[places] = first = max(names[places])  # A clip with no speaker goes with its copy.
+        for other in set(groups.iloc[places]) - {""}:
+            linked.merge(first, other)
+    if linked.n_subsets < 2:
+        return groups
+    least = {name: min(subset) for subset in linked.subsets() if len(subset) > 1 for name in subset}
+    return pd.Series([least.get(name, name) for name in names], groups.index, object)

@@ -87,7 +87,8 @@ class BeamSearch:
     """Finds the text with the best sum of three scores.
 
     They are the log-probability of all its alignments, `weight` times the language model's
-    log-probability, and `bonus` for each word.
+    log-probability, and `bonus` for each word. Punctuation that the language model has not seen
+    at that place in a word is left to the audio alone.
 
     Args:
         path: An ARPA file, or with the kenlm package installed, one of KenLM's binaries.
@@ -108,7 +109,12 @@ class BeamSearch:
         self.path, self.tokens, self._limits = path, tokens, (width, float(floor), float(gap))
         self.words: list[str] = []
         spelled = _code_points(tokens.pieces)
-        self._alphabet = beam_search.Alphabet(*spelled, tokens.blank_id, tokens.pieces.index(" "))
+        self._marks = "".join(tokens.punctuation)
+        self._as_spaces = str.maketrans(self._marks, " " * len(self._marks))
+        is_mark = np.isin(tokens.pieces, tokens.punctuation)
+        self._alphabet = beam_search.Alphabet(
+            *spelled, tokens.blank_id, tokens.pieces.index(" "), is_mark
+        )
         self._silent = [
             n for n, piece in enumerate(tokens.pieces) if not piece and n != tokens.blank_id
         ]
@@ -131,7 +137,10 @@ class BeamSearch:
         self._table, self.order = model.table, model.order
         special = (ngrams.START, ngrams.END, ngrams.UNKNOWN, ngrams.UNKNOWN.upper())
         self.words = [word for word in model.words if word not in special]
-        spellings = ["" if word in special else tokens.clean(word) for word in model.words]
+        spellings = [
+            "" if word in special else tokens.clean(word).lstrip(self._marks)
+            for word in model.words
+        ]
         usable = [
             bool(word) and " " not in word and not tokens.outside([word]) for word in spellings
         ]
@@ -140,18 +149,17 @@ class BeamSearch:
                 f"MODEL can write none of the words in {path}, such as {model.words[-1]!r}. Set LM "
                 "or LM_TEXT to one in the model's language."
             )
-        spelled = _code_points(list(itertools.compress(spellings, usable)))
-        self._lexicon = beam_search.build_lexicon(*spelled, model.hashes[usable], self._table)
+        known, hashes = list(itertools.compress(spellings, usable)), model.hashes[usable]
+        # A word that the text has only before a mark is still a word without it.
+        bare, listed = [word.rstrip(self._marks) for word in known], set(known)
+        is_new = [word not in listed for word in bare]
+        spelled = _code_points([*known, *itertools.compress(bare, is_new)])
+        hashes = np.concatenate([hashes, hashes[is_new]])
+        self._lexicon = beam_search.build_lexicon(*spelled, hashes, self._table)
         self.description = (
             f"A {model.order}-gram model with {sum(model.counts):,} n-grams. The speech model can "
             f"write {sum(usable):,} of its {len(self.words):,} words."
         )
-        known = set("".join(spellings))
-        if marks := [piece for piece in tokens.punctuation if piece not in known]:
-            print(
-                f"WARNING: MODEL writes {' '.join(marks)}, which no word of {path.name} has, so "
-                "the search will drop those. Set LM_TEXT to text that has its punctuation."
-            )
 
     def __call__(self, logits: np.ndarray, weight: float, bonus: float) -> np.ndarray:
         """Return the best text's likeliest path through `(frames, tokens)` logits."""
@@ -176,7 +184,7 @@ class BeamSearch:
             labels = beam_search.labels_of(tree, node, len(logs))
             path[start : start + len(logs)] = beam_search.align(logs, labels, blank, delimiter)
             if self._kenlm:
-                before = [*before, *self.tokens.decode(labels).split()][-self.order - 1 :]
+                before = [*before, *self._bare_words(labels)][-self.order - 1 :]
             start += len(logs) + 1  # The frame between two parts is a space.
         return path
 
@@ -185,6 +193,28 @@ class BeamSearch:
         with ThreadPoolExecutor(joblib.cpu_count()) as pool:
             found = pool.map(lambda logits: self(logits, weight, bonus), clips := list(clips))
             return list(progress.track(found, "Searching", "clips", len(clips)))
+
+    def has_seen(self, sentence: str) -> bool:
+        """Return whether the model holds all of a sentence's n-grams, as if it had been counted.
+
+        Under the third order, the n-grams of new sentences are often all there, so it says no.
+        """
+        if self.order < 3:
+            return False
+        if self._kenlm:
+            lengths = [each[1] for each in self._kenlm.full_scores(sentence, eos=True)]
+            return all(n == min(at, self.order) for at, n in enumerate(lengths, 2))
+        spelled = map(self._known_as, sentence.split())
+        hashes = [ngrams.word_hash(ngrams.START), *spelled, ngrams.word_hash(ngrams.END)]
+        return bool(ngrams.has_all(self._table, np.array(hashes, np.uint64), self.order))
+
+    def _known_as(self, word: str) -> int:
+        """Return the model's hash of a word as the speech model writes it, or 0."""
+        return int(beam_search.look_up(self._lexicon, _code_points([word.lstrip(self._marks)])[0]))
+
+    def _bare_words(self, labels: Iterable[int]) -> list[str]:
+        """Return the words of labels, parted at any punctuation."""
+        return self.tokens.decode(labels).translate(self._as_spaces).split()
 
     def _log_probabilities(self, logits: np.ndarray) -> np.ndarray:
         shares = np.exp(logits - logits.max(axis=-1, keepdims=True), dtype=np.float64)
@@ -198,8 +228,8 @@ class BeamSearch:
     def _ask_kenlm(self, tree: np.ndarray, before: Sequence[str]) -> Any:
         def log10(node: int, ends: int) -> float:
             labels = beam_search.labels_of(tree, node, _LONGEST_WORD * self.order).tolist()
-            is_open = bool(labels) and labels[-1] != self._alphabet.delimiter
-            said = [*before, *self.tokens.decode(labels).split()]
+            is_open = bool(labels) and self.tokens.pieces[labels[-1]] not in f" {self._marks}"
+            said = [*before, *self._bare_words(labels)]
             # A cut history is harmless: the model looks back no further than its order.
             scored = list(
                 self._kenlm.full_scores(" ".join(said[-self.order - 1 :]), eos=bool(ends))

@@ -1,12 +1,13 @@
 """Transcribe every validation clip exactly once, and score the transcripts."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from common import batching, callbacks, compiled, paths, progress, runtime
+from common import batching, callbacks, compiled, paths, progress
 from common.errors import InputError
 from common.runtime import processes
 from common.speech import audio, batches, inference, metrics
@@ -39,10 +40,11 @@ class Evaluator:
         if (seconds := longest["num_samples"] / audio.SAMPLE_RATE) > MAX_SECONDS:
             raise InputError(
                 f"Validation clip {longest['id']} in {longest['shard']} lasts {seconds:.0f} s, and "
-                f"the most is {MAX_SECONDS} s. Split it or EXCLUDE it when making VALID_DATA."
+                f"the most is {MAX_SECONDS} s. Split it, or list it in EXCLUDE."
             )
         self._model, self._config, self._tokens, self._clips = model, model.config, tokens, clips
         self._batch_size, self._normalise = batch_size, normalise
+        self._devices = wav2vec2.jax_devices() * compiled.replicas()
         self._references = [tokens.clean(text) for text in clips["text"]]
         self._originals = list(clips.get("raw_text", [""] * len(clips)))
         if lacking := self._originals.count(""):
@@ -61,12 +63,7 @@ class Evaluator:
         texts = [""] * len(self._clips)
         for row, logits in self.logits():
             texts[row] = self._text(logits)
-        predictions = pd.DataFrame(
-            {"id": self._clips["id"].tolist(), "reference": self._references, "prediction": texts}
-        )
-        scores = metrics.score(self._references, texts)
-        scores |= metrics.raw(self._originals, texts) if all(self._originals) else {}
-        return callbacks.Evaluation(scores, predictions)
+        return self._judge(texts)
 
     def transcribe(self, file: paths.PathLike) -> str:
         """Return what the model hears in an audio file of any length."""
@@ -80,12 +77,12 @@ class Evaluator:
         except audio.UnusableClipError as error:
             raise InputError(f"{path} cannot be transcribed ({error}). Try another file.") from None
         if len(samples) <= longest:  # It takes a shape that validation has compiled.
-            shape = self._batch_size, next(size for size in self._buckets if size >= len(samples))
+            shape = self._shape(next(size for size in self._buckets if size >= len(samples)))
             logits = self._forward(batches.as_inputs([samples], shape, self._normalise))[0]
             return self._text(logits[: max(wav2vec2.num_frames(self._config, len(samples)), 0)])
-        cutter, rows = Cutter.of(30, 6, self._config), runtime.active and runtime.active.num_devices
+        cutter = Cutter.of(30, 6, self._config)
         options: dict[str, Any] = {"num_buckets": 1, "normalise": self._normalise, "workers": 1}
-        found = inference.run(self._model, [path], cutter, rows or 1, **options)
+        found = inference.run(self._model, [path], cutter, self._devices, **options)
         if found.reasons:
             raise InputError(
                 f"{path} cannot be transcribed ({found.reasons[0]}). Try another file."
@@ -94,15 +91,16 @@ class Evaluator:
 
     def logits(self) -> Iterator[tuple[int, np.ndarray]]:
         """Yield each clip's position and its `(frames, tokens)` logits, short clips first."""
-        size, lengths = self._batch_size, self._clips["num_samples"].to_numpy()
-        plan, fetch = batching.one_pass(lengths, self._buckets, size), batches.fetcher(self._clips)
+        lengths, plan = self._clips["num_samples"].to_numpy(), self._plan()
+        fetch = batches.fetcher(self._clips)
 
         def load(batch: batching.Batch) -> dict[str, np.ndarray]:
-            own = batch.rows[processes.own_rows(size)]  # Other processes load the rest.
+            shape = self._shape(batch.length)
+            own = batch.rows[processes.own_rows(shape[0])]  # Other processes load the rest.
             waveforms = [fetch(row) if row in own else np.zeros(0) for row in batch.rows]
-            return batches.as_inputs(waveforms, (size, batch.length), self._normalise)
+            return batches.as_inputs(waveforms, shape, self._normalise)
 
-        dataset = batching.dataset(lambda: plan, load, batches.inputs_spec(size))
+        dataset = batching.dataset(lambda: plan, load, batches.inputs_spec(None))
         shown = progress.track(plan, "Validating", "batches")
         for batch, inputs in zip(shown, batching.arrays(dataset), strict=True):
             frames = wav2vec2.num_frames(self._config, lengths[batch.rows])
@@ -111,8 +109,46 @@ class Evaluator:
 
     def programs(self) -> list[compiled.Program]:
         """Return what scoring compiles."""
-        shapes = [(self._batch_size, length) for length in self._buckets]
+        shapes = map(self._shape, self._buckets)
         return [self._forward.program("evaluate", batches.as_inputs([], s, False)) for s in shapes]
+
+    def probe(self) -> dict[str, np.ndarray]:
+        """Return the model's inputs for the first batch that validation takes."""
+        batch = self._plan()[0]
+        waveforms = list(map(batches.fetcher(self._clips), batch.rows))
+        return batches.as_inputs(waveforms, self._shape(batch.length), self._normalise)
+
+    def baselines(self, texts: Collection[str]) -> dict[str, dict[str, float]]:
+        """Return the scores of writing nothing, and of always the commonest training text."""
+        written = {"writing nothing": ""}
+        for commonest, _ in Counter(texts).most_common(1):
+            written["the commonest transcript"] = self._tokens.decode(
+                self._tokens.encode(commonest)
+            )
+        return {
+            name: self._judge([text] * len(self._clips)).scores for name, text in written.items()
+        }
+
+    def _shape(self, length: int) -> tuple[int, int]:
+        """Return a bucket's shape. The longest have fewer rows, which bounds the memory."""
+        rows = wav2vec2.rows_at_once(self._batch_size // self._devices, length)
+        return rows * self._devices, length
+
+    def _plan(self) -> list[batching.Batch]:
+        plan = []
+        for batch in batching.one_pass(self._clips["num_samples"], self._buckets, self._batch_size):
+            size = self._shape(batch.length)[0]
+            parts = np.split(batch.rows, range(size, len(batch.rows), size))
+            plan += [batch._replace(rows=rows) for rows in parts]
+        return plan
+
+    def _judge(self, texts: Sequence[str]) -> callbacks.Evaluation:
+        predictions = pd.DataFrame(
+            {"id": self._clips["id"].tolist(), "reference": self._references, "prediction": texts}
+        )
+        scores = metrics.score(self._references, texts)
+        scores |= metrics.raw(self._originals, texts) if all(self._originals) else {}
+        return callbacks.Evaluation(scores, predictions)
 
     def _text(self, logits: np.ndarray) -> str:
         labels = ctc.collapse(logits.argmax(axis=-1).tolist(), self._tokens.blank_id)

@@ -1,12 +1,15 @@
 """Get a language model for notebook 03, from a file or from text, and tune its two weights."""
 
+import filecmp
 import itertools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import regex
 
 from common import hub, parameters, paths, progress
 from common.data import record_sets
@@ -17,13 +20,35 @@ from common.speech.ngram import kneser_ney, ngrams
 from common.speech.pipeline import clip_tables
 from common.speech.vocabulary import Vocabulary
 
-__all__ = ["build", "check_choice", "find", "read_text", "tune", "tuning_rows"]
+__all__ = [
+    "build",
+    "check_choice",
+    "fair_test",
+    "find",
+    "read_text",
+    "tune",
+    "tuning_rows",
+    "with_all_text",
+]
 
 NAME = "lm.arpa"
 MAX_WORDS = 10_000_000  # The builder keeps its counts in memory.
 MAX_TUNING_CLIPS, MIN_TUNING_CLIPS = 500, 4
 WEIGHTS, BONUSES = (0.1, 0.25, 0.5, 0.75, 1.0, 1.5, 2.0), (-2.0, 0.0, 1.5, 3.0, 5.0, 8.0)
 _MAX_WIDENINGS = 6
+_PUNCTUATION = regex.compile(r"\p{P}")
+
+
+class FairTest(NamedTuple):
+    """The references `to_tune` on and `to_score` against. The others are empty texts.
+
+    Attributes:
+        is_seen: Whether the language model knows each clip's sentence by heart.
+    """
+
+    to_tune: pd.Series
+    to_score: pd.Series
+    is_seen: pd.Series
 
 
 def check_choice(lm: str, lm_text: paths.Sources, order: int) -> None:
@@ -47,9 +72,8 @@ def find(source: str) -> Path:
     found = [p for p in found if len(found) == 1 or "arpa" in p.name or ngrams.is_binary(p)]
     if len(found) != 1:
         raise InputError(f"LM={source!r} holds {len(found)} language models. Set it to one file.")
-    if (export := found[0].with_name(lm_folder.NAME) / hub.LANGUAGE_MODEL).is_dir():
-        print(f"{found[0]} holds no weights. For the tuned ones, set LM to {export.parent}.")
-    return found[0]
+    exported = found[0].with_name(lm_folder.NAME) / hub.LANGUAGE_MODEL / NAME
+    return exported if exported.is_file() and filecmp.cmp(exported, found[0]) else found[0]
 
 
 @progress.waiting("Reading LM_TEXT")
@@ -83,17 +107,55 @@ def read_text(
 
 @progress.waiting("Counting n-grams")
 def build(sentences: Sequence[str], order: int, references: Sequence[str], folder: Path) -> Path:
-    """Write a model of `sentences`, and warn if they take in any of the `references`."""
-    known = set(sentences)
-    if seen := [sentence for sentence in references if sentence in known]:
-        print(
-            f"WARNING: {len(seen):,} of the {len(references):,} validation sentences are in "
-            f"LM_TEXT, such as {seen[0]!r}. The model has seen them, so beam search will look "
-            "better than it is. Take them out of LM_TEXT."
-        )
-    counts = kneser_ney.write(sentences, order, folder / NAME)
-    print(f"Built {NAME} from {len(sentences):,} sentences. Its n-grams by order: {counts}")
+    """Write a model of `sentences`, without those that are `references`.
+
+    They stay if they are over half of the distinct sentences, as with digits or commands.
+    """
+    counted = _without(sentences, references)
+    if left_out := len(sentences) - len(counted):
+        print(f"{left_out:,} sentences of LM_TEXT are references, so the model does without them.")
+    counts = kneser_ney.write(counted, order, folder / NAME)
+    print(f"Built {NAME} from {len(counted):,} sentences. Its n-grams by order: {counts}")
     return folder / NAME
+
+
+def fair_test(
+    references: pd.Series, search: decoding.BeamSearch | None, sentences: Sequence[str] = ()
+) -> FairTest:
+    """Return the references that measure the search, and not the language model's memory.
+
+    A model from a file cannot forget a sentence, so that is never tuned on. Nor is it scored,
+    unless over half of the distinct references are such sentences.
+
+    Args:
+        sentences: What `build` was given for this search, if it made the model.
+    """
+    spoken = set(references) - {""}
+    if sentences:
+        counted = set(map(_compared, _without(sentences, list(spoken)) if spoken else ()))
+        seen = {sentence for sentence in spoken if _compared(sentence) in counted}
+        return FairTest(references, references, references.isin(seen))
+    seen = set(filter(search.has_seen, spoken)) if search else set()
+    unseen = references.mask(is_seen := references.isin(seen), "")
+    is_most = len(seen) > len(spoken) / 2
+    if seen:
+        uses = "tuned on" if is_most else "tuned on or scored"
+        print(
+            f"The language model has the sentences of {is_seen.sum():,} clips. They are not {uses}."
+        )
+    return FairTest(unseen, references if is_most else unseen, is_seen)
+
+
+def with_all_text(
+    search: decoding.BeamSearch, sentences: Sequence[str], references: Sequence[str]
+) -> decoding.BeamSearch:
+    """Return the search to export. If `build` left out `references`, its file is made anew."""
+    if len(_without(sentences, references)) == len(sentences):
+        return search
+    print("The scores are known, so the model to export can have all of LM_TEXT.")
+    return decoding.BeamSearch(
+        build(sentences, search.order, [], search.path.parent), search.tokens
+    )
 
 
 def tuning_rows(references: pd.Series, fraction: float, seed: int) -> pd.Index:
@@ -146,10 +208,24 @@ def tune(
         if len(rates) == len(weights) * len(bonuses):
             break
     else:
-        print("WARNING: The best weights are still on the grid's edge. Check that LM suits MODEL.")
+        print("The grid has grown as far as it may, and the best weights lie on its edge.")
     columns = ["weight", "bonus", "wer", "cer"]
     table = pd.DataFrame([(*pair, *own) for pair, own in rates.items()], columns=columns)
     return table.sort_values(["wer", "cer"], kind="stable", ignore_index=True)
+
+
+def _compared(sentence: str) -> str:
+    """Return a normalised sentence without the punctuation and case that a vocabulary may keep."""
+    return " ".join(_PUNCTUATION.sub(" ", sentence.casefold()).split())
+
+
+def _without(sentences: Sequence[str], references: Sequence[str]) -> Sequence[str]:
+    if not (scored := set(map(_compared, references)) - {""}):
+        return sentences
+    distinct = set(compared := list(map(_compared, sentences)))
+    if len(distinct & scored) > len(distinct) / 2:
+        return sentences
+    return [text for text, key in zip(sentences, compared, strict=True) if key not in scored]
 
 
 def _beyond(best: float, tried: set[float], lower: float, higher: float) -> set[float]:

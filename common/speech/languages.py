@@ -1,4 +1,4 @@
-"""Decide which language a corpus is in, and notice when its text says otherwise."""
+"""Decide which language a corpus is in, and stop if its text says otherwise."""
 
 import functools
 import re
@@ -8,10 +8,13 @@ from collections.abc import Iterable, Mapping, Sequence
 import babel.core
 import regex
 
+from common.errors import InputError
+
 __all__ = ["choose"]
 
 UNDETERMINED = "und"
 _SAMPLE = 20_000
+_WITH_SCRIPT = re.compile(r"[a-z]{2,3}[-_][a-z]{4}\b", re.IGNORECASE)
 _NAMES = {"bengali": "bn", "farsi": "fa"}  # Beside the English names that Unicode's CLDR gives.
 # The writing systems that are several of Unicode's scripts.
 _SCRIPTS = {"Hans": "Hani", "Hant": "Hani", "Jpan": "Hani Hira Kana", "Kore": "Hang Hani"}
@@ -28,18 +31,24 @@ _NOT_BENGALI, _MOST_MISTYPED = "ৰৱ", 0.005
 
 
 def choose(
-    language: str, sentences: Sequence[str], stated: Mapping[str, Iterable[str]] | None = None
+    language: str,
+    sentences: Sequence[str],
+    stated: Mapping[str, Iterable[str]] | None = None,
+    *,
+    check: bool = True,
 ) -> str:
     """Return the code of the corpus's language, or `und` for undetermined, and say why.
 
     Args:
-        language: A code, an English name, or `auto`.
+        language: A code, an English name, or `auto`. A code with its script, such as `hi-Latn`,
+            is never doubted, and nor is `und`.
         stated: For `auto`, the codes that each source gives, such as the records or a table's
             column. The first source that gives just one decides. Without one, only Bengali is
             recognised.
+        check: Stop if the text speaks against the language, whose rules would then misspell it.
     """
     letters = _letters(sentences)
-    if language.strip().lower() not in ("", "auto"):
+    if is_given := language.strip().lower() not in ("", "auto"):
         chosen, reason = code_of(language), "as LANGUAGE says"
     else:
         given = {name: set(map(code_of, set(own))) for name, own in (stated or {}).items()}
@@ -49,8 +58,9 @@ def choose(
             found.append(("bn", "from the letters of the text"))
         chosen, reason = found[0] if found else (UNDETERMINED, "so Unicode's general rules apply")
     print(f"Language: {_shown(chosen)}, {reason}.")
-    if doubt := _doubt(chosen, letters):
-        print(f"WARNING: {doubt} Set LANGUAGE to the code of the text's language.")
+    is_settled = is_given and (chosen == UNDETERMINED or _WITH_SCRIPT.match(language.strip()))
+    if check and not is_settled and (doubt := _doubt(chosen, letters, is_given)):
+        raise InputError(doubt)
     return chosen
 
 
@@ -97,24 +107,33 @@ def _shown(code: str) -> str:
     return f"{code} ({'Bengali' if code == 'bn' else name})"
 
 
-def _doubt(code: str, letters: Counter[str]) -> str:
-    """Return what in the text speaks against the language `code`, if anything does."""
-    likely = babel.core.get_global("likely_subtags").get(code, "")
-    if code != UNDETERMINED and not likely:
-        return f"{code!r} is not a known language code, so no language's own rules apply."
-    if not (total := letters.total()):
-        return ""
-    if code not in ("tr", "az") and letters["ı"] + letters["İ"] > total / 200:
-        return "The text has ı or İ, as Turkish does, whose I and i change case in their own way."
-    if code == UNDETERMINED:
+def _doubt(code: str, letters: Counter[str], is_given: bool) -> str:
+    """Return what speaks against the language `code`, if anything does, and how to settle it."""
+    likely, total = babel.core.get_global("likely_subtags").get(code, ""), letters.total()
+    if is_given and not likely:
+        return (
+            f"{code!r} is not a known language. Check LANGUAGE, or set LANGUAGE='und' for the "
+            "general rules, which suit most languages."
+        )
+    if code == UNDETERMINED and letters["ı"] + letters["İ"] > total / 200:
+        return (
+            "The text has ı or İ, as Turkish does, whose I and i change case in their own way. Set "
+            "LANGUAGE to its code, such as LANGUAGE='tr', or LANGUAGE='und' for the general rules."
+        )
+    if code == UNDETERMINED or not (likely and total):
         return ""
     script = likely.split("_")[1]
     share = _count_in(f"{_SCRIPTS.get(script, script)} {_OTHER_SCRIPTS.get(code, '')}", letters)
     if share <= total / 2:
         return (
             f"Only {share / total:.0%} of the text's letters are in the script of {_shown(code)}. "
-            f"The commonest are {' '.join(letter for letter, _ in letters.most_common(5))}."
+            f"The commonest are {' '.join(letter for letter, _ in letters.most_common(5))}. Set "
+            f"LANGUAGE to the text's language. If it is {code} in another script, name that too, "
+            f"as in LANGUAGE='{code}-{'Cyrl' if script == 'Latn' else 'Latn'}'."
         )
     if code == "bn" and not is_evidently_bengali(letters):
-        return "The text often has ৰ or ৱ, as Assamese does, which Bengali's rules rewrite."
+        return (
+            "The text often has ৰ or ৱ, as Assamese does, which Bengali's rules rewrite. Set "
+            "LANGUAGE='as', or if it is Bengali all the same, LANGUAGE='bn-Beng'."
+        )
     return ""

@@ -28,8 +28,10 @@ from common.training import capacity
 
 __all__ = [
     "build_model",
+    "check_spelling",
     "choose_vocabulary",
     "export",
+    "load_export",
     "open_checkpoint",
     "open_ensemble",
     "own_vocabulary",
@@ -159,6 +161,17 @@ def own_vocabulary(checkpoint: PretrainedWav2Vec2) -> Vocabulary:
     return checkpoint.vocabulary
 
 
+def check_spelling(
+    checkpoint: PretrainedWav2Vec2, tokens: Vocabulary, texts: Sequence[str]
+) -> None:
+    """Refuse to transcribe clips whose sentences are mostly in letters that the model lacks."""
+    if cause := _unspelled(tokens, texts, 0.5):
+        raise InputError(
+            f"{checkpoint.name} {cause}, so it cannot transcribe these clips. Set MODEL to one for "
+            "their language, or fine-tune it with 02_wav2vec2_ctc."
+        )
+
+
 @progress.waiting("Choosing the vocabulary")
 def choose_vocabulary(
     checkpoint: PretrainedWav2Vec2,
@@ -180,6 +193,13 @@ def choose_vocabulary(
     texts = list(texts)
     chosen = _own_or_new(checkpoint, texts, choice, language)
     tokens = chosen.with_characters(keep)
+    if choice.strip().lower() == "checkpoint" and (
+        cause := _unspelled(tokens, texts, MIN_COVERAGE)
+    ):
+        raise InputError(
+            f"{checkpoint.name} {cause}, so the labels would lose those. Set VOCABULARY='auto', "
+            "or add the letters with KEEP_CHARACTERS."
+        )
     if added := tokens.tokens[len(chosen) :]:
         if not texts:
             raise InputError(
@@ -287,6 +307,21 @@ def export(model: Wav2Vec2ForCTC, tokens: Vocabulary, normalises: bool, folder: 
     )
     processor.save_pretrained(folder)
     extractor.save_pretrained(folder)  # preprocessor_config.json, for transformers 4.
+
+
+def load_export(folder: Path) -> Wav2Vec2ForCTC:
+    """Return the model that `export` wrote, from the folder's files alone."""
+    checkpoint = open_checkpoint(str(folder))
+    return build_model(checkpoint, own_vocabulary(checkpoint))
+
+
+def _unspelled(tokens: Vocabulary, texts: Sequence[str], least: float) -> str:
+    """Say which letters `tokens` lack, if they cover less than this share of those in `texts`."""
+    sample = list(filter(None, texts[:: len(texts) // _COVERAGE_SAMPLE + 1]))
+    if not sample or (coverage := tokens.coverage(sample)) >= least:
+        return ""
+    lacking = [each for each, _ in tokens.outside(sample).most_common() if each.isalpha()]
+    return f"cannot write {1 - coverage:.0%} of the text's letters, such as {' '.join(lacking[:8])}"
 
 
 def _own_or_new(

@@ -13,12 +13,13 @@ from common import hub, parameters, paths
 from common.data import record_sets, records
 from common.errors import InputError
 from common.files import fingerprints, json_files, tables, text_files
-from common.speech import audio, languages, writer
+from common.speech import audio, copies, languages, writer
 from common.speech.pipeline import exclusions, vocabulary_files
 
-__all__ = ["fingerprint", "index", "index_splits", "waveform", "without"]
+__all__ = ["fingerprint", "index", "index_splits", "notes", "waveform", "without"]
 
 _COLUMNS = ["id", "text", "speaker", "num_samples", *records.PLACE, "raw_text", "language"]
+_COLUMNS += [copies.CHECKSUM]
 
 
 def index(
@@ -52,6 +53,8 @@ def index(
             own = records.read_index(shard, writer.KIND, parameter, verify=verify)
         else:
             own = _scan(shard, vocabularies, parameter)
+        if copies.CHECKSUM not in own:
+            own[copies.CHECKSUM] = 0
         if "raw_text" in own:
             return own
         return own.assign(raw_text="", language=_language_in_manifest(shard, parameter))
@@ -60,7 +63,7 @@ def index(
     clips = pd.concat(found, ignore_index=True) if found else pd.DataFrame(columns=_COLUMNS)
     # Python's own strings: pandas 3 would keep Arrow's, and convert a million at each use.
     texts = dict.fromkeys(["id", "text", "speaker", "shard", "raw_text", "language"], object)
-    return clips[_COLUMNS].astype(texts | {"num_samples": int})
+    return clips[_COLUMNS].astype(texts | {"num_samples": int, copies.CHECKSUM: "int64"})
 
 
 def index_splits(
@@ -71,9 +74,10 @@ def index_splits(
     skip_bad: bool = False,
     weights: Sequence[float] = (),
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Return the training and validation clips, and say if they overlap.
+    """Return the training and validation clips. Training loses any copy of a validation clip.
 
-    With no `valid_data`, validation is the `valid` split that lies beside `train_data`.
+    With no `valid_data`, validation is the `valid` split that lies beside `train_data`. If every
+    training clip is a copy, they all stay, and `notes` says what is scored.
 
     Args:
         weights: One for each entry of `train_data`. The training clips then have their entry as
@@ -88,13 +92,31 @@ def index_splits(
             f"There are no validation clips in or beside {sources or train_data}. Set VALID_DATA, "
             "or run 01_speech_records with a VALID_TABLE or a larger VALID_FRACTION."
         )
-    identity = ["id", "text", "num_samples"]
-    alike = train.loc[train["id"].isin(valid["id"]), identity]
-    if repeated := len(valid.merge(alike.drop_duplicates())):
-        print(f"{repeated} validation clips are also training clips, which flatters the scores.")
-    elif shared := (set(train["speaker"]) & set(valid["speaker"])) - {""}:
-        print(f"{len(shared)} speakers are in both splits. Expect worse scores on new voices.")
+    for clips, others in ((train, valid), (valid, train)):
+        may_be_copy = clips["num_samples"].isin(others["num_samples"])
+        clips[copies.CHECKSUM] = copies.checksums(clips, may_be_copy)
+    if (is_copy := _are_copies(train, valid)).any() and not is_copy.all():
+        print(
+            f"Left out of training, as copies of validation clips: {is_copy.sum():,} clips, "
+            f"{audio.duration(train.loc[is_copy, 'num_samples'].sum())}."
+        )
+        train = train[~is_copy].reset_index(drop=True)
+        train.attrs["copies"] = int(is_copy.sum())
+    for note in notes(train, valid):
+        print(note)
     return train, valid
+
+
+def notes(train: pd.DataFrame, valid: pd.DataFrame) -> list[str]:
+    """Return what a reader of the scores must know about the clips of `index_splits`."""
+    if seen := _are_copies(valid, train).sum():
+        return [
+            f"The scores are of the training data itself: {seen:,} of the {len(valid):,} "
+            "validation clips are trained on. They say nothing about new audio."
+        ]
+    if shared := (set(train["speaker"]) & set(valid["speaker"])) - {""}:
+        return [f"The scores are of known voices: {len(shared):,} speakers are in training too."]
+    return []
 
 
 def without(
@@ -131,7 +153,12 @@ def fingerprint(clips: pd.DataFrame) -> fingerprints.Fingerprint:
 
 def origin(clips: pd.DataFrame) -> tuple[int, int]:
     """Return a checksum of these clips' records, and their number, before any is screened out."""
-    return fingerprints.of_values("", [clips["crc32"].to_numpy(int).tobytes()]).checksum, len(clips)
+    checksum = fingerprints.of_values("", [clips["crc32"].to_numpy(int).tobytes()]).checksum
+    return checksum, len(clips) + clips.attrs.get("copies", 0)
+
+
+def _are_copies(clips: pd.DataFrame, others: pd.DataFrame) -> pd.Series:
+    return clips[copies.CHECKSUM].isin(others[copies.CHECKSUM]) & (clips[copies.CHECKSUM] != 0)
 
 
 def _weighted(
@@ -174,7 +201,7 @@ def _scan(shard: Path, vocabularies: Sequence[str], parameter: str) -> pd.DataFr
             json_files.check_version(features["format_version"], records.FORMAT_VERSION, shard)
             names = features.keys() & {"id", "text", "speaker", "raw_text", "language"}
             summary = {name: features[name].decode() for name in names}
-            rows.append({**summary, "num_samples": features["num_samples"], **place})
+            length = features["num_samples"]
         elif {"audio", "label"} <= features.keys():
             tokens = tokens or _tokens_for(shard, vocabularies)
             where = f"{shard}, record {number + 1},"
@@ -184,12 +211,13 @@ def _scan(shard: Path, vocabularies: Sequence[str], parameter: str) -> pd.DataFr
                 "speaker": "",
             }
             length = _old_length(features["audio"], where, parameter)
-            rows.append({**summary, "num_samples": length, **place})
         else:
             raise InputError(
                 f"{shard} does not hold speech records: its features are "
                 f"{', '.join(sorted(features))}. Check {parameter}."
             )
+        sound = {"num_samples": length, copies.CHECKSUM: copies.checksum(features["audio"])}
+        rows.append({**summary, **sound, **place})
     return pd.DataFrame(rows)
 
 

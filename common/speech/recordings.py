@@ -34,6 +34,7 @@ def read(
     """Return each input's `id`, `path` as named, `file` or None, and `sentence` and `locale` or "".
 
     Either source may be record sets. Their clips have a `record` too, which tells apart equal ids.
+    A clip `is_scored` unless it is a training record, and validation records are given too.
 
     Args:
         audio_column: The name or number of the table's column of clips. By default it is chosen.
@@ -61,7 +62,7 @@ def read(
         clips["sentence"] = ""
     if repeated := clips["id"].duplicated().sum():
         print(f"{repeated} rows of TABLE repeat an earlier id. Each still gets a row of its own.")
-    return clips
+    return clips.assign(is_scored=True)
 
 
 def _from_sources(
@@ -79,11 +80,6 @@ def _from_sources(
                 files.setdefault(path.resolve(), path)
             continue
         splits = [name for name in corpus.SPLITS if any(p.parent.name == name for p in found)]
-        if "valid" in splits[1:]:
-            print(
-                f"{source} gives its training clips too, as cleaning needs. To tune or to score a "
-                f"model that has trained on them, set {parameter} to its valid folder alone."
-            )
         stored += [
             reader.index(source, split, vocabularies=vocabularies, parameter=parameter)
             for split in splits or ["train"]
@@ -94,15 +90,23 @@ def _from_sources(
 
 
 def _from_records(index: pd.DataFrame) -> pd.DataFrame:
+    index = index.drop_duplicates(records.PLACE)
     rows = [
         (
             *(clip.id, clip.id),
             audio.StoredClip((clip.shard, clip.offset, clip.size, clip.crc32), clip.num_samples),
             *(clip.raw_text or clip.text, clip.language, exclusions.record_name(clip.crc32)),
         )
-        for clip in index.drop_duplicates(records.PLACE).itertuples()
+        for clip in index.itertuples()
     ]
-    return pd.DataFrame(rows, columns=[*_COLUMNS, "record"], dtype=object)
+    splits = index["shard"].map({shard: Path(shard).parent.name for shard in set(index["shard"])})
+    is_training = splits.isin(set(corpus.SPLITS) - {"valid"}).to_numpy()
+    if is_training.all():
+        print("These are training records. A model that trained on them is scored on what it saw.")
+    elif is_training.any():
+        print(f"The {is_training.sum():,} training records are transcribed, and are not scored.")
+    clips = pd.DataFrame(rows, columns=[*_COLUMNS, "record"], dtype=object)
+    return clips.assign(is_scored=~is_training | is_training.all())
 
 
 def _from_files(files: Sequence[Path]) -> pd.DataFrame:
@@ -114,7 +118,7 @@ def _from_files(files: Sequence[Path]) -> pd.DataFrame:
         f.stem if uses[f.stem] == 1 else f.absolute().relative_to(root).as_posix() for f in files
     ]
     rows = [(own, str(file), file, "", "") for own, file in zip(ids, files, strict=True)]
-    return pd.DataFrame(rows, columns=_COLUMNS, dtype=object)
+    return pd.DataFrame(rows, columns=_COLUMNS, dtype=object).assign(is_scored=True)
 
 
 def _is_unnamed_audio(path: Path) -> bool:

@@ -103,7 +103,7 @@ def write(
     if planned.header:
         planned.write(texts, folder)
     else:
-        outputs.write_csv(folder / NAME, table)
+        outputs.write_csv(folder / NAME, submissions.without_nulls(table, columns[0]))
     rejected = pd.DataFrame(
         {"path": clips["path"][list(reasons)], "reason": list(reasons.values())}
     )
@@ -140,6 +140,7 @@ def score(
     notes: Mapping[str, float],
     folder: Path,
     originals: pd.Series,
+    is_seen: pd.Series | None = None,
 ) -> pd.DataFrame:
     """Write `metrics.json`, and return a row of scores for each way of decoding.
 
@@ -148,6 +149,7 @@ def score(
     Args:
         decoded: Every clip's text, by method. The last method is the one submitted.
         originals: The references as they were given, for `raw_wer` and `raw_cer`.
+        is_seen: Whether the language model has each clip's sentence. Such scores are labelled.
     """
     rows = references.index[references != ""].difference(tuned_on)
     wanted, table = references[rows].tolist(), {}
@@ -159,9 +161,16 @@ def score(
         table[method] |= metrics.raw(originals[rows].tolist(), [texts[row] for row in rows])
     flat = {f"{method}_{name}": v for method, own in table.items() for name, v in own.items()}
     counts = {"examples": len(rows), "tuning_examples": len(tuned_on)}
+    counts["examples_in_lm"] = seen = 0 if is_seen is None else int(is_seen[rows].sum())
     outputs.write_json(folder / METRICS, {**counts, **table[list(table)[-1]], **flat, **notes})
     print(f"Scored on {len(rows):,} clips, leaving out the {len(tuned_on):,} that were tuned on.")
-    return pd.DataFrame(table).T
+    if not seen:
+        return pd.DataFrame(table).T
+    print(
+        f"The language model has the sentences of {seen:,} of them. Its scores hold for known "
+        "sentences, such as digits or commands, and not for new ones."
+    )
+    return pd.DataFrame(table).T.rename(index={"beam": "beam, on known sentences"})
 
 
 def write_errors(

@@ -1,9 +1,9 @@
 """Turn a table of clips into speech records, accounting for every row."""
 
+import contextlib
 import functools
 import itertools
-import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,8 @@ import pandas as pd
 from common import outputs, parameters, progress
 from common.data import parallel, records, set_writer
 from common.errors import InputError
-from common.files import fingerprints, kaggle_mounts
-from common.speech import audio, corpus, languages, transcripts
+from common.files import fingerprints
+from common.speech import audio, copies, corpus, languages, transcripts, windows
 
 __all__ = ["OUTPUTS", "check_room", "write"]
 
@@ -26,7 +26,12 @@ _SAMPLED_CLIPS = 64
 def check_room(
     clips: pd.DataFrame, folder: Path, *, audio_format: str = "flac", workers: int = 0
 ) -> int:
-    """Estimate the records' bytes from a sample of the clips, and stop if they cannot fit."""
+    """Estimate the records' bytes from a sample of the clips, and stop if they cannot fit.
+
+    On Kaggle, the room is what it keeps of a run's output.
+    """
+    from common.training import disk  # It loads Keras, which the workers do without.
+
     audio_format = parameters.one_of("AUDIO_FORMAT", audio_format, ["flac", "wav"])
     kept = clips[clips["reason"] == ""]
     sample = kept.sample(min(len(kept), _SAMPLED_CLIPS), random_state=0)
@@ -37,16 +42,13 @@ def check_room(
     written = sum(
         path.stat().st_size for s in corpus.SPLITS for path in folder.glob(f"{s}/shard-*")
     )
-    room = shutil.disk_usage(folder).free + written
-    advice = "Multiply NUM_PARTS by {}, and write one PART a run."
+    room = disk.free_bytes(folder) + written
     if size > room:
         raise InputError(
             f"The records need about {size / 1e9:.2g} GB, and {folder} has room for "
-            f"{room / 1e9:.2g} GB. {advice.format(size // max(room, 1) + 1)} Or set OUTPUT_DIR to "
-            "a larger disk."
+            f"{room / 1e9:.2g} GB. Multiply NUM_PARTS by {size // max(room, 1) + 1}, and write one "
+            "PART a run. Or, outside Kaggle, set OUTPUT_DIR to a larger disk."
         )
-    if size > (most := kaggle_mounts.OUTPUT_BYTES):
-        print(f"WARNING: Kaggle keeps only {most / 1e9:.0f} GB. {advice.format(size // most + 1)}")
     return size
 
 
@@ -63,7 +65,8 @@ def write(
     """Write the splits, `rejected.csv` and, last of all, the manifest, which is returned.
 
     Workers decode, resample and encode. The records keep the table's order, so the files
-    are the same for any number of workers, and however often the run is restarted.
+    are the same for any number of workers, and however often the run is restarted. A training clip
+    with the samples of a validation clip is rejected, unless all of them are such copies.
 
     Args:
         clips: From `corpus.read`, with the normalised transcripts added as `text`.
@@ -78,18 +81,26 @@ def write(
     recipe = fingerprints.of_values(KIND, itertools.chain([audio_format], values))
     writing = set_writer.SetWriter(folder, KIND, OUTPUTS, recipe, shard_megabytes)
 
-    splits: dict[str, Any] = {}
-    for split in corpus.SPLITS:
+    splits: dict[str, Any] = dict.fromkeys(corpus.SPLITS)
+    scored: set[int] = set()  # The checksums of the validation clips, which are written first.
+    for split in sorted(corpus.SPLITS, key=lambda name: name != "valid"):
         own = clips[(reasons == "") & (clips["split"] == split)]
-        written = writing.write(split, functools.partial(_records, own, audio_format, workers))
+        make = functools.partial(_records, own, audio_format, workers, scored)
+        written = writing.write(split, make)
         reasons.loc[own.index[list(written.rejections)]] = list(written.rejections.values())
-        shards = (folder / split / shard["file"] for shard in written.shards)
-        samples = sum(
-            records.read_index(path, KIND, "OUTPUT_DIR")["num_samples"].sum() for path in shards
-        )
-        seconds = int(samples) / audio.SAMPLE_RATE
+        samples = 0
+        for shard in written.shards:
+            index = records.read_index(folder / split / shard["file"], KIND, "OUTPUT_DIR")
+            samples += int(index["num_samples"].sum())
+            scored.update(index.get(copies.CHECKSUM, ()) if split == "valid" else ())
+        seconds = samples / audio.SAMPLE_RATE
         splits[split] = {"examples": written.examples, "seconds": seconds, "shards": written.shards}
+        others = clips[(reasons == "") & (clips["split"] != "valid")]
+        if split == "valid" and _are_all_copies(others, len(own), scored, audio_format, workers):
+            print("The validation clips are the training clips, so their scores will be of those.")
+            scored.clear()
 
+    _count_too_long(clips[reasons.str.startswith("too long")])
     rejected = clips.assign(reason=reasons).loc[reasons != "", ["path", "reason"]]
     outputs.write_for_spreadsheet(folder / REJECTED, rejected)
     if len(rejected) == len(clips):
@@ -106,8 +117,28 @@ def write(
     return writing.finish({**manifest, **counts, "splits": splits})
 
 
+def _are_all_copies(
+    clips: pd.DataFrame, most: int, scored: Collection[int], audio_format: str, workers: int
+) -> bool:
+    """Return whether `clips` are all among the `scored`. The first that is not ends the search."""
+    if not 0 < len(clips) <= most:
+        return False
+    with contextlib.closing(_converted(clips, audio_format, workers)) as results:
+        return all(isinstance(each, str) or copies.checksum(each[0]) in scored for each in results)
+
+
+def _count_too_long(clips: pd.DataFrame) -> None:
+    files = filter(None, map(audio.find, clips["path"], clips["folders"]))
+    lengths = [each for each in map(windows.length_or_reason, files) if isinstance(each, int)]
+    if len(clips):
+        print(
+            f"Left out, too long: {len(clips):,} clips, {audio.duration(sum(lengths))}. Cut them "
+            "into sentences."
+        )
+
+
 def _records(
-    clips: pd.DataFrame, audio_format: str, workers: int, done: int
+    clips: pd.DataFrame, audio_format: str, workers: int, scored: Collection[int], done: int
 ) -> Iterator[set_writer.Record | str]:
     clips = clips.iloc[done:]
     if clips.empty:
@@ -118,6 +149,9 @@ def _records(
         if isinstance(result, str):
             yield result
             continue
+        if (checksum := copies.checksum(result[0])) in scored:
+            yield corpus.DUPLICATE.format("valid")
+            continue
         summary = {
             "id": clip.id,
             "text": clip.text,
@@ -127,12 +161,12 @@ def _records(
             "num_samples": result[1],
         }
         features = {**summary, "audio": result[0], "format_version": records.FORMAT_VERSION}
-        yield set_writer.Record(features, summary)
+        yield set_writer.Record(features, summary | {copies.CHECKSUM: checksum})
 
 
 def _converted(
     clips: pd.DataFrame, audio_format: str, workers: int
-) -> Iterator[tuple[bytes, int] | str]:
+) -> Generator[tuple[bytes, int] | str, None, None]:
     return parallel.ordered_map(
         functools.partial(_convert, audio_format=audio_format),
         zip(clips["path"], clips["folders"], strict=True),

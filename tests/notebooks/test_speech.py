@@ -84,6 +84,9 @@ def test_training_without_pytorch_is_the_same_on_both_backends(tmp_path):
     assert "'too short for its transcript': 1" in jax.printed
     assert jax.pictures == 4
     support.load_strictly(transformers.Wav2Vec2ForCTC, jax.output / "model")
+    assert jax.json("parameters.json")["MAX_SECONDS"] == 15.4 and 0.5 < scores["baseline_cer"] <= 1
+    assert "the export gives this model's outputs" in jax.printed
+    assert "automatic-speech-recognition" in (jax.output / "model/README.md").read_text()
 
 
 def test_a_random_model_learns_in_bfloat16_on_the_plateau_schedule(tmp_path, speech_records):
@@ -147,7 +150,7 @@ def test_a_submission_with_a_language_model_and_its_errors_for_cleaning(tmp_path
     assert run.csv("rejected.csv").to_numpy().tolist() == [
         ["synthetic_en_broken", "undecodable audio"]
     ]
-    assert (scores["examples"], scores["tuning_examples"]) == (12, 11)
+    assert (scores["examples"], scores["tuning_examples"], scores["examples_in_lm"]) == (12, 11, 0)
     assert scores["wer"] == scores["beam_wer"] and scores["greedy_levenshtein"] > 0
     assert run.pictures == 4 and len(list(run.output.glob("*.xlsx"))) == 2
 

@@ -1,12 +1,13 @@
 import pytest
 
+from common.errors import InputError
 from common.speech import corpus, languages, transcripts, vocabulary
 
 BENGALI, ASSAMESE, HINDI = "আমার নাম Rahim রাখা হল", "মোৰ নাম ৰাম, যোৱা", "मेरा नाम राम है"
 
 
 @pytest.mark.parametrize(
-    ("language", "text", "stated", "expected", "warning"),
+    ("language", "text", "stated", "expected", "doubt"),
     [
         ("auto", BENGALI, {}, "bn", ""),
         ("auto", ASSAMESE, {}, "und", ""),
@@ -18,17 +19,24 @@ BENGALI, ASSAMESE, HINDI = "আমার নাম Rahim রাখা হল", "
         ("auto", "Işık ılık", {}, "und", "as Turkish does"),
         ("Bengali", BENGALI, {"a": ["as"]}, "bn", ""),
         ("bn", ASSAMESE, {}, "bn", "as Assamese does"),
-        ("en", BENGALI, {}, "en", "in the script of en (English)"),
+        ("en", BENGALI, {}, "en", "in the script of en"),
         ("ja", "今日はテスト", {}, "ja", ""),
         ("sr", "dobar dan", {}, "sr", ""),
         ("trk2", "bir", {}, "trk2", "not a known language"),
+        ("auto", "bir", {"a": ["trk2"]}, "trk2", ""),
+        ("und", "Işık ılık", {}, "und", ""),
+        ("crh-Latn", "Işık ılık", {}, "crh", ""),
+        ("hi", "mera naam", {}, "hi", "LANGUAGE='hi-Latn'"),
+        ("hi-Latn", "mera naam", {}, "hi", ""),
+        ("bn-Beng", ASSAMESE, {}, "bn", ""),
     ],
 )
-def test_the_choice_is_printed_with_any_doubt(capsys, language, text, stated, expected, warning):
-    assert languages.choose(language, [text], stated) == expected
-    printed = capsys.readouterr().out
-    assert printed.startswith(f"Language: {expected} (") and warning in printed
-    assert ("WARNING" in printed) == bool(warning)
+def test_the_choice_is_printed_and_a_doubt_stops(capsys, language, text, stated, expected, doubt):
+    assert languages.choose(language, [text], stated, check=not doubt) == expected
+    assert capsys.readouterr().out.startswith(f"Language: {expected} (")
+    if doubt:
+        with pytest.raises(InputError, match=doubt):
+            languages.choose(language, [text], stated)
 
 
 def test_real_hindi_keeps_every_character_even_if_it_is_called_bengali(real_data):

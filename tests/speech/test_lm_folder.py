@@ -62,10 +62,11 @@ def test_the_weights_come_with_it_unless_they_are_set(run, part):
     assert lm_folder.weights(path, 0.5, None, (0.5, 1.5)) == (0.5, 3)
 
 
-def test_a_bare_file_has_no_weights_and_points_to_them(run, capsys):
+def test_a_bare_file_takes_the_weights_of_its_own_export(run, tmp_path):
     bare = language_model.find(str(run / "lm.arpa"))
-    assert lm_folder.weights(bare, None, 0, (0.5, 1.5)) == (0.5, 0)
-    assert f"For the tuned ones, set LM to {run / 'model'}." in capsys.readouterr().out
+    assert lm_folder.weights(bare, None, 0, (0.5, 1.5)) == (0.75, 0)
+    (other := shutil.copytree(run, tmp_path / "run") / "lm.arpa").write_text("Another model.")
+    assert lm_folder.weights(language_model.find(str(other)), None, 0, (0.5, 1.5)) == (0.5, 0)
 
 
 def test_our_export_brings_it_also_to_kaggle_and_a_published_one_is_mentioned(

@@ -40,6 +40,17 @@ def test_a_checkpoints_head_grows_and_keeps_its_rows(tmp_path):
         pretrained.choose_vocabulary(again, [], keep="!?")
 
 
+def test_letters_that_a_model_cannot_write_stop_training_and_transcribing(tmp_path):
+    helpers.save_reference(tmp_path)  # It has a, b and c.
+    checkpoint = pretrained.open_checkpoint(str(tmp_path))
+    with pytest.raises(InputError, match=r"25% of the text's letters, such as d.*VOCABULARY"):
+        pretrained.choose_vocabulary(checkpoint, ["ab cd"], "checkpoint")
+    assert len(pretrained.choose_vocabulary(checkpoint, ["ab cd"], "checkpoint", keep="d")) == 7
+    pretrained.check_spelling(checkpoint, checkpoint.vocabulary, ["ab cd", ""])
+    with pytest.raises(InputError, match=r"75% of the text's letters.*Set MODEL"):
+        pretrained.check_spelling(checkpoint, checkpoint.vocabulary, ["a কলম"])
+
+
 def test_marks_are_kept_in_the_form_that_the_text_takes():
     tokens = vocabulary.build(["ab"]).with_characters("’‐‘")
     assert tokens.clean("a‐b’a") == "a-b'a"

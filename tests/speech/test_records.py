@@ -8,6 +8,7 @@ import soundfile
 import tensorflow as tf
 
 from common.errors import InputError
+from common.files import kaggle_mounts
 from common.speech import audio, corpus, reader, samples, writer
 from tests.speech.helpers import tone, write_clips, write_records
 
@@ -120,10 +121,25 @@ def test_records_keep_their_language_and_the_text_as_given(tmp_path):
     ]
 
 
+def test_a_clip_that_is_too_long_is_counted_in_hours(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(audio, "MAX_SECONDS", 1)
+    write_clips(tmp_path, ["a.wav"])
+    soundfile.write(tmp_path / "b.wav", tone(1000, 90, 100), 1000)
+    (tmp_path / "t.csv").write_text("path,sentence\na.wav,x\nb.wav,x\n")
+    write_records(tmp_path / "out", tmp_path / "t.csv")
+    assert "too long: 1 clips, 0.025 hours" in capsys.readouterr().out
+
+
 def test_the_size_is_estimated_before_anything_is_written(speech_records, tmp_path, monkeypatch):
     clips = corpus.read(samples.TRAIN_TABLE, samples.VALID_TABLE)
     written = sum(path.stat().st_size for path in speech_records.rglob("*.tfrecord"))
     assert writer.check_room(clips, tmp_path, workers=1) == pytest.approx(written, rel=0.1)
+    monkeypatch.setattr(kaggle_mounts, "OUTPUT_BYTES", int(written / 1.5))
+    monkeypatch.setattr(kaggle_mounts, "WORKING", tmp_path)
+    writer.check_room(clips[:200], tmp_path, workers=1)
+    monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Batch")
+    with pytest.raises(InputError, match="Multiply NUM_PARTS by 2"):
+        writer.check_room(clips, tmp_path, workers=1)
     usage = shutil.disk_usage(tmp_path)._replace(free=int(written / 2.5))
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
     with pytest.raises(InputError, match="Multiply NUM_PARTS by 3"):

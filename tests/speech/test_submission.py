@@ -1,11 +1,21 @@
 import jiwer
+import numpy as np
 import pandas as pd
 import pytest
 import scipy.stats
 
 from common import submissions
 from common.errors import InputError
-from common.speech import corpus, decoding, inference, pretrained, recordings, submission, windows
+from common.speech import (
+    corpus,
+    decoding,
+    inference,
+    pretrained,
+    recordings,
+    submission,
+    vocabulary,
+    windows,
+)
 from tests.speech import helpers
 
 
@@ -52,6 +62,23 @@ def test_the_submission_has_the_samples_header_names_and_order(tmp_path, clips, 
 def test_a_sample_that_does_not_fit_the_clips_is_refused(tmp_path, clips, sample, message):
     with pytest.raises(InputError, match=message):
         submitted(tmp_path, clips, sample.replace(" ", "\n"))
+
+
+@pytest.mark.parametrize("sample", ["", "id,text\n007,\none/x,\ntwo/x,\ny.1,\n"])
+def test_no_cell_is_one_that_a_scorer_reads_as_missing(tmp_path, clips, sample):
+    tokens = vocabulary.build(["null"])
+    paths = [np.int32([0]), np.int32([2, 1]), np.int32([4, 5, 3, 0, 3]), np.int32([4])]
+    (path := tmp_path / "sample.csv").write_text(sample)
+    planned = submission.plan(submissions.read_sample(path if sample else "", "id"), clips)
+    texts = submission.sentences(paths, tokens, "de")
+    submission.write(clips, texts, {}, ["id", "text"], tmp_path, planned)
+    assert pd.read_csv(tmp_path / "submission.csv")["text"].tolist() == [".", ".", "null ", "n"]
+
+
+def test_training_records_are_scored_only_if_they_are_all_that_is_given(speech_records):
+    clips = recordings.read(speech_records)
+    assert clips["is_scored"].tolist() == [False] * 219 + [True] * 24
+    assert recordings.read(speech_records / "train")["is_scored"].all()
 
 
 def test_pseudo_labels_are_the_sure_transcripts_and_are_only_trained_on(tmp_path, clips):

@@ -19,6 +19,7 @@ from common.weights import Link
 Tensor = Any
 # PyTorch's default, which transformers uses in the feature encoder whatever the config says.
 _CONVOLUTION_EPSILON = 1e-5
+FULL_BATCH_SAMPLES = 246_400  # 15.4 s. A device takes longer clips fewer at a time.
 POSITIONS = "wav2vec2.encoder.pos_conv_embed.conv"
 _CONVOLUTION_AXES = (2, 1, 0)  # (outputs, inputs, width) to (width, inputs, outputs)
 _BLOCK_PARTS = (
@@ -43,6 +44,25 @@ def min_samples(config: Any) -> int:
     for kernel, stride in zip(config.conv_kernel[::-1], config.conv_stride[::-1], strict=True):
         span = (span - 1) * stride + kernel
     return span
+
+
+def rows_at_once(rows: int, num_samples: int) -> int:
+    """Return how many of a device's `rows` to compute at once, if they have this length.
+
+    Attention's memory grows with the square of the length, so the rows fall by that. The result
+    divides `rows`.
+
+    Example:
+        >>> [rows_at_once(16, 16_000 * seconds) for seconds in (15, 20, 30, 40, 120)]
+        [16, 8, 4, 2, 1]
+    """
+    most = min(rows, rows * FULL_BATCH_SAMPLES**2 // max(num_samples, 1) ** 2)
+    return next((count for count in range(most, 0, -1) if rows % count == 0), 1)
+
+
+def jax_devices() -> int:
+    """Return how many of JAX's devices share a batch. On TensorFlow, that is 1."""
+    return keras_internals.jax_mesh().size if keras.distribution.distribution() else 1
 
 
 def adapter_width(config: Any) -> int:
@@ -196,6 +216,7 @@ class Wav2Vec2ForCTC(steps.Model):
 
     padded = "audio", "num_samples"
     language = ""  # What an export calls its adapter layers and head, in an MMS model.
+    _asked_passes, _length_passes = 1, 1
 
     def __init__(
         self, config: Any, seed: int = 0, *, initialise: bool = True, for_cpu: bool = False
@@ -267,6 +288,27 @@ class Wav2Vec2ForCTC(steps.Model):
         return self.head(
             randomness.dropout(hidden, config.final_dropout, randomness.fold_in(key, 3))
         )
+
+    @property
+    def accumulation_steps(self) -> int:
+        """The passes that `compile` was given, or more while a batch of long clips is traced."""
+        return self._asked_passes * self._length_passes
+
+    @accumulation_steps.setter
+    def accumulation_steps(self, passes: int) -> None:
+        self._asked_passes = passes
+
+    def train_step(self, *arguments: Any) -> Any:
+        """Make one update from one batch. Long clips take more passes, which bounds the memory."""
+        rows, num_samples = arguments[-1][0]["audio"].shape
+        if rows and num_samples:  # On TensorFlow, Keras's own `fit` may leave them unknown.
+            # JAX is given the rows of all devices, and each of TensorFlow's replicas its own.
+            rows //= self._asked_passes * jax_devices()
+            self._length_passes = max(rows, 1) // rows_at_once(rows, num_samples)
+        try:
+            return super().train_step(*arguments)
+        finally:
+            self._length_passes = 1
 
     def unweighted_losses(self, inputs: Any, targets: Any, outputs: Tensor) -> Tensor:
         """Return each clip's CTC loss per label."""

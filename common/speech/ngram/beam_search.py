@@ -36,12 +36,18 @@ _HYPOTHESIS = np.dtype(
 
 
 class Alphabet(NamedTuple):
-    """The tokens. Token t is `characters[starts[t] : starts[t + 1]]`, decomposed."""
+    """The tokens. Token t is `characters[starts[t] : starts[t + 1]]`, decomposed.
+
+    Attributes:
+        is_mark: Whether each is punctuation. Where no known word goes on with such a token, it
+            parts two words as a space does, and the language model never sees it.
+    """
 
     characters: np.ndarray
     starts: np.ndarray
     blank: int
     delimiter: int
+    is_mark: np.ndarray
 
 
 class Lexicon(NamedTuple):
@@ -84,6 +90,15 @@ def build_lexicon(
         if rival == 0 or log10 > table.values[slot(table.keys, rival), 0]:
             lexicon.words[at] = word
     return lexicon
+
+
+@kernel
+def look_up(lexicon: Lexicon, characters: np.ndarray) -> Any:
+    """Return the word that has this spelling, or 0."""
+    key = EMPTY_HASH
+    for character in characters:
+        key = extend(key, character)
+    return lexicon.words[slot(lexicon.keys, key)]
 
 
 @kernel
@@ -171,14 +186,6 @@ def search(
                 pool[count] = old
                 new, count = pool[count], count + 1
                 new.key, new.token, new.word, new.blank, new.label = key, token, 0, _NEVER, added
-                if token == alphabet.delimiter:
-                    if settings.external:
-                        log10 = callback(old.node, 0)
-                    else:
-                        new.word, log10 = _word(old, recent[old.node], table, lexicon)
-                    new.finished += weight * log10 + settings.bonus
-                    new.spelling, new.characters, new.hope = EMPTY_HASH, 0, 0.0
-                    continue
                 for character in alphabet.characters[
                     alphabet.starts[token] : alphabet.starts[token + 1]
                 ]:
@@ -186,8 +193,19 @@ def search(
                         extend(new.spelling, character),
                         new.characters + 1,
                     )
-                # Charging a word as it grows keeps unfinished ones from crowding out the rest.
                 at = slot(lexicon.keys, new.spelling)
+                if token == alphabet.delimiter or (
+                    alphabet.is_mark[token] and not lexicon.keys[at]
+                ):
+                    if old.characters:
+                        if settings.external:
+                            log10 = callback(old.node, 0)
+                        else:
+                            new.word, log10 = _word(old, recent[old.node], table, lexicon)
+                        new.finished += weight * log10 + settings.bonus
+                    new.spelling, new.characters, new.hope = EMPTY_HASH, 0, 0.0
+                    continue
+                # Charging a word as it grows keeps unfinished ones from crowding out the rest.
                 log10 = (
                     lexicon.best[at]
                     if lexicon.keys[at]
@@ -214,7 +232,8 @@ def search(
     closed = np.zeros(size, np.uint64)
     for number in range(size):
         each = beam[number]
-        closed[number] = extend(each.key, alphabet.delimiter) if each.characters else each.key
+        is_open = tree[each.node, 1] != alphabet.delimiter
+        closed[number] = extend(each.key, alphabet.delimiter) if is_open else each.key
         first = np.argmax(closed == closed[number])
         log10, word = 0.0, np.uint64(0)
         if settings.external:

@@ -86,6 +86,18 @@ def score(table: Table, recent: np.ndarray, word: Any) -> float:
     return float(total)
 
 
+@kernel
+def has_all(table: Table, words: np.ndarray, order: int) -> bool:
+    """Return whether the table has each of `words` after all those that its order reaches."""
+    for last in range(len(words)):
+        key = words[last]
+        for place in range(last - 1, max(last - order, -1), -1):
+            key = join(key, words[place])
+        if not table.keys[slot(table.keys, key)]:
+            return False
+    return True
+
+
 def word_hash(word: str) -> np.uint64:
     """Return the hash that stands for `word`."""
     return np.uint64(_hash_bytes(np.frombuffer(word.encode(), np.uint8)))

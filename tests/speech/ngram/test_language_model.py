@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from common.errors import InputError
-from common.speech import decoding, language_model, pretrained, vocabulary
+from common.speech import decoding, language_model, pretrained, submission, vocabulary
 from common.speech.model import ctc
 from common.speech.ngram import beam_search, kneser_ney, ngrams
 from tests import support
@@ -172,13 +172,12 @@ def test_long_audio_is_searched_in_parts_and_words_keep_their_times(arpa, monkey
     assert decoding.words(found, TOKENS) == decoding.words(path, TOKENS) == expected
 
 
-def test_text_is_normalised_as_transcripts_are_and_a_leak_is_reported(tmp_path, capsys):
+def test_text_is_normalised_as_transcripts_are(tmp_path):
     tokens = vocabulary.build(["কোথায়"])
     (tmp_path / "text.txt").write_text("ক\u09c7\u09beথা\u09af\u09bc?\n\n", "utf-16")
     sentences = language_model.read_text(tmp_path / "text.txt", tokens, "bn")
     assert sentences == ["ক\u09cbথা\u09df"]
-    language_model.build(sentences, 5, [*sentences, "ক"], tmp_path)
-    assert "1 of the 2 validation sentences are in LM_TEXT" in capsys.readouterr().out
+    language_model.build(sentences, 5, [], tmp_path)
     with pytest.raises(InputError, match="MODEL can write none of the words"):
         decoding.BeamSearch(tmp_path / "lm.arpa", TOKENS)
 
@@ -220,15 +219,49 @@ def test_the_grid_grows_until_the_best_lies_within_it(weight, bonus):
     assert set(grid["weight"]) == {0.5} and grid["bonus"][0] == bonus
 
 
-def test_kept_punctuation_is_in_the_language_model_and_its_lack_is_named(tmp_path, arpa, capsys):
-    tokens = TOKENS.with_characters("?")
-    (tmp_path / "text.txt").write_text("Ab, a?\n")
-    text = language_model.read_text(tmp_path / "text.txt", tokens, "en")
-    search = decoding.BeamSearch(language_model.build(text, 2, [], tmp_path), tokens)
-    logits = np.eye(5, dtype="float32")[[0, 2, 1, 0, 4]] * 3
-    assert (
-        decoding.text(search(logits, 1, 0), tokens) == "ab a?"
-        and "WARNING" not in capsys.readouterr().out
-    )
-    decoding.BeamSearch(arpa, tokens)
-    assert "WARNING: MODEL writes ?, which no word of lm.arpa has" in capsys.readouterr().out
+@pytest.mark.parametrize("kind", ["no marks", "other marks", "binary"])
+def test_the_search_mends_a_word_and_keeps_the_punctuation(tmp_path, monkeypatch, kind):
+    tokens, text = TOKENS.with_characters('?,-"'), ["ab a ab"]
+    text = ['ab, "a, ab,'] if kind == "other marks" else text
+    path = language_model.build(text, 2, [], tmp_path)
+    if kind == "binary":
+        monkeypatch.setitem(sys.modules, "kenlm", fake_kenlm(ngrams.read(path)))
+        path.write_bytes(b"mmap lm ")
+    search = decoding.BeamSearch(path, tokens)
+    for said in ("ab a ab?", '"ab" a-ab', "ab ? a ab"):
+        logits = np.eye(8, dtype="float32")[tokens.encode(said)].repeat(2, axis=0) * 6
+        logits[1::2] = np.eye(8)[tokens.blank_id] * 6
+        logits[2 * said.index("b"), 0] = 6.5  # By ear alone, the first word is "aa".
+        assert decoding.text(decoding.greedy(logits), tokens) == said.replace("ab", "aa", 1)
+        assert decoding.text(search(logits, 1, 0), tokens) == said
+
+
+def test_references_are_left_out_until_the_export_and_then_recognised(tmp_path):
+    tokens, text = TOKENS.with_characters("?"), ["a b?", "ab a", "ab ab b", "ba a ab", "a b"]
+    references = pd.Series(["a b", "b b a", "", "bb"])
+    kneser_ney.write(text[1:4], 3, without := tmp_path / "without.arpa")
+    path = language_model.build(text, 3, references.tolist(), tmp_path)
+    assert path.read_text() == without.read_text()
+    test = language_model.fair_test(references, search := decoding.BeamSearch(path, tokens), text)
+    assert test.to_tune.equals(references) and not test.is_seen.any()
+
+    whole = language_model.with_all_text(search, text, references.tolist())
+    assert "b?" in whole.words and all(map(whole.has_seen, text))
+    test = language_model.fair_test(references, whole)  # As a later run has it, from its file.
+    assert test.to_tune.tolist() == test.to_score.tolist() == ["", "b b a", "", "bb"]
+    test = language_model.fair_test(references[:1], whole)
+    assert (test.to_tune.tolist(), test.to_score.tolist()) == ([""], ["a b"])
+
+
+@pytest.mark.parametrize(("count", "seen"), [(2, 0), (3, 3)])
+def test_over_half_of_the_sentences_stay_and_the_score_is_labelled(tmp_path, count, seen):
+    text = ["a", "b", "ab", *["ba"] * 9]
+    references = pd.Series(text[:count])
+    path = language_model.build(text, 2, text[:count], tmp_path)
+    search = decoding.BeamSearch(path, TOKENS)
+    assert set(search.words) == set(text if seen else text[count:])
+    is_seen = language_model.fair_test(references, search, text).is_seen
+    options = TOKENS, references.index[:0], {}, tmp_path, references, is_seen
+    table = submission.score(references, {"beam": text}, *options)
+    assert json.loads((tmp_path / "metrics.json").read_text())["examples_in_lm"] == seen
+    assert ("known sentences" in table.index[0]) == bool(seen)
