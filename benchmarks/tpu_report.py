@@ -58,8 +58,8 @@ def speech(folder: Path, sizes: dict[str, Any] = XLS_R) -> dict[str, Any]:
 
 
 def text(folder: Path) -> dict[str, Any]:
-    """Write rows that are longer than any limit, in both text notebooks' columns."""
-    long = [f"row {number}" + " word" * 600 for number in range(ROWS)]
+    """Write rows that are as long as any default limit, in both text notebooks' columns."""
+    long = [f"row {number}" + " word" * 1019 for number in range(ROWS)]
     table = {"input": long, "target": long, "text": long, "label": np.arange(ROWS) % 4}
     pd.DataFrame(table).to_csv(folder / "rows.csv", index=False)
     return {"TRAIN_DATA": str(folder / "rows.csv")}

@@ -21,13 +21,14 @@ from common import (
     monitoring,
     outputs,
     parameters,
+    planning,
     progress,
     runtime,
 )
 from common.errors import InputError
-from common.files.fingerprints import Fingerprint
 from common.models import sharding
 from common.models.steps import Model
+from common.planning import count_steps, plan_steps
 from common.runtime import processes
 from common.training import (
     averaging,
@@ -35,7 +36,6 @@ from common.training import (
     description,
     disk,
     export_check,
-    length,
     loop,
     model_history,
     model_state,
@@ -48,66 +48,12 @@ from common.training import (
     writer,
 )
 from common.training.description import Description
-from common.training.length import count_steps
 from common.training.resume import Action, Decision
 from common.training.trainer_state import Evaluation, TrainerState
 
 __all__ = ["Run", "count_steps", "plan_steps"]
 
 _STEPS_A_SHAPE = 2
-
-
-def plan_steps(
-    settings: Mapping[str, Any],
-    model: Model,
-    dummies: Sequence[Any],
-    *,
-    rows: int,
-    batch_size: int,
-    data: Fingerprint | None,
-    passes: float,
-    at_least: int,
-    demo: int = 0,
-    folds: int = 1,
-) -> int:
-    """Return the steps to train for: those that `EPOCHS` or `STEPS` ask for, or else a plan.
-
-    A resumed run keeps its length. A new one takes `passes` over the data, and `at_least` so many
-    steps, unless the session would end first. The model's `Run` follows the plan.
-
-    Args:
-        dummies: A training batch of each shape, to time the model on if the session has a limit.
-        data: The fingerprint of `TRAIN_DATA`.
-        demo: If not 0, the steps of a short run on the samples.
-        folds: How many such runs share the session.
-    """
-    asked, epochs = settings["STEPS"], settings["EPOCHS"]
-    settings = kernel.peek(settings)
-    plan = length.Plan(0)
-    if asked is not None or epochs:
-        plan = length.Plan(count_steps(asked or 0, epochs, rows=rows, batch_size=batch_size))
-    elif rows and (stored := checkpoints.resumed_steps(settings, data, batch_size)):
-        plan = length.Plan(stored, length.DEMO_VALIDATIONS if demo else length.VALIDATIONS)
-        print(f"STEPS is {stored:,}, as in the run that is being resumed.")
-    elif demo:
-        plan = length.Plan(demo, length.DEMO_VALIDATIONS)
-        print(f"The samples get a short run, of {demo:,} steps.")
-    elif rows:
-        steps = max(math.ceil(passes * math.ceil(rows / batch_size)), at_least)
-        reason = f"{passes:g} passes over the data, and at least {at_least:,} steps"
-        deadline = stopping.Deadline(settings["MAX_HOURS"], 0)
-        if math.isfinite(deadline.hours) and not settings["PREFLIGHT"]:
-            parts = settings.get("ACCUMULATION_STEPS", 1)
-            fitting = length.steps_within(deadline.seconds_left / folds, model, dummies, parts)
-            if fitting < 1:
-                raise InputError(f"There is no time to train: {deadline}. Raise MAX_HOURS.")
-            if fitting < steps:
-                reason = f"as many of {steps:,} as fit in {deadline.hours:g} hours (MAX_HOURS)"
-                steps = fitting
-        plan = length.Plan(steps)
-        print(f"The plan is {steps:,} steps: {reason}. STEPS or EPOCHS overrules it.")
-    length.plans[model] = plan
-    return plan.steps
 
 
 class Run:
@@ -196,7 +142,8 @@ class Run:
         self.recipe["the monitored score"] = trainer_state.score_name(self.monitor)
         self.recipe["higher_is_better"] = bool(higher_is_better)
 
-        steps, every = length.steps_and_interval(model, settings, rows=rows, batch_size=batch_size)
+        sizes = {"rows": rows, "batch_size": batch_size}
+        steps, every = planning.steps_and_interval(model, settings, **sizes)
         self.steps, self.every, self.first_step, self.patience = steps, every, 0, 0
         parameters.at_least(1, EVALUATE_EVERY=self.every)
         self.peak_rate = rates.of(model.optimizer, steps).peak
@@ -498,7 +445,7 @@ class Run:
             model_state.put(self.model, present)
         if state.best and decision.action is Action.SCORE_AGAIN:
             last = state.best if state.best_step == state.step else self._score()
-            state.rows[-1] = state.rows[-1] | last.scores
+            state.last_scores = last.scores
         if decision.is_corrected:
             then, now = (set(each.predictions.get("id", ())) for each in (old, self.baseline))
             state.seen_rows = min(state.seen_rows + len(now - then), len(now))
@@ -506,7 +453,7 @@ class Run:
     def _record(self, evaluation: Evaluation) -> None:
         """Add a validation to the history, and keep the model if it is the best so far."""
         state, metrics = self.state, evaluation.scores
-        state.rows[-1] = state.rows[-1] | metrics
+        state.rows[-1], state.last_scores = state.rows[-1] | metrics, metrics
         printed = dict.fromkeys([*(self._printed or metrics), self.monitor])
         scores = "  ".join(f"{name} {metrics[name]:.4f}" for name in printed)
         if self.step or not self.steps:

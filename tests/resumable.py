@@ -32,7 +32,7 @@ class Line(steps.Model):
         return (outputs - targets) ** 2
 
 
-def run(folder, steps=12, *, at=None, identity=None, poison=0, shape=(4,), **values):
+def run(folder, steps=12, *, at=None, identity=None, poison=0, shape=(4,), options=None, **values):
     """Train, calling `at[step]()` after that step. The batch of step `poison` holds NaN."""
     settings = DEFAULTS | {"OUTPUT_DIR": str(folder), "STEPS": steps} | values
     model = Line(shape)
@@ -57,6 +57,7 @@ def run(folder, steps=12, *, at=None, identity=None, poison=0, shape=(4,), **val
         evaluate=evaluate,
         export=lambda target: np.save(target / "kernel.npy", model.kernel.numpy()),
         in_background=False,
+        **options or {},
     )
     fit_callbacks = [
         made,

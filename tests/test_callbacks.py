@@ -64,7 +64,7 @@ def test_the_best_model_is_kept_with_its_own_scores(tmp_path):
     assert model.weight.numpy() == np.load(tmp_path / "model/weight.npy") == -4
     assert pd.read_csv(tmp_path / "predictions.csv")["weight"].item() == -4
     scores = json.loads((tmp_path / "metrics.json").read_text())
-    assert scores == {"examples": 1, "error": 3, "step": 4}
+    assert scores == {"examples": 1, "error": 3, "step": 4, "last_error": 4, "last_step": 5}
 
 
 def test_training_that_only_harms_is_reported(tmp_path, capsys):

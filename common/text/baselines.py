@@ -31,8 +31,8 @@ def for_classifier(train: Corpus, valid: Corpus, targets: Targets) -> Baselines:
         return {}
     truth, labels = targets.truth([row.targets[0] for row in rows]), [r.targets[0] for r in valid]
     if targets.problem == SINGLE:
-        name, mean = "the commonest class", np.bincount(truth, minlength=len(targets.names))
-        mean = mean / len(rows)
+        counts = np.bincount(truth, minlength=len(targets.names))
+        name, mean = "the commonest class", counts / len(rows)
     else:
         name, mean = "the mean", truth.mean(axis=0)
     found = {name: np.tile(mean, (len(labels), 1))}

@@ -248,7 +248,7 @@ def _hold_out(whole: Corpus) -> tuple[Corpus, Corpus]:
             f"{whole} has {len(cluster_of)} usable rows and too few different texts or groups to "
             "hold some out. Check TRAIN_DATA and its columns, or set VALID_DATA."
         )
-    classes = splitting.classes_of(whole, whole.task.class_of)
+    classes = splitting.classes_of(whole, whole.task.problem)
     is_held = splitting.hold_out(cluster_of, hashes, classes)
     print(
         f"There is no VALID_DATA, so {is_held.sum():,} of the {len(is_held):,} rows are held out."

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import pandas as pd
 
-from common import callbacks, checkpoints, hub, outputs, progress, runs
+from common import callbacks, checkpoints, hub, outputs, planning, progress, runs
 from common.errors import InputError
 from common.files import claims, fingerprints
 from common.runtime import processes
@@ -23,7 +23,6 @@ from common.training import (
     description,
     disk,
     fold_state,
-    length,
     model_history,
     model_state,
     pace,
@@ -252,7 +251,7 @@ class Training:
         read = [start, settings["SAMPLE_SUBMISSION"]]
         self._folder = outputs.prepare(self._place, names, read, keep=True)
         sizes = {"rows": self._folds.rows, "batch_size": self._batch_size}
-        self._steps, _ = length.steps_and_interval(model, settings, **sizes)
+        self._steps, _ = planning.steps_and_interval(model, settings, **sizes)
         shared = {name: settings[name] for name in _SHARED}
         shared |= {} if settings["EPOCHS"] else {"STEPS": self._steps}
         asked = description.of_run(

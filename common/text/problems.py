@@ -47,6 +47,7 @@ def choose(
     if not (train or known):
         raise InputError(_NONE_OF_ITS_OWN)
     rows = _Rows(train, valid, paths.as_list(columns), no_label)
+    rows.is_auto = problem == "auto"
     if known and not train:
         if problem not in ("auto", known.problem):
             raise InputError(f"MODEL was trained for {known.problem}. Set PROBLEM='auto'.")
@@ -79,7 +80,10 @@ class _Rows:
         counts: Those of training, and those of validation.
         labelled: Both together, less the rows that have a marker for no label in any column.
         cells: The same, a cell at a time.
+        is_auto: The user has not said which problem they pose.
     """
+
+    is_auto = False
 
     def __init__(
         self, train: Corpus, valid: Corpus, columns: list[str], no_label: Sequence[str]
@@ -213,7 +217,8 @@ def _class_names(rows: _Rows, head: Targets | None) -> list[str]:
             raise InputError(f"{data} has over {_MAX_LABELS:,} labels. Check LABEL_COLUMN.")
     known = head.names if head else ()
     is_read_again = head and head.is_from_checkpoint and train
-    classes = spellings.resolve(in_train + in_valid, () if is_read_again else known, rows.no_label)
+    kept, source = () if is_read_again else known, str(train) if rows.is_auto and train else ""
+    classes = spellings.resolve(in_train + in_valid, kept, rows.no_label, source)
     known = tuple(label for label in known if classes.get(label, label) == label)
     for data in (train, valid):
         data.classes.update({typed: own for typed, own in classes.items() if own != typed})

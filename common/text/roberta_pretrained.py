@@ -159,7 +159,7 @@ def build_model(
     else:
         _load(model, checkpoint, tensors, targets, seed)
     if not checkpoint.has_head_for(targets):
-        model.head.kernel.assign(model.head.kernel * np.float32(targets.scales or 1))
+        model.head.kernel.assign(model.head.kernel * np.array(targets.scales or 1, np.float32))
         model.head.bias.assign(targets.first_bias.astype(np.float32))
     return model
 

@@ -125,10 +125,10 @@ def of(
         return found
     share = noted.unknown / max(found.input_tokens, 1)
     if share > _MOST_UNKNOWN and not allow_unknown:
-        rows = ", ".join(found.first_ids["used: input has unknown tokens"])
+        ids = ", ".join(found.first_ids["used: input has unknown tokens"])
         raise InputError(
             f"{share:.0%} of the input tokens of {data} are unknown to the tokenizer, as in the "
-            f"rows {rows}, so the model cannot read that text. Choose a MODEL that knows its "
+            f"rows {ids}, so the model cannot read that text. Choose a MODEL that knows its "
             "script. To go on regardless, give survey.of allow_unknown=True."
         )
     total = found.rows + len(found.unused)

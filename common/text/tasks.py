@@ -1,14 +1,12 @@
 """Turn the rows of each task's layout into examples, or into reasons for skipping them."""
 
 import json
-import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from common import parameters, paths
 from common.errors import InputError
 from common.files import columns, json_files, tables
-from common.text.pipeline import spellings
 
 __all__ = ["apps", "classification", "pairs", "squad"]
 
@@ -16,7 +14,6 @@ Cells = dict[str, Any]
 Column = str | Sequence[str]  # Its name, or the names that it may have, best first.
 
 JOINER = "\x1f"  # Stands between the cells of several label columns.
-_NO_CLASS = re.compile(rf"\[.*|.*{JOINER}.*|[+-]?\d*[.,]\d*[1-9].*")  # A list, or a fraction.
 _QUESTION = "question: {} context: "
 _OTHER_COLUMNS = "For columns of your own, set TASK='pairs', INPUT_COLUMN and TARGET_COLUMN."
 
@@ -68,7 +65,7 @@ class Task(NamedTuple):
     convert: Callable[[str, Cells], Iterator[Example | Skipped]]
     advice: str = ""  # What to add to the error for a missing column.
     prompt: Callable[[str, str], str] = lambda question, context: question  # For a typed input.
-    class_of: Callable[[Example], str] = lambda example: ""  # To stratify by. Empty means none.
+    problem: str = ""  # A classifier's `PROBLEM`, which decides whether splits are stratified.
 
     def with_ids(self, column: str | None, *, required: bool = False) -> "Task":
         """Return the task with its ids in `column`, or as it is for None.
@@ -200,18 +197,13 @@ def classification(
         group = _text(cells.get("GROUP_COLUMN")).strip() if group_column else ""
         yield Example(row_id, text, pair, labels, labels, 0, group)
 
-    def class_of(example: Example) -> str:
-        label = example.targets[0]
-        is_class = problem == "single_label" or (problem == "auto" and not _NO_CLASS.match(label))
-        return spellings.same(label) if is_class else ""
-
     required = {"TEXT_COLUMN": _names(text_column)}
     required |= {"PAIR_COLUMN": _names(pair_column)} if pair_column else {}
     required |= {field: [name] for field, name in zip(fields, named, strict=True)}
     required |= {"GROUP_COLUMN": [group_column]} if group_column else {}
     is_joined = len(named) == 1 and "," in named[0]
     advice = 'Give several as a list: ["a", "b"].' if is_joined else ""
-    return Task(required, _named("id"), convert, advice, class_of=class_of)
+    return Task(required, _named("id"), convert, advice, problem=problem)
 
 
 def row_id(cells: Cells, fallback: str) -> str:

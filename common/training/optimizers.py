@@ -49,7 +49,8 @@ class AdamW(keras_internals.ReduceThenClipAdamW):
     def scale_steps(self, variables: Iterable[keras.Variable], scales: Sequence[float]) -> None:
         """Multiply these variables' steps by `scales`, along their last axis."""
         for variable in variables:
-            self._scales[keras_internals.variable_key(self, variable)] = np.float32(scales)
+            key = keras_internals.variable_key(self, variable)
+            self._scales[key] = np.array(scales, np.float32)
 
     def update_step(self, gradient: Tensor, variable: Any, learning_rate: Tensor) -> None:
         """Update one variable."""

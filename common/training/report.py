@@ -72,15 +72,15 @@ class Report:
         assert state.baseline and state.best
         monitor, score = self.monitor, state.best.metrics[self.monitor]
         lines = [f"Kept the model of step {state.best_step}."]
-        if state.step:
-            lines.append(
-                f"Its {monitor} is {score:.4f}, on the rows that chose that step. At the last "
-                f"step, {state.step}, it was {state.rows[-1][monitor]:.4f}."
-            )
         if state.sign(monitor) * (score - (first := state.baseline.metrics[monitor])) > 0:
             lines.append(
                 f"Its {monitor} is worse than it was before training ({first:.4f}). Lower "
                 "LEARNING_RATE, or keep MODEL as it was."
+            )
+        if state.step:
+            lines.append(
+                f"Its {monitor} is {score:.4f}, on the rows that chose that step. At the last "
+                f"step, {state.step}, it was {_last_scores(state)[monitor]:.4f}."
             )
         if self.baseline:
             lines.append(self._beside_baseline(*self.baseline, state))
@@ -160,7 +160,8 @@ def write_parameters(parameters: Mapping[str, Any], folder: Path) -> None:
 
 def _last_scores(state: TrainerState) -> dict[str, float]:
     assert state.best
-    return {name: state.rows[-1][name] for name in state.best.scores if name in state.rows[-1]}
+    last = state.rows[-1] | state.last_scores
+    return {name: last[name] for name in state.best.scores if name in last}
 
 
 def _was_still_improving(state: TrainerState, monitor: str) -> bool:

@@ -46,6 +46,7 @@ class TrainerState:
         rows: The history. The first is the baseline's.
         stale: For each validation, how many in a row had brought no improvement by then.
         best_weights: Without those that are fixed.
+        last_scores: Those of the latest validation. The history keeps them as first scored.
         higher_is_better: For each score whose direction is known.
         seen_rows: How many of the validation rows the run trained on, under an earlier release.
         validation_seconds: The longest that a validation has taken.
@@ -58,6 +59,7 @@ class TrainerState:
     best: Evaluation | None = None
     best_step: int = 0
     best_weights: model_state.Arrays = field(default_factory=dict)
+    last_scores: dict[str, float] = field(default_factory=dict)
     higher_is_better: dict[str, bool] = field(default_factory=dict)
     seen_rows: int = 0
     validation_seconds: float = 0
@@ -119,6 +121,7 @@ class TrainerState:
     def as_json(self) -> dict[str, Any]:
         """Return all but the step and the weights."""
         stored = {key: getattr(self, key) for key in _STORED_AS_THEY_ARE} | {"history": self.rows}
+        stored["last_scores"] = self.last_scores
         return stored | {"best": _as_json(self.best), "baseline": _as_json(self.baseline)}
 
     @classmethod
@@ -126,6 +129,7 @@ class TrainerState:
         """Undo `as_json`."""
         plain = {key: stored[key] for key in _STORED_AS_THEY_ARE}
         plain |= {key: _from_json(stored[key]) for key in ("baseline", "best")}
+        plain["last_scores"] = stored.get("last_scores", {})
         return cls(step, stored["history"], best_weights=best_weights, **plain)
 
 

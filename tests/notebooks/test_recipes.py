@@ -2,7 +2,10 @@
 
 import json
 import re
+import sys
+from unittest import mock
 
+import huggingface_hub
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,7 +13,7 @@ import safetensors.numpy
 from sklearn.metrics import matthews_corrcoef
 
 from common import paths
-from tests import live, support
+from tests import live, resumable, support
 
 TINY = {"MODEL": "tiny", "STEPS": 4, "EVALUATE_EVERY": 2, "NUM_BUCKETS": 1, "OUTPUT_DIR": "run"}
 TINY |= {"LEARNING_RATE": 3e-3, "DROPOUT": 0}
@@ -112,3 +115,24 @@ def test_in_speech_a_filter_a_language_and_the_augmentation_each_make_a_new_run(
         assert "the augmentation differs" in kernel.run("model.fit(", RESULTS).text
         assert "This run ended at step 2" in kernel.run("model.fit(", RESULTS).text
     assert len(list((tmp_path / "run/previous").iterdir())) == 4
+
+
+def test_runs_are_tabled_and_a_model_is_uploaded_in_private(tmp_path, monkeypatch):
+    table, to_hub, to_kaggle = re.findall(r"```python\n(.*?)```", PAGE, re.S)[-3:]
+    for steps in (2, 4):
+        resumable.run(tmp_path / f"outputs/run {steps}", steps)
+    monkeypatch.chdir(tmp_path)
+    *lines, last = table.splitlines()
+    exec("\n".join(lines), names := {})
+    shown = eval(last, names)
+    assert shown[["STEPS", "error"]].T.to_dict("list") == {"run 2": [2, 5], "run 4": [4, 4]}
+    assert "SEED" not in shown
+
+    for name in ("create_repo", "upload_folder"):
+        method = getattr(huggingface_hub, name)
+        monkeypatch.setattr(huggingface_hub, name, mock.create_autospec(method))
+    monkeypatch.setitem(sys.modules, "kagglehub", kagglehub := mock.Mock())
+    exec(to_hub + to_kaggle, {})
+    assert huggingface_hub.create_repo.call_args.kwargs["private"]
+    folder = huggingface_hub.upload_folder.call_args.kwargs["folder_path"]
+    assert folder == kagglehub.model_upload.call_args.args[1]

@@ -28,7 +28,9 @@ def test_t5_trains_the_same_on_both_backends_and_logs_it(tmp_path):
     np.testing.assert_allclose(tensorflow.csv("history.csv")["loss"], history["loss"], rtol=1e-3)
     assert history["loss"][30] < history["loss"][1] / 2
     assert history["learning_rate"][[1, 3, 12]].tolist() == pytest.approx([1e-2 / 3, 1e-2, 5e-3])
-    assert {"examples", "exact_match", "bleu"} <= jax.json("metrics.json").keys()
+    scores = {"examples", "exact_match", "bleu", "baseline_bleu", "last_bleu", "cut_outputs"}
+    assert scores <= jax.json("metrics.json").keys() and "its tokenizer 13a" in jax.printed
+    assert all("the export gives this model's outputs" in run.printed for run in (jax, tensorflow))
     assert "date: 1 May 2001\n\nAnswer: " in jax.printed
     assert jax.pictures == 5
 
@@ -45,7 +47,7 @@ def test_apps_extends_the_tokenizer_and_exports_it(tmp_path, real_data):
     config = transformers.AutoConfig.from_pretrained(model, vocab_size=32128)
     transformers.T5ForConditionalGeneration(config).save_pretrained(model)
     transformers.AutoTokenizer.from_pretrained("google-t5/t5-small").save_pretrained(model)
-    limits = {"MAX_INPUT_TOKENS": 64, "MAX_TARGET_TOKENS": 16, "NUM_BUCKETS": 1, "BATCH_SIZE": 4}
+    limits = {"MAX_INPUT_TOKENS": 64, "NUM_BUCKETS": 1, "BATCH_SIZE": 2}
     data = str(real_data / "apps")
     run = NotebookRun(
         "04", tmp_path, TASK="apps", TRAIN_DATA=data, MODEL="model", STEPS=1, **limits

@@ -1,7 +1,5 @@
 import json
-import re
 
-import numpy as np
 import pandas as pd
 import pytest
 
@@ -45,11 +43,8 @@ def test_bengali_gets_a_better_model_and_a_limit_that_keeps_it(real_data, capsys
     table = pd.read_csv(path)
     chosen = lossless.choose(own.tokenizer, table[target], inputs=table["english"])
     data = corpus.read(path, tasks.pairs("english", target), "TRAIN_DATA")
-    survey.of(data, encoding.for_t5(chosen, own.config, 512, 128), training=True)
-    printed = capsys.readouterr().out
-    assert ("google/mt5-small" in printed) == ("would keep 99%" in printed) == (target == "bengali")
-    if target == "bengali":
-        lengths = np.array(list(map(len, chosen.original(table[target].tolist()).input_ids)))
-        limit = int(re.search(r"MAX_TARGET_TOKENS=(\d+)", printed)[1])
-        assert np.mean(lengths <= limit) >= 0.99 > np.mean(lengths < limit)
-        assert f"cuts {np.mean(lengths > 128):.0%} of the targets" in printed
+    found = survey.of(data, encoding.for_t5(chosen, own.config, 0, 0), training=True)
+    assert ("google/mt5-small" in capsys.readouterr().out) == (target == "bengali")
+    lengths = list(map(len, chosen.original(table[target].tolist()).input_ids))
+    assert found.rows == len(table) and not any("TOKENS" in event for event in found.events)
+    assert max(lengths) < survey.generation_limit(found) < 2 * max(lengths)

@@ -1,5 +1,6 @@
 from common import paths
 from common.text import corpus, tasks
+from common.text.pipeline import splitting
 from tests.text import helpers
 
 TASK = tasks.classification("text", "label")
@@ -7,7 +8,7 @@ TASK = tasks.classification("text", "label")
 
 def labelled(path, names):
     return helpers.write_lines(
-        path, [{"text": f"row {n}", "label": x} for n, x in enumerate(names)]
+        path, [{"text": f"{path.name} {n}", "label": x} for n, x in enumerate(names)]
     )
 
 
@@ -18,7 +19,7 @@ def test_held_out_questions_share_no_context_with_training():
 
 
 def test_the_held_out_part_stops_growing(tmp_path, monkeypatch):
-    monkeypatch.setattr(corpus, "MAX_HELD_OUT", 10)
+    monkeypatch.setattr(splitting, "MAX_HELD_OUT", 10)
     train, valid = corpus.splits(labelled(tmp_path / "a.jsonl", "ab" * 250), [], TASK)
     assert (len(list(train)), len(list(valid))) == (490, 10)
 

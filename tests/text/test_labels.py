@@ -9,7 +9,7 @@ TASK = tasks.classification("text", "label")
 
 
 def labelled(path, names):
-    rows = [{"text": f"row {number}", "label": name} for number, name in enumerate(names)]
+    rows = [{"text": f"{path.name} {number}", "label": name} for number, name in enumerate(names)]
     return helpers.write_lines(path, rows)
 
 
@@ -88,6 +88,13 @@ def test_what_is_surely_the_same_is_merged_and_the_unlabelled_skipped(
 def test_what_is_unclear_stays_apart_with_a_warning(tmp_path, capsys, names, shown):
     assert chosen(tmp_path, names)[1] == names
     assert shown in capsys.readouterr().out.partition("WARNING")[2]
+
+
+@pytest.mark.parametrize("names", [["not spam", "not_spam"], ["0", "1", "about 1"]])
+def test_a_likely_slip_stops_the_run_until_the_problem_is_named(tmp_path, names):
+    path = labelled(tmp_path / "a.jsonl", names)
+    with pytest.raises(InputError, match=rf"a.jsonl.*{names[-1]}.*PROBLEM='single_label'"):
+        problems.choose(*corpus.splits(path, path, TASK), "label")
 
 
 def test_the_markers_can_be_named(tmp_path):

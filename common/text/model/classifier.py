@@ -49,7 +49,7 @@ class Head(layers.Dense):
         def amplified(variable: Any) -> Tensor:
             value = ops.convert_to_tensor(variable)
             fixed = ops.stop_gradient(value)
-            return fixed + (value - fixed) * np.float32(self.scales)
+            return fixed + (value - fixed) * np.array(self.scales, np.float32)
 
         return ops.matmul(inputs, amplified(self.kernel)) + amplified(self.bias)
 
@@ -135,7 +135,8 @@ class Classifier(steps.Model):
     def unweighted_losses(self, inputs: Any, targets: Tensor, outputs: Tensor) -> Tensor:
         """Return each row's cross-entropy, or the mean of its binary ones, or its squared error."""
         if self.config.problem_type == PROBLEM_TYPES["regression"]:
-            errors = (outputs - targets) / np.float32(getattr(self.head, "scales", ()) or 1)
+            scales = np.array(getattr(self.head, "scales", ()) or 1, np.float32)
+            errors = (outputs - targets) / scales
             return ops.mean(ops.square(errors), axis=1, keepdims=True)
         if self.config.problem_type == PROBLEM_TYPES["multi_label"]:
             return ops.mean(ops.softplus(outputs) - outputs * targets, axis=1, keepdims=True)

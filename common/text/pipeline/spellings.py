@@ -5,6 +5,8 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
+from common.errors import InputError
+
 # What spreadsheets, databases and data frames write for a missing value.
 _MARKERS = (
     *("#value!", "#ref!", "#div/0!", "#name?", "#num!", "#null!"),
@@ -18,7 +20,7 @@ _SHOWN = 5
 
 
 def resolve(
-    counts: Counter[str], known: Sequence[str] = (), markers: Sequence[str] = ()
+    counts: Counter[str], known: Sequence[str] = (), markers: Sequence[str] = (), source: str = ""
 ) -> dict[str, str | None]:
     """Return the class of each spelling, or None for no label, and print what was decided.
 
@@ -26,6 +28,7 @@ def resolve(
         counts: The rows of each spelling.
         known: A model's own labels. They keep their spelling, and stay apart.
         markers: What stands for no label. By default, the usual ones.
+        source: If given, a likely slip among the labels is an error that names this file.
 
     Example:
         >>> resolve(Counter({"1": 2, "1.0": 1, "0": 2, "nan": 1}))
@@ -48,7 +51,10 @@ def resolve(
             merged.append([best, *others])
     if merged:
         print(f"Merged as one label: {_listed(merged)}.")
-    _warn(sorted({classes[label] or "" for label in counts} - {""}), has_markers=bool(markers))
+    labels = sorted({classes[label] or "" for label in counts} - {""})
+    if source and not set(labels) <= set(known):
+        _refuse_slips(labels, source)
+    _warn(labels, has_markers=bool(markers))
     return classes
 
 
@@ -63,6 +69,19 @@ def markers_among(labels: Sequence[str], every: Iterable[str], markers: Sequence
     symbols = ("-", "--", "?") if any(not _has_letter_or_digit(label) for label in rest) else ()
     usual = set(_MARKERS + _DOUBTFUL * are_numbers) - set(symbols)
     return [label for label in labels if label.casefold() in usual]
+
+
+def _refuse_slips(labels: Sequence[str], source: str) -> None:
+    """Single letters and numbers are codes, which may differ by as little as `a` and `A`."""
+    names = [label for label in labels if number(label) is None]
+    alike = _groups((name for name in names if len(name) > 1), _similar)
+    if alike := [group for group in alike if len(group) > 1]:
+        slip = f"labels that may be one, spelled two ways: {_listed(alike)}. Spell them alike"
+    elif 0 < len(names) < len(labels) / 2:
+        slip = f"{names[:_SHOWN]} among numbers. Mend them, or put them in NO_LABEL"
+    else:
+        return
+    raise InputError(f"{source} has {slip}. If all are classes, set PROBLEM='single_label'.")
 
 
 def _warn(labels: Sequence[str], *, has_markers: bool) -> None:

@@ -4,15 +4,17 @@ import hashlib
 import re
 import unicodedata
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import numpy as np
 from scipy import sparse
 
-from common.text.tasks import Example
+from common.text.pipeline import spellings
+from common.text.tasks import JOINER, Example
 
 HELD_OUT_SHARE, MAX_HELD_OUT = 0.1, 1000
 _MOST_FOR_CLASSES = 0.25  # The share that may be held out, so that every class has a row.
+_NO_CLASS = re.compile(rf"\[|.*{JOINER}|[+-]?\d*[.,]\d*[1-9]")  # A list, columns or a fraction.
 _IGNORED = re.compile("[\\s\u200b\ufeff]+|(?<=i)\u0307")  # The last is what is left of İ's dot.
 
 
@@ -48,15 +50,17 @@ def clusters(examples: Iterable[Example]) -> tuple[np.ndarray, np.ndarray]:
     return found, lowest
 
 
-def classes_of(examples: Iterable[Example], class_of: Callable[[Example], str]) -> np.ndarray:
+def classes_of(examples: Iterable[Example], problem: str) -> np.ndarray:
     """Return each row's class as a number, or nothing if the labels are not all classes."""
     numbers: dict[str, int] = {}
     found = array("q")
     for example in examples:
-        if not (name := class_of(example)):
+        label = example.targets[0]
+        if problem != "single_label" and (problem != "auto" or _NO_CLASS.match(label)):
             return np.zeros(0, int)
-        found.append(numbers.setdefault(name, len(numbers)))
-    return np.argsort(np.argsort(list(numbers)))[found]  # By name, whatever the rows' order.
+        found.append(numbers.setdefault(label, len(numbers)))
+    classes = np.unique(list(map(spellings.same, numbers)), return_inverse=True)[1]
+    return classes[found]  # By name, whatever the rows' order.
 
 
 def hold_out(cluster_of: np.ndarray, hashes: np.ndarray, classes: np.ndarray) -> np.ndarray:
@@ -70,8 +74,9 @@ def hold_out(cluster_of: np.ndarray, hashes: np.ndarray, classes: np.ndarray) ->
     if len(classes) and len((by_class := _by_class(cluster_of, hashes, classes))[0]):
         order, firsts = by_class
     held = sizes[order].cumsum()
-    count = np.searchsorted(held, min(total * HELD_OUT_SHARE, MAX_HELD_OUT)) + 1
-    count = max(count, min(firsts, np.searchsorted(held, total * _MOST_FOR_CLASSES, "right")))
+    count = int(np.searchsorted(held, min(total * HELD_OUT_SHARE, MAX_HELD_OUT))) + 1
+    affordable = int(np.searchsorted(held, total * _MOST_FOR_CLASSES, "right"))
+    count = max(count, min(firsts, affordable))
     return np.isin(cluster_of, order[:count])
 
 

@@ -7,6 +7,7 @@ import pytest
 import transformers
 
 from common import hub
+from common.errors import InputError
 from common.text import corpus, encoding, lossless, roberta_pretrained, survey, t5_pretrained, tasks
 from common.text.pipeline import tokenizer
 from common.text.targets import Targets
@@ -106,7 +107,7 @@ def test_a_huge_text_is_cut_before_it_is_tokenised(monkeypatch, start):
     )
 
 
-def test_inputs_that_t5_cannot_read_extend_it_or_are_warned_of(real_data, capsys):
+def test_inputs_that_t5_cannot_read_extend_it_or_stop_the_run(real_data, capsys):
     task = tasks.pairs("input", "target")
     data = corpus.read(real_data / "reported/t5_unknown_inputs/train.csv", task, "TRAIN_DATA")
     checkpoint = t5_pretrained.open_checkpoint(T5, pretrained=False)
@@ -115,11 +116,12 @@ def test_inputs_that_t5_cannot_read_extend_it_or_are_warned_of(real_data, capsys
         chosen = lossless.choose(checkpoint.tokenizer, targets, choice, inputs=inputs)
         encode = encoding.for_t5(chosen, checkpoint.config, 99, 99)
         assert len({tuple(row.tokens) for row in encode(list(data))}) == different
-        events = survey.of(data, encode, training=True).events
+        events = survey.of(data, encode, training=True, allow_unknown=True).events
         printed = capsys.readouterr().out
         assert "reads 0 of 6 inputs" in printed and "mt5-small" in printed
-        assert ("the model cannot read that text" in printed) == (different == 1)
         assert events["used: input has unknown tokens"] == 6 * (different == 1)
+    with pytest.raises(InputError, match=r"train.csv are unknown.*cannot read that text.*MODEL"):
+        survey.of(data, encode, training=False)
 
 
 def test_english_squad_keeps_the_checkpoints_tokenizer(real_data):

@@ -73,7 +73,7 @@ def test_frequent_new_characters_get_one_token_each(t5):
 
 def test_truncation_spares_the_question_and_counts_lost_answers(t5, real_data):
     data = corpus.read(real_data / "squad/dev-v1.1.json", tasks.squad(), "X")
-    encode, examples = encoding.for_t5(t5.tokenizer, t5.config, 96, 8), list(data)
+    encode, examples = encoding.for_t5(t5.tokenizer, t5.config, 96, 0), list(data)
     theirs = t5.tokenizer.original(
         [row.text for row in examples], truncation=True, max_length=96, return_offsets_mapping=True
     )

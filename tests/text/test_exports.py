@@ -1,0 +1,117 @@
+"""With no arguments, transformers treats an export as the notebooks treat the model."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from common import compiled, training
+from common.errors import InputError
+from common.text import (
+    corpus,
+    encoding,
+    generation,
+    problems,
+    roberta_pretrained,
+    survey,
+    t5_pretrained,
+    tasks,
+)
+from common.text.model import classifier
+from common.training import export_check
+from tests.text import helpers
+
+BATCH = helpers.as_batch(helpers.random_ids(5, 9, 7, 3), 12)
+
+
+@pytest.mark.parametrize("method", ["greedy", "beam"])
+def test_generate_writes_as_long_and_in_the_same_way(tmp_path, method):
+    helpers.save_t5(tmp_path)
+    model, checkpoint = helpers.load_t5(tmp_path)
+    decoding, folder = generation.Decoding(method, beams=3), tmp_path / "export"
+    t5_pretrained.export(model, checkpoint.tokenizer, folder, max_tokens=33, decoding=decoding)
+
+    (row,) = helpers.random_ids(6)
+    (ours,) = generation.Generator(model, 33, decoding)(**helpers.as_batch([row], 8))
+    loaded = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
+    assert loaded.generate(torch.tensor([row]))[0, 1:].tolist() == ours and len(ours) == 33
+    assert t5_pretrained.generation_limit(t5_pretrained.open_checkpoint(str(folder))) == 33
+
+
+@pytest.mark.parametrize(("typed", "limit"), [(16, 16), (0, 512)])
+def test_a_classifiers_tokenizer_cuts_where_training_did(tmp_path, typed, limit):
+    model, checkpoint = helpers.load_roberta("tiny", ["a", "b"])
+    roberta_pretrained.export(model, checkpoint.tokenizer, tmp_path, {"MAX_INPUT_TOKENS": typed})
+    targets = roberta_pretrained.head_of(model.config)
+    encode = encoding.for_roberta(checkpoint.tokenizer, model.config, targets, typed, paired=False)
+    (ours,) = encode([tasks.Example("", text := "x" * 600)])
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)(text, truncation=True).input_ids
+    assert theirs == ours.tokens and len(theirs) == limit
+
+
+def test_no_target_is_cut_by_default_and_none_is_half_learned(real_data):
+    task = tasks.pairs("english", "bengali")
+    data = corpus.read(real_data / "en_bn/ntrex.csv", task, "TRAIN_DATA")
+    checkpoint = t5_pretrained.open_checkpoint("tiny")
+    sizes = np.array([len(row.targets[0].encode()) + 2 for row in data])  # A space, the end.
+    for typed, limit in ((0, 1024), (300, 300)):
+        encode = encoding.for_t5(checkpoint.tokenizer, checkpoint.config, 0, typed)
+        found = survey.of(data, encode, training=True)
+        assert found.rows == (sizes <= limit).sum()
+        assert found.events["skipped: target over MAX_TARGET_TOKENS"] == (sizes > limit).sum()
+        assert survey.generation_limit(found) >= sizes[sizes <= limit].max()
+
+
+def regressor(folder, values):
+    rows = [{"text": f"row {n}", "label": value} for n, value in enumerate(values)]
+    path = helpers.write_lines(folder / "rows.jsonl", rows)
+    train, valid = corpus.splits(path, path, tasks.classification("text", "label"))
+    targets = problems.choose(train, valid, "label", "regression")
+    return helpers.load_roberta("tiny", targets, dropout=0)
+
+
+@pytest.mark.both_backends
+def test_targets_of_any_size_are_learned_alike_and_exported_in_their_units(tmp_path):
+    standard, results = np.array([-1.0, 1, 1, -1]), []
+    for scale, mean in ((1, 0), (2e5, 3e5), (1e-4, 0)):
+        values = standard * scale + mean
+        model, checkpoint = regressor(tmp_path, values.tolist())
+        model.compile(training.AdamW(3e-3, global_clipnorm=1), jit_compile=True)
+        model.optimizer.build(model.trainable_variables)
+        batch = BATCH, np.float32(values[:, None]), np.full((4, 1), 0.25, "float32")
+        losses = [float(compiled.TrainingStep.of(model)(batch)["batch_loss"]) for _ in range(40)]
+        roberta_pretrained.export(model, checkpoint.tokenizer, folder := tmp_path / str(scale))
+        loaded = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+        said = loaded(**helpers.as_torch(helpers.random_ids(5, 9, 7, 3), 1)).logits.detach()
+        results.append([*losses, *(said.numpy().ravel() - mean) / scale])
+    assert results[0][39] < results[0][0] / 4
+    np.testing.assert_allclose(results[1:], [results[0]] * 2, atol=0.01)
+
+
+def mean_pooling(self, hidden, real, key):
+    return hidden.mean(axis=1)
+
+
+@pytest.mark.parametrize("edited", [None, "the model", "its class"])
+def test_an_export_that_is_another_model_is_refused(tmp_path, monkeypatch, edited):
+    model, checkpoint = helpers.load_roberta("tiny", ["a", "b"], lora_rank=2)
+    for weight in model.trainable_weights:  # So that LoRA has something to merge.
+        weight.assign(np.random.default_rng(0).normal(0, 0.1, weight.shape).astype("float32"))
+    if edited == "the model":
+        model.run_blocks = mean_pooling.__get__(model)
+    elif edited:
+        monkeypatch.setattr(classifier.Classifier, "run_blocks", mean_pooling)
+    roberta_pretrained.export(model, checkpoint.tokenizer, tmp_path / "model")
+
+    def load(folder):
+        assert not any(hasattr(weight.value, "devices") for weight in model.weights)
+        return roberta_pretrained.load_export(folder)
+
+    if edited:
+        loader = load if edited == "the model" else roberta_pretrained.load_export
+        with pytest.raises(InputError, match=r"export gives other outputs.*pooling.*checkpoints"):
+            export_check.check(model, loader, BATCH, tmp_path)
+    else:
+        export_check.check(model, load, BATCH, tmp_path)
+    assert (tmp_path / "model").exists() != (tmp_path / "outdated/model").exists() == bool(edited)
+    assert all(hasattr(weight.value, "devices") for weight in model.weights)
