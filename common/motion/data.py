@@ -49,7 +49,7 @@ def open_splits(
     skip_bad: bool = False,
     min_past: int = selection.MIN_PAST,
     min_future: int = 1,
-    valid_chop_frames: int | None = None,
+    valid_chop_frames: int | None = 0,
     is_training: bool = False,
 ) -> tuple[Source | None, Source | None, Source | None]:
     """Return the training, validation and test data, all with rasters of one geometry.

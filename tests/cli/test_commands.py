@@ -24,7 +24,7 @@ def call(capsys, *arguments):
 
 def test_list_and_copy(tmp_path, capsys):
     assert all(name in call(capsys, "list")[1] for name in catalogue.notebooks())
-    assert "MAX_SECONDS: float = 15.4  #" in call(capsys, "list", "02")[1]
+    assert 'OUTPUT_DIR: str = "outputs/02_wav2vec2_ctc"  #' in call(capsys, "list", "02")[1]
     assert call(capsys, "copy", "all", tmp_path)[0] == 0 and len(list(tmp_path.iterdir())) == 9
     (edited := tmp_path / "00_tpu_setup.ipynb").write_text("mine")
     assert call(capsys, "copy", "00", tmp_path)[0] == 1 and edited.read_text() == "mine"
@@ -39,7 +39,7 @@ def test_list_and_copy(tmp_path, capsys):
         (["02", "-p", "PRETRAINED", "maybe"], "True or False"),
         (["02", "-p", "BATCH_SIZE", "0"], "BATCH_SIZE=0 is too small"),
         (["02", "-f", "xls-r-300"], "Did you mean xls-r-300m"),
-        (["05", "-f", "xls-r-300m"], "no parameter MAX_SECONDS"),
+        (["05", "-f", "xls-r-300m"], "no parameter SPEC_AUGMENT"),
     ],
 )
 def test_mistakes_are_refused_before_a_kernel_starts(
@@ -188,7 +188,7 @@ def test_data_that_kaggle_could_not_reach_is_refused(tmp_path, bundle, data, mes
 
 def test_an_optional_parameter_takes_none_or_a_value(tmp_path, bundle):
     values = ["-p", "MODEL", "tiny", "-p", "MAX_INPUT_TOKENS", "None", "-p", "PREFIX", ""]
-    assert bundle("04", "-f", "t5-base", *values)[0] == 0
+    assert bundle("04", "-f", "t5-base", *values, "-p", "MAX_TARGET_TOKENS", "54")[0] == 0
     (path,) = tmp_path.glob("out/kernel/*.ipynb")
     exec(nbformat.read(path, 4).cells[1].source, got := {})
     names = "TASK", "PREFIX", "MAX_INPUT_TOKENS", "MAX_TARGET_TOKENS"

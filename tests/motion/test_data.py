@@ -151,10 +151,10 @@ def test_records_with_no_scene_ids_are_known_by_their_content(tmp_path):
 
 
 def test_a_huge_validation_is_chopped_unless_the_user_says_otherwise(monkeypatch):
-    def frames(**options):
-        valid = data.open_splits([], ZARR, **FROM_ZARR, **options)[1]
+    def frames(given):
+        valid = data.open_splits([], ZARR, **FROM_ZARR, valid_chop_frames=given)[1]
         return valid.makers[0].selection.chop_frames
 
-    assert frames() == 0
+    assert frames(None) == 0
     monkeypatch.setattr(data, "_MANY_TO_VALIDATE", 10)
-    assert (frames(), frames(valid_chop_frames=0)) == (100, 0)
+    assert (frames(None), frames(0)) == (100, 0)
