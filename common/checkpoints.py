@@ -120,20 +120,14 @@ def earlier_folds(resume_from: paths.PathLike) -> Path | None:
     return found
 
 
-def read_model(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any], dict[str, Any]]:
-    """Return a checkpoint's model variables by path, and its run's identity and parameters.
-
-    The identity's `MODEL` is as it is shown, since that has both its name and its checksum.
-    """
+def read_model(path: Path) -> dict[str, np.ndarray]:
+    """Return a checkpoint's model variables by path, having checked that the file is whole."""
     try:
-        run, (arrays, _) = checkpoint_format.describe(path), checkpoint_format.read(path)
+        checkpoint_format.describe(path)
+        arrays, _ = checkpoint_format.read(path)
     except DamagedCheckpointError as error:
         raise InputError(f"{error}. Copy it again, or choose another MODEL.") from None
-    identity = {
-        name: entry["shown" if name == "MODEL" else "compared"]
-        for name, entry in run.identity.items()
-    }
-    return model_state.group(arrays, model_state.MODEL), identity, run.settings
+    return model_state.group(arrays, model_state.MODEL)
 
 
 def _matches(resume_from: paths.PathLike) -> list[Path]:

@@ -40,11 +40,13 @@ class Offer(NamedTuple):
         fillings: By the name that a column, or `SUBMIT`, has for each.
         usual: The one for a lone column of any other name. Empty if there is none.
         for_fractions: The one that takes its place if the sample holds fractions.
+        classes: These are the competition's own words, so its scorer takes even one such as `None`.
     """
 
     fillings: Mapping[str, Filling]
     usual: str = ""
     for_fractions: str = ""
+    classes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Submission:
     Attributes:
         rows: For each of the sample's ids, its place among the rows that are predicted.
         fillings: One for each column, with None for that of the ids.
-        null_words: See `Sample`.
+        null_words: Words such as `None`, which this scorer is known to take.
     """
 
     header: Sequence[str] = ()
@@ -128,7 +130,7 @@ class Sample:
         if others := [name for name, own in offer.fillings.items() if own.description not in taken]:
             print(f"For anything else, set SUBMIT. It also takes {_listed(others)}.")
         fillings.insert(self.id_place, None)
-        return Submission(self.header, self.ids, rows, fillings, self.null_words)
+        return Submission(self.header, self.ids, rows, fillings, self.null_words | {*offer.classes})
 
     def _rows(self, ids: Sequence[str], source: str) -> list[int]:
         if not ids:

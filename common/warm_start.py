@@ -133,7 +133,7 @@ class SavedStep:
     def _read_for(self, model: keras.Model) -> dict[str, np.ndarray]:
         if unknown := sorted(self.shapes.keys() - {variable.path for variable in model.variables}):
             raise self._of_another_model(f"that has no {unknown[0]}")
-        return checkpoints.read_model(self.path)[0]
+        return checkpoints.read_model(self.path)
 
     def _frozen_source(self) -> BaseModel:
         # An export has LoRA's best updates merged in, and a later stage may have trained the rest.

@@ -110,6 +110,14 @@ def test_no_text_is_read_back_as_null_unless_the_sample_has_that_word(tmp_path, 
     assert exact["answer"].tolist()[-3:] == texts[-3:]
 
 
+def test_a_class_keeps_its_name_even_if_pandas_would_read_it_as_null(tmp_path):
+    (tmp_path / "sample.csv").write_text("id,label\n1,mild\n")
+    offer = Targets.of(["mild", "None"]).offer
+    plan = submissions.read_sample(tmp_path / "sample.csv").plan(["1"], offer)
+    plan.write(np.array([[0.1, 0.9]]), tmp_path)
+    assert (tmp_path / submissions.NAME).read_text().split("\n")[1] == "1,None"
+
+
 CELLS = st.text(st.sampled_from('07aMক=-,."; \n'), min_size=1, max_size=5).filter(str.strip)
 
 

@@ -66,10 +66,10 @@ def ensemble() -> Any:
 
 def reduction() -> Any:
     """Score the submission of a model with eight modes, reduced in both ways."""
-    eight = trained("eight", NUM_MODES=8)
+    eight = trained("eight", NUM_MODES=8, REDUCE_MODES="likeliest")
     given = {"MODEL": eight, "VALID_DATA": second_scene(), "STEPS": 0}
     fitted = run("07", "eight_fitted", REDUCE_MODES="mixture", **given)
-    return {"all eight": scores(eight, "nll"), **{own.name: _nll(own) for own in (eight, fitted)}}
+    return {own.name: _nll(own) for own in (eight, fitted)}
 
 
 def resizing() -> Any:

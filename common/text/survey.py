@@ -116,10 +116,15 @@ def of(
         found.lengths[lengths[0]] += rows
         found.sizes[padding.Shape(*map(padding.rounded, lengths))] += rows
         found.tokens += sum(lengths) * rows
+    if data and not found.rows and training and noted.cut_targets:
+        raise InputError(
+            f"No target of {data} fits MAX_TARGET_TOKENS, and half a target is never trained on. "
+            f"The longest has {max(map(int, noted.cut_targets)):,} tokens. Raise MAX_TARGET_TOKENS."
+        )
     if data and not found.rows:
         raise InputError(
             f"{data} has no usable row: {dict(found.events) or 'there are none'}. Check "
-            f"{data.sources[0].parameter}, its columns, MAX_INPUT_TOKENS and any MAX_TARGET_TOKENS."
+            f"{data.sources[0].parameter}, its columns and MAX_INPUT_TOKENS."
         )
     if quiet:
         return found

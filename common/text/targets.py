@@ -140,6 +140,9 @@ class Targets:
     @property
     def offer(self) -> Offer:
         """What a submission's columns can hold, from what `activate` gives."""
+        return self._offer()._replace(classes=self.names)
+
+    def _offer(self) -> Offer:
         kind = "the value of" if self.problem == REGRESSION else "the probability of"
         whole = "{!r}, rounded" if self.problem == REGRESSION else "1 for {!r}, and otherwise 0"
         soft, hard = {}, {}

@@ -124,14 +124,18 @@ def test_regression_on_two_targets_and_the_mean_of_two_kinds_of_model(tmp_path):
 
 
 def test_t5_hands_in_its_samples_and_remembers_its_prefix(tmp_path):
-    train = {"source": [f"row {n}" for n in range(24)], "answer": "yes, it is"}
+    train = {"source": [f"row {n}" for n in range(24)], "answer": ["yes, it is", "no"] * 12}
     test = {"Key": ["a", "b", "c"], "source": ["row 1", "", "another"]}
     files = write_files(tmp_path, train, test, {"Key": ["c", "a", "b"], "Predicted": "text"})
     sampling = {"DECODING": "sample", "NUM_SAMPLES": 3, "NUM_BUCKETS": 1, "BATCH_SIZE": 8}
     values = TINY | files | sampling | {"TASK": "pairs", "PREFIX": "ask: ", "STEPS": 2}
     values |= {"INPUT_COLUMN": "source", "TARGET_COLUMN": "answer", "MAX_TARGET_TOKENS": 8}
     printed = cells.Run("04", run := tmp_path / "run", values).finish()
-    assert "MAX_TARGET_TOKENS=12 would keep 99%" in printed  # A space, ten characters, the end.
+    # A space, ten characters and the end.
+    assert "the longest at 12 tokens. They are not trained on" in printed
+    scores = json.loads((run / "metrics.json").read_text())
+    assert scores["cut_outputs"] <= 3 < scores["test_cut_outputs"] <= 9  # The model is random.
+    assert f"{scores['test_cut_outputs']} of the 9 generated texts reached the limit" in printed
     tried = read(run / "attempts.csv").pivot(index="id", columns="attempt", values="prediction")
     assert tried.shape == (3, 3) and (tried.nunique(axis=1) == 3).all()
     submission = read(run / "submission.csv")
@@ -143,6 +147,8 @@ def test_t5_hands_in_its_samples_and_remembers_its_prefix(tmp_path):
     again = later(files, str(run)) | sampling
     printed = cells.Run("04", tmp_path / "offline", again, environment=OFFLINE).finish()
     assert "PREFIX is 'ask: '" in printed
+    later_scores = json.loads((tmp_path / "offline/metrics.json").read_text())
+    assert later_scores == {"cut_outputs": scores["test_cut_outputs"]}
     for name in ("submission.csv", "attempts.csv", "test_predictions.csv"):
         assert (tmp_path / "offline" / name).read_bytes() == (run / name).read_bytes()
 

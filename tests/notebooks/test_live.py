@@ -110,7 +110,7 @@ def test_run_all_stop_and_more_steps_in_the_classifier(kernel, tmp_path):
 
     kernel.execute("STEPS = 100_000\nPATIENCE = 0\nEVALUATE_EVERY = 10")
     error = kernel.run(FIT, may_fail=True).error
-    assert "STEPS has changed" in error and "begins `steps = runs.count_steps" in error
+    assert "STEPS has changed" in error and "begins `dummies = batches.dummy_batches" in error
     shown = kernel.run(OPTIMIZER, RESULTS, press_stop_at=["step     10  loss"])
     assert "Resuming after step 4" in shown.text and "it was interrupted" in shown.text
     assert shown.text.index("Stopping after this step") < shown.text.index("Kept the model")

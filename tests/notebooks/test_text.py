@@ -47,7 +47,7 @@ def test_apps_extends_the_tokenizer_and_exports_it(tmp_path, real_data):
     config = transformers.AutoConfig.from_pretrained(model, vocab_size=32128)
     transformers.T5ForConditionalGeneration(config).save_pretrained(model)
     transformers.AutoTokenizer.from_pretrained("google-t5/t5-small").save_pretrained(model)
-    limits = {"MAX_INPUT_TOKENS": 64, "NUM_BUCKETS": 1, "BATCH_SIZE": 2}
+    limits = {"MAX_INPUT_TOKENS": 64, "MAX_TARGET_TOKENS": 256, "NUM_BUCKETS": 1, "BATCH_SIZE": 2}
     data = str(real_data / "apps")
     run = NotebookRun(
         "04", tmp_path, TASK="apps", TRAIN_DATA=data, MODEL="model", STEPS=1, **limits

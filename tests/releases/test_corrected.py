@@ -57,10 +57,10 @@ def test_one_whose_head_does_not_stops_and_its_advice_works(tmp_path, monkeypatc
 
 def hold_out_others():
     """Stand in for a later release, which holds out other rows."""
-    from common.text import corpus
+    from common.text.pipeline import splitting
 
-    rank = corpus._rank
-    corpus._rank = lambda example: rank(example)[::-1]
+    own = splitting._hash
+    splitting._hash = lambda text: own(text[::-1])
 
 
 def test_it_says_if_its_scores_now_include_rows_that_it_trained_on(tmp_path, monkeypatch):

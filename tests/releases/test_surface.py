@@ -50,8 +50,15 @@ BREAKS = [
             ("05_roberta_classifier/MAX_INPUT_TOKENS", "int", 256),
             ("05_roberta_classifier/PAIR_COLUMN", "str", ""),
             ("05_roberta_classifier/TEXT_COLUMN", "str", "text"),
+            ("02_wav2vec2_ctc/MAX_SECONDS", "float", 15.4),
+            ("02_wav2vec2_ctc/STEPS", "int", 80),
+            ("04_t5_text_to_text/STEPS", "int", 120),
+            ("05_roberta_classifier/STEPS", "int", 60),
+            ("07_lyft_resnet/STEPS", "int", 400),
+            ("07_lyft_resnet/VALID_CHOP_FRAMES", "int", 0),
         ]
     ),
+    "/notebooks/07_lyft_resnet/REDUCE_MODES was \"str = 'likeliest'\" and is \"str = 'mixture'\"",
 ]
 _TEXT_MODELS = "T5", *(f"{each}Classifier" for each in ("Bert", "Deberta", "Electra", "Roberta"))
 _MODELS = "motion.model.MotionModel", "speech.model.Wav2Vec2ForCTC"

@@ -60,6 +60,9 @@ def test_no_target_is_cut_by_default_and_none_is_half_learned(real_data):
         assert found.rows == (sizes <= limit).sum()
         assert found.events["skipped: target over MAX_TARGET_TOKENS"] == (sizes > limit).sum()
         assert survey.generation_limit(found) >= sizes[sizes <= limit].max()
+    encode = encoding.for_t5(checkpoint.tokenizer, checkpoint.config, 0, 2)
+    with pytest.raises(InputError, match=rf"longest has {sizes.max():,} tokens.*MAX_TARGET_TOKENS"):
+        survey.of(data, encode, training=True)
 
 
 def regressor(folder, values):
