@@ -21,7 +21,7 @@ from common.speech.vocabulary import Vocabulary
 __all__ = ["buckets", "dummy_batches", "for_training", "max_seconds", "screen", "usable"]
 
 USABLE = "usable"
-# Eight rows of 15.4 s take as much memory as one of this length. LibriSpeech's longest has 35 s.
+# One row of this length takes less memory than eight of 15.4 s. LibriSpeech's longest has 35 s.
 CEILING_SECONDS = 40
 _MOST_UNASKED = 0.1  # The share of the audio that the ceiling may leave out.
 _BUCKET_MULTIPLE = audio.SAMPLE_RATE // 10
@@ -136,6 +136,8 @@ def for_training(
     Args:
         mix: How to draw and join these clips. By default a pass has each once, by itself.
     """
+    if clips.empty:
+        raise InputError("There is nothing to train on. Set TRAIN_DATA, or STEPS=0.")
     own, size = processes.own_rows(batch_size), batch_size // processes.count
     drawn = mix or Mix(clips)
     shapes, fetch = drawn.label_lengths(lengths), fetcher(clips)

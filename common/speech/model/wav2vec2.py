@@ -298,13 +298,18 @@ class Wav2Vec2ForCTC(steps.Model):
     def accumulation_steps(self, passes: int) -> None:
         self._asked_passes = passes
 
+    def length_passes(self, inputs: Any, passes: int) -> int:
+        """Return by how much the length of a batch's rows multiplies the `passes` that it takes."""
+        rows, num_samples = inputs["audio"].shape
+        if not (rows and num_samples):  # On TensorFlow, Keras's own `fit` may leave them unknown.
+            return 1
+        # JAX is given the rows of all devices, and each of TensorFlow's replicas its own.
+        rows = max(rows // (passes * jax_devices()), 1)
+        return rows // rows_at_once(rows, num_samples)
+
     def train_step(self, *arguments: Any) -> Any:
         """Make one update from one batch. Long clips take more passes, which bounds the memory."""
-        rows, num_samples = arguments[-1][0]["audio"].shape
-        if rows and num_samples:  # On TensorFlow, Keras's own `fit` may leave them unknown.
-            # JAX is given the rows of all devices, and each of TensorFlow's replicas its own.
-            rows //= self._asked_passes * jax_devices()
-            self._length_passes = max(rows, 1) // rows_at_once(rows, num_samples)
+        self._length_passes = self.length_passes(arguments[-1][0], self._asked_passes)
         try:
             return super().train_step(*arguments)
         finally:
