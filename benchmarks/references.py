@@ -70,7 +70,7 @@ def run(given: dict[str, Any]) -> float:
     schedule = transformers.get_cosine_schedule_with_warmup(optimizer, warmup, steps)
 
     def inputs(texts: pd.Series) -> Any:
-        limit = {"truncation": True, "max_length": given["MAX_INPUT_TOKENS"]}
+        limit = {"truncation": True, "max_length": given["MAX_INPUT_TOKENS"] or 512}
         return tokenizer(texts.tolist(), padding=True, return_tensors="pt", **limit)
 
     passes = range(math.ceil(steps * rows / len(train)))

@@ -66,6 +66,7 @@ def speech(scratch: Path) -> dict[str, float]:
         clips = clips.assign(
             id=[f"{split}{n:012x}" for n in range(count)],
             speaker="",
+            audio_checksum=chance.integers(1, 2**62, count),
             crc32=zlib.crc32(bytes(CLIP_BYTES)),
         )
         clips["num_samples"] = chance.integers(48_000, 160_000, count)

@@ -3,7 +3,7 @@
     python -m benchmarks.tpu_report [RUN ...]
 
 Each notebook runs with its file from `full_runs/`, `PREFLIGHT` and shapes for weights. The data is
-synthetic, and every row is as long as the file allows: the longest bucket decides the peak.
+synthetic: clips of 15.4 s, and texts as long as the limits. The longest bucket decides the peak.
 """
 
 import json

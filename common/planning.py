@@ -61,7 +61,7 @@ def plan_steps(
 ) -> int:
     """Return the steps to train for: those that `EPOCHS` or `STEPS` ask for, or else a plan.
 
-    A resumed run keeps its  A new one takes `passes` over the data, and `at_least` so many
+    A resumed run keeps its length. A new one takes `passes` over the data, and `at_least` so many
     steps, unless the session would end first. The model's `Run` follows the plan.
 
     Args:
@@ -126,9 +126,9 @@ def _steps_within(seconds: float, model: Model, dummies: Sequence[Any], parts: i
         dummies: A training batch of each shape, from the shortest. The middle one is timed.
         parts: How many passes a batch is taken in.
     """
-    inputs, targets, _ = keras.tree.map_structure(
-        lambda rows: rows[: len(rows) // parts], dummies[len(dummies) // 2]
-    )
+    whole = dummies[len(dummies) // 2]
+    parts *= model.length_passes(whole[0], parts)
+    inputs, targets, _ = keras.tree.map_structure(lambda rows: rows[: len(rows) // parts], whole)
 
     def losses(batch: Any) -> Any:
         return model.unweighted_losses(batch[0], batch[1], model(batch[0]))

@@ -91,6 +91,10 @@ class Model(keras_internals.BuiltModel):
         """Return the targets as a custom loss gets them, since that never sees the inputs."""
         return targets
 
+    def length_passes(self, inputs: Any, passes: int) -> int:
+        """Return by how much the length of a batch's rows multiplies the `passes` that it takes."""
+        return 1
+
     @property
     def identity(self) -> dict[str, Any]:
         """By parameter, what tells this model from another of the same `MODEL` and shapes."""
