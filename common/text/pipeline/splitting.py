@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 import numpy as np
 from scipy import sparse
+from scipy.sparse import csgraph
 
 from common.text.pipeline import spellings
 from common.text.tasks import JOINER, Example
@@ -34,18 +35,15 @@ def clusters(examples: Iterable[Example]) -> tuple[np.ndarray, np.ndarray]:
     Rows are in one cluster if they are copies or share a group, directly or through other rows.
     The hashes do not depend on the order of the rows.
     """
-    keys, groups, ranks = array("Q"), array("Q"), array("Q")
+    keys, ranks = array("Q"), array("Q")
     for example in examples:
-        keys.append(key := input_key(example))
-        ranks.append(rank := _hash(example.group or example.text + example.pair))
-        groups.append(rank if example.group else key)
-    names, nodes = np.unique(np.concatenate([keys, groups]), return_inverse=True)
-    of_key, of_group = nodes.reshape(2, -1)
-    links = sparse.coo_array((np.ones(len(keys), bool), (of_key, of_group)), (len(names),) * 2)
-    components = sparse.csgraph.connected_components(links, directed=False)[1][of_key]
-    _, firsts, found = np.unique(components, return_index=True, return_inverse=True)
-    found = firsts.argsort().argsort()[found]
-    lowest = np.full(len(firsts), np.iinfo(np.uint64).max, np.uint64)
+        keys.append(input_key(example))
+        texts = f"{example.text}\0{example.pair}" if example.pair else example.text
+        ranks.append(_hash(example.group or texts))
+    links = np.concatenate([_equal_pairs(np.asarray(column)) for column in (keys, ranks)], axis=1)
+    graph = sparse.coo_array((np.ones(links.shape[1], bool), links), (len(keys),) * 2)
+    count, found = csgraph.connected_components(graph, directed=False)
+    lowest = np.full(count, np.iinfo(np.uint64).max, np.uint64)
     np.minimum.at(lowest, found, np.asarray(ranks))
     return found, lowest
 
@@ -53,14 +51,14 @@ def clusters(examples: Iterable[Example]) -> tuple[np.ndarray, np.ndarray]:
 def classes_of(examples: Iterable[Example], problem: str) -> np.ndarray:
     """Return each row's class as a number, or nothing if the labels are not all classes."""
     numbers: dict[str, int] = {}
-    found = array("q")
+    found = array("i")
     for example in examples:
         label = example.targets[0]
         if problem != "single_label" and (problem != "auto" or _NO_CLASS.match(label)):
             return np.zeros(0, int)
         found.append(numbers.setdefault(label, len(numbers)))
     classes = np.unique(list(map(spellings.same, numbers)), return_inverse=True)[1]
-    return classes[found]  # By name, whatever the rows' order.
+    return classes.astype(np.int32)[found]  # By name, whatever the rows' order.
 
 
 def hold_out(cluster_of: np.ndarray, hashes: np.ndarray, classes: np.ndarray) -> np.ndarray:
@@ -88,18 +86,24 @@ def _by_class(
     Returns:
         That order, and how many at its start are the first of their class.
     """
-    sizes, rarity = np.bincount(cluster_of), np.bincount(classes).argsort(kind="stable").argsort()
-    strata = np.full(len(sizes), len(rarity))  # A cluster counts as its rarest class.
+    rarity = np.bincount(classes).argsort(kind="stable").argsort().astype(np.int32)
+    strata = np.full(len(hashes), len(rarity), np.int32)  # A cluster counts as its rarest class.
     np.minimum.at(strata, cluster_of, rarity[classes])
-    order = np.lexsort((hashes, strata))
-    totals = np.bincount(strata, sizes)
-    in_all, through = totals[strata[order]], sizes[order].cumsum()
-    through = through - (totals.cumsum() - totals)[strata[order]]
-    before = through - sizes[order]
-    places = np.where(before > 0, (before + sizes[order] / 2) / in_all, 0)
-    is_spare = through < in_all
-    order, places = order[is_spare], places[is_spare]
-    return order[np.lexsort((hashes[order], places))], int((places == 0).sum())
+    sizes, spare, places = np.bincount(cluster_of), [], []
+    for members in np.split(np.lexsort((hashes, strata)), np.bincount(strata).cumsum()[:-1]):
+        own = members[:-1][:MAX_HELD_OUT]
+        middles = (sizes[own].cumsum() - sizes[own] / 2) / sizes[members].sum()
+        spare.append(own)
+        places.append(np.where(np.arange(len(own)), middles, 0))
+    order, place = np.concatenate(spare), np.concatenate(places)
+    return order[np.lexsort((hashes[order], place))], int((place == 0).sum())
+
+
+def _equal_pairs(values: np.ndarray) -> np.ndarray:
+    """Return `(2, pairs)`: places of equal values, enough to link all that are equal."""
+    order = np.argsort(values)
+    (repeats,) = np.nonzero(np.diff(values[order]) == 0)
+    return order[np.stack([repeats, repeats + 1])]
 
 
 def _plain(text: str) -> str:

@@ -27,6 +27,7 @@ def held_out(examples):
     cluster_of, hashes = splitting.clusters(examples)
     if len(hashes) < 2:
         return None
+    assert list(dict.fromkeys(cluster_of)) == list(range(len(hashes)))  # Stored folds rely on it.
     classes = splitting.classes_of(examples, "auto")
     return splitting.hold_out(cluster_of, hashes, classes).tolist()
 
