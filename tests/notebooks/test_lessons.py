@@ -38,8 +38,8 @@ def test_only_the_extended_tokenizer_returns_the_code():
     assert "if a<b:\n\td={1:2}" in extended and "<unk>" in own and own.endswith("if ab: d=1:2\n\n")
 
 
-def test_t5_says_nothing_to_a_harder_question_that_has_an_answer():
-    assert re.search(r"museum open\? +nine *\n", printed("04", "harder-questions"))
+def test_t5_answers_a_harder_question_in_words_that_the_passage_lacks():
+    assert re.search(r"museum open\? +nine +9\n", printed("04", "harder-questions"))
 
 
 @pytest.mark.parametrize(("notebook", "cell"), [("04", "cell-31"), ("05", "mistaken-texts")])
