@@ -15,7 +15,7 @@ from common.models.steps import Model
 from common.runtime import processes
 from common.training import stopping
 
-__all__: list[str] = []  # Notebooks reach it through `runs`.
+__all__ = ["count_steps", "plan_steps"]  # `runs` offers them too.
 
 VALIDATIONS, DEMO_VALIDATIONS = 12, 4
 _CLOSEST_VALIDATIONS = 5  # In steps.

@@ -45,10 +45,9 @@ def test_models_with_different_vocabularies_are_refused(tmp_path):
 
 
 def test_records_are_listed_by_set_by_split_or_as_a_table(speech_records, capsys):
-    assert (
-        len(recordings.read(speech_records)) == 243
-        and "valid folder alone" in capsys.readouterr().out
-    )
+    clips = recordings.read(speech_records)
+    assert (len(clips), clips["is_scored"].sum()) == (243, 24)
+    assert "219 training records are transcribed, and are not scored" in capsys.readouterr().out
     assert len(recordings.read(speech_records / "*/*.tfrecord")) == 243
     assert len(recordings.read([], speech_records / "valid")) == 24
     with pytest.raises(InputError, match="both audio files and records"):
