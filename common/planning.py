@@ -21,7 +21,7 @@ VALIDATIONS, DEMO_VALIDATIONS = 12, 4
 _CLOSEST_VALIDATIONS = 5  # In steps.
 # Gradients cost two more forward passes, and rematerialising or the optimizer about one.
 _FORWARD_PASSES_A_STEP = 4
-_TRAINING_SHARE = 0.8  # Of the time left. Compiling, validating and predicting take the rest.
+_TRAINING_SHARE = 0.8  # Of the time left. Validating, saving and predicting take the rest.
 
 
 class Plan(NamedTuple):
@@ -88,9 +88,7 @@ def plan_steps(
         if math.isfinite(deadline.hours) and not settings["PREFLIGHT"]:
             parts = settings.get("ACCUMULATION_STEPS", 1)
             fitting = _steps_within(deadline.seconds_left / folds, model, dummies, parts)
-            if fitting < 1:
-                raise InputError(f"There is no time to train: {deadline}. Raise MAX_HOURS.")
-            if fitting < steps:
+            if 0 < fitting < steps:  # With no time left, it saves at once for the next session.
                 reason = f"as many of {steps:,} as fit in {deadline.hours:g} hours (MAX_HOURS)"
                 steps = fitting
         plan = Plan(steps)
@@ -140,4 +138,7 @@ def _steps_within(seconds: float, model: Model, dummies: Sequence[Any], parts: i
         forward((inputs, targets))
         times.append(time.monotonic() - started)
     step = _FORWARD_PASSES_A_STEP * parts * min(times)
-    return processes.from_leader(lambda: int(_TRAINING_SHARE * (seconds - sum(times)) / step))
+    # The shapes may compile side by side, or be cached, so this takes at most half of the time.
+    compiling = min(_FORWARD_PASSES_A_STEP * len(dummies) * (times[0] - min(times)), seconds / 2)
+    left = _TRAINING_SHARE * (seconds - sum(times) - compiling)
+    return processes.from_leader(lambda: int(left / step))

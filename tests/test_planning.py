@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 from common import planning, runs, runtime
-from common.errors import InputError
 from common.files.fingerprints import Fingerprint
 from tests import resumable
 
@@ -51,8 +50,7 @@ def test_a_plan_fits_the_time_that_is_left(tmp_path, monkeypatch, capsys):
     assert "as many of 30,000 as fit in 1 hours" in capsys.readouterr().out
     assert plan(1, folds=4) == pytest.approx(0.8 * 900, abs=2)
     assert plan(20) == 30_000
-    with pytest.raises(InputError, match=r"no time to train.*MAX_HOURS"):
-        plan(1e-4)
+    assert plan(1e-4) == 30_000  # It stops at once, and is resumed.
 
 
 def test_a_resumed_run_keeps_its_length_and_a_new_one_does_not(tmp_path):

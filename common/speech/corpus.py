@@ -10,8 +10,8 @@ import scipy.cluster.hierarchy
 from common import parameters, paths, progress
 from common.errors import InputError
 from common.files import tables
-from common.speech import audio, copies
-from common.speech.pipeline import clip_tables, exclusions
+from common.speech import audio
+from common.speech.pipeline import clip_tables, copies, exclusions
 
 __all__ = ["read"]
 

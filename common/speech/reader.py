@@ -13,8 +13,8 @@ from common import hub, parameters, paths
 from common.data import record_sets, records
 from common.errors import InputError
 from common.files import fingerprints, json_files, tables, text_files
-from common.speech import audio, copies, languages, writer
-from common.speech.pipeline import exclusions, vocabulary_files
+from common.speech import audio, languages, writer
+from common.speech.pipeline import copies, exclusions, vocabulary_files
 
 __all__ = ["fingerprint", "index", "index_splits", "notes", "waveform", "without"]
 

@@ -13,7 +13,8 @@ from common import outputs, parameters, progress
 from common.data import parallel, records, set_writer
 from common.errors import InputError
 from common.files import fingerprints
-from common.speech import audio, copies, corpus, languages, transcripts, windows
+from common.speech import audio, corpus, languages, transcripts, windows
+from common.speech.pipeline import copies
 
 __all__ = ["OUTPUTS", "check_room", "write"]
 

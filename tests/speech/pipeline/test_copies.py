@@ -8,7 +8,8 @@ import soundfile
 import tensorflow as tf
 
 from common.data import records
-from common.speech import audio, copies, corpus, reader
+from common.speech import audio, corpus, reader
+from common.speech.pipeline import copies
 from tests.speech.helpers import write_records
 
 
