@@ -119,13 +119,10 @@ RUNS: dict[str, Run] = {
     ),
     "banking77": Run(
         "05_roberta_classifier",
-        lambda: {
-            "TRAIN_DATA": str(DATA / "banking77/train.csv"),
-            "VALID_DATA": str(DATA / "banking77/validation.csv"),
-            "STEPS": 300,
-            "BATCH_SIZE": 32,
-            "LEARNING_RATE": 1e-4,
-        },
+        lambda: (
+            RUNS["banking77_default"].parameters()
+            | {"STEPS": 300, "BATCH_SIZE": 32, "LEARNING_RATE": 1e-4}
+        ),
         {"accuracy": (0.84, 1)},
     ),
     "banking77_lora": Run(

@@ -97,9 +97,8 @@ def usable(screened: pd.DataFrame, will_train: bool) -> pd.DataFrame:
             "VOCABULARY."
         )
     total = screened["num_samples"].sum()
-    for verdict, lengths in screened[screened["verdict"] != USABLE].groupby("verdict")[
-        "num_samples"
-    ]:
+    left_out = screened[screened["verdict"] != USABLE]
+    for verdict, lengths in left_out.groupby("verdict")["num_samples"]:
         print(
             f"Left out, {verdict}: {len(lengths):,} clips, {audio.duration(lengths.sum())}, "
             f"{lengths.sum() / max(total, 1):.1%} of the audio."

@@ -119,10 +119,9 @@ def dummy_batches(
     Args:
         values: The `values` of a classifier's targets.
     """
-    names = ["tokens", "num_tokens", *(["targets"] if teacher_forced else [])]
     numbers = np.zeros((batch_size, values), np.float32)
     return [
-        ({name: own[name] for name in names}, numbers if values else own["targets"], own["weights"])
+        (_inputs(own, teacher_forced), numbers if values else own["targets"], own["weights"])
         for own in dummy_arrays(shapes, batch_size)
     ]
 
@@ -140,8 +139,7 @@ def probe(
     sizes = [(len(row.tokens), len(row.targets)) for row in encoded]
     shape, rows = padding.plan(sizes, shapes, batch_size)[0]
     arrays = _assemble(encoded, np.resize(rows, batch_size), batch_size, shape)
-    names = ["tokens", "num_tokens", *(["targets"] if teacher_forced else [])]
-    return {name: arrays[name] for name in names}
+    return _inputs(arrays, teacher_forced)
 
 
 def dummy_arrays(shapes: padding.Shapes, batch_size: int) -> list[Arrays]:
@@ -186,6 +184,11 @@ def in_order(
                 results.update(zip(rows, step(arrays), strict=False))
                 done += len(rows)
             yield from ((example, results[row]) for row, example in enumerate(pool))
+
+
+def _inputs(arrays: Arrays, teacher_forced: bool) -> Arrays:
+    names = ["tokens", "num_tokens", *(["targets"] if teacher_forced else [])]
+    return {name: arrays[name] for name in names}
 
 
 def _assemble(

@@ -127,9 +127,8 @@ class Classifier(steps.Model):
     def check_optimizer(self) -> None:
         """Also have the head take its steps in the units of its targets."""
         super().check_optimizer()
-        if (scales := getattr(self.head, "scales", ())) and isinstance(
-            self.optimizer, training.AdamW
-        ):
+        scales = getattr(self.head, "scales", ())
+        if scales and isinstance(self.optimizer, training.AdamW):
             self.optimizer.scale_steps(self.head.weights, scales)
 
     def unweighted_losses(self, inputs: Any, targets: Tensor, outputs: Tensor) -> Tensor:

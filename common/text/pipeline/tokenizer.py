@@ -1,7 +1,6 @@
 """Load a checkpoint's tokenizer in a form that many threads can share."""
 
 import hashlib
-import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 import tokenizers
 import transformers
 
-from common import hub
+from common import hub, outputs
 from common.errors import InputError
 from common.files import json_files
 
@@ -100,7 +99,7 @@ class Tokenizer:
         settings = json_files.read_object(path := folder / "tokenizer_config.json")
         settings["clean_up_tokenization_spaces"] = False
         settings |= {"model_max_length": max_tokens} if max_tokens else {}
-        path.write_text(json.dumps(settings, indent=2), encoding="ascii")
+        outputs.write_json(path, settings)
 
     def _framed(self, text: str, pair: str | None) -> tuple[list[int], list[int]]:
         encoding = self._core.encode(text, pair)
