@@ -1,15 +1,14 @@
-"""Find the wanted columns in a header, in any letter case and spacing."""
+"""Find the wanted columns in a header, by name in any letter case and spacing, or by number."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
 from common import parameters
 from common.errors import InputError
 
 # Each field that the caller wants, with the headers that may hold it, best first.
 Columns = Mapping[str, Sequence[str]]
-Score = Callable[[list[str]], int]  # How many of the wanted columns a line's cells name.
-IsRow = Callable[[list[str]], bool]  # Whether a line's cells are data, and no header.
 
 
 class MissingColumnError(InputError):
@@ -21,25 +20,19 @@ def plain(name: str) -> str:
     return re.sub(r"[\s_\-\ufeff]+", "", name).casefold()
 
 
+def is_number(name: str) -> bool:
+    """Return whether a column parameter gives a place, counting from 1."""
+    return bool(re.fullmatch(r"[1-9][0-9]{0,8}", name.strip()))
+
+
 def numbered(width: int) -> list[str]:
     """Return the header of a table that has none."""
     return [str(number) for number in range(1, width + 1)]
 
 
-def scorer(wanted: Iterable[Sequence[str]]) -> Score:
-    """Return a function that counts the wanted columns, each of several names, in a line."""
-    known = [set(map(plain, names)) for names in wanted]
-
-    def score(cells: list[str]) -> int:
-        present = set(map(plain, cells))
-        return sum(not names.isdisjoint(present) for names in known)
-
-    return score
-
-
-def first_of_several(cells: list[str]) -> int:
-    """Score a line by whether it has more than one cell, as a title has not."""
-    return int(any(map(str.strip, cells[1:])))
+def shown(cells: Sequence[str]) -> str:
+    """Return the start of a line, for a message."""
+    return ", ".join(repr(cell[:40]) for cell in cells[:20])
 
 
 def find(
@@ -47,33 +40,35 @@ def find(
 ) -> dict[str, int]:
     """Return each field's place in `header`.
 
-    A field in capitals is a notebook's parameter, which may also give a column's number.
+    A field in capitals is a notebook's parameter, in which a number is a place, even if another
+    column has that number for its name. A number past the last column can only be a name.
     """
-    places, compared = {}, list(map(plain, header))
-    for field, known in {**required, **optional}.items():
-        found = next(filter(None, (_places(plain(name), compared) for name in known)), [])
-        if not found and field.isupper() and known[0] in numbered(len(header)):
-            found = [int(known[0]) - 1]
-        if len(found) > 1:
-            numbers = " or ".join(str(place + 1) for place in found)
-            remedy = (
-                f"Set {field} to its number, {numbers}, or check" if field.isupper() else "Check"
-            )
+    by_name = defaultdict(list)
+    for place, name in enumerate(header):
+        by_name[plain(name)].append(place)
+    places = {}
+    for field, names in {**required, **optional}.items():
+        remedy = f"Set {field} to {{}}, or check" if field.isupper() else "Check"
+        if field.isupper() and is_number(names[0]) and int(names[0]) <= len(header):
+            matches = [int(names[0]) - 1]
+        else:
+            matches = next(filter(None, (by_name.get(plain(name)) for name in names)), [])
+        if len(matches) > 1:
+            numbers = " or ".join(str(place + 1) for place in matches)
             raise InputError(
-                f"{source} has two columns called {header[found[0]]!r}. {remedy} {parameter}."
+                f"{source} has two columns called {header[matches[0]]!r}. "
+                f"{remedy.format(f'its number, {numbers}')} {parameter}."
             )
-        if found:
-            places[field] = found[0]
+        if matches:
+            places[field] = matches[0]
         elif field in required:
-            shown = ", ".join(repr(cell[:40]) for cell in header[:20])
-            remedy = f"Set {field} to one of those, or check" if field.isupper() else "Check"
+            if list(header) == numbered(len(header)):
+                present = f"It has no header, so its columns are called {shown(header)}"
+            else:
+                present = f"Its header is {shown(header)}"
             raise MissingColumnError(
-                f"{source} has no column {' or '.join(map(repr, known[:4]))}."
-                f"{parameters.suggest(known[0], header)} Its header is {shown}. {remedy} "
-                f"{parameter}."
+                f"{source} has no column {' or '.join(map(repr, names[:4]))}."
+                f"{parameters.suggest(names[0], header)} {present}. "
+                f"{remedy.format('one of those')} {parameter}."
             )
     return places
-
-
-def _places(name: str, header: Sequence[str]) -> list[int]:
-    return [place for place, cell in enumerate(header) if cell == name]

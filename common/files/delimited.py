@@ -1,148 +1,260 @@
 """Split a text table into cells, however it was separated and quoted."""
 
+import contextlib
 import csv
+import functools
 import itertools
 import re
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
 
 from common.errors import InputError
-from common.files import columns
-from common.files.text_files import TextFile
-
-Cells = tuple[int, list[str]]  # A row's first line number, and its cells.
+from common.files import headers, text_files
+from common.files.headers import Cells
 
 MAX_CELL_CHARACTERS = 16 * 2**20
-HEADER_SEARCH_LINES = 30
-_HEADER_CHARACTERS = 2**20
+MAX_ROW_LINES, MAX_ROW_SEPARATORS = 2**20, 2**22
+_SEARCHED_CHARACTERS = 2**20
 _DELIMITERS = "\t,;|"
-_QUOTED_CELL = re.compile(r'"(?:[^"]|"")*"')
+_QUOTED_CELL = re.compile(r'"[^"]*+(?:""[^"]*+)*+"')
 # A table that came out of a workbook may spell the carriage return of a line break as Excel does.
 _ESCAPED_RETURN = re.compile(r"_x000[Dd]_(?=[\r\n])")
-_ROW_LIKE_SHARE, _LINES_IN_ONE_COLUMN = 0.8, 20
+_ROW_LIKE_SHARE, _SURE_LINES, _LINES_IN_ONE_COLUMN = 0.8, 10, 20
+_SAMPLED_ROWS, _SAMPLED_CHARACTERS = 2000, 100
+_MOST_STRAY_PAIRS = 10  # More quotes than this do not pair up by accident.
 
 
-class _Layout(NamedTuple):
-    """How a line splits. The greatest of these is the table's first line."""
+class Table:
+    """A CSV file or the like.
 
-    score: int
-    position: int  # The line's index, negated.
-    width: int
-    delimiter: str
-
-
-def read(file: TextFile, score: columns.Score, is_row: columns.IsRow | None) -> Iterator[Cells]:
-    """Yield the header and then every row. Lines above the header are passed over.
-
-    A table that has no header gets its columns' numbers as one, on line 0.
+    Attributes:
+        start: None if the file is empty.
     """
-    csv.field_size_limit(MAX_CELL_CHARACTERS)
-    start = list(itertools.islice(file.lines(), HEADER_SEARCH_LINES))
-    if not (splits := _splits(start)):
-        return
-    best = max(
-        (_Layout(score(cells), *place) for place, cells in splits), key=lambda each: each[:3]
-    )
-    rows = [place for place, cells in splits if is_row and not best.score and is_row(cells)]
-    # LJSpeech's layout may start with a clip that is missing. Another may have a header of its own.
-    if rows := [place for place in rows if place[0] == best.position or place[2] == "|"]:
-        _, width, delimiter = max(rows)
-        below_title = max(at for (at, size, own), _ in splits if own == delimiter and size > 1)
-        best = _Layout(0, below_title, width, delimiter)
-        yield 0, columns.numbered(best.width)
-    skip, width, delimiter = -best.position, best.width, best.delimiter
-    if width == 1:
-        delimiter = "," if file.suffix == ".csv" else "\t"
 
-    def body() -> Iterator[str]:
-        return itertools.islice(file.lines(), skip, None)
+    def __init__(self, file: text_files.TextFile, search: headers.Search) -> None:
+        csv.field_size_limit(MAX_CELL_CHARACTERS)
+        self._file, self.start = file, None
+        lines = _first_lines(file)
+        if not (splits := _splits(lines)):
+            return
+        self._delimiter, rows = _choose(file, splits, search)
+        self.start = start = search.start(file, rows)
+        self._line, self._width = start.line, len(start.header)
+        if self._width == 1:
+            self._delimiter = "," if file.suffix == ".csv" else "\t"
+        self._is_spaced = 0 < lines[start.line - 1].count(f"{self._delimiter} ") == self._width - 1
+        # Common Voice, FLEURS and LJSpeech write quotes as they are.
+        self._may_be_raw = self._delimiter in ("\t" if start.has_header else "\t|")
 
-    may_be_raw = delimiter == "\t" or (delimiter == "|" and rows)
-    if may_be_raw and not _is_quoted(body, delimiter, width):
-        for number, line in enumerate(body(), skip + 1):
-            yield number, line.rstrip("\r\n").split(delimiter)
-        return
-    spaced = width > 1 and start[skip].count(f"{delimiter} ") == width - 1
-    reader = csv.reader(body(), delimiter=delimiter, strict=True, skipinitialspace=spaced)
-    yield from _quoted_rows(file, reader, skip, width)
+    def rows(self) -> Iterator[Cells]:
+        """Yield every line from the start on, as the cells of a row. An empty line has none."""
+        if self._may_be_raw and not self._is_quoted:
+            return self._raw_rows()
+        return self._checked_for_stray_quotes()
 
+    def _lines(self) -> Iterator[tuple[int, str]]:
+        return itertools.islice(enumerate(self._file.lines(), 1), self._line - 1, None)
 
-def _splits(lines: list[str]) -> list[tuple[tuple[int, int, str], list[str]]]:
-    """Return the cells of each line by each delimiter, after the rest of their `_Layout`."""
-    return [
-        ((-number, len(cells), delimiter), cells)
-        for number, line in enumerate(lines)
-        if line.strip()
-        for delimiter in _DELIMITERS
-        for cells in csv.reader(
-            [line[:_HEADER_CHARACTERS]], delimiter=delimiter, skipinitialspace=True
-        )
-    ]
+    def _raw_rows(self) -> Iterator[Cells]:
+        for number, line in self._lines():
+            if len(line) > MAX_ROW_SEPARATORS and line.count(self._delimiter) > MAX_ROW_SEPARATORS:
+                raise self._too_large(number)
+            text = line.rstrip("\r\n")
+            yield number, text.split(self._delimiter) if text else []
 
+    def _quoted_rows(self) -> Iterator[tuple[int, int, list[str]]]:
+        """Yield each row's first line, its last, and its cells, by the rules of CSV."""
+        first, last, characters, separators = self._line, 0, 0, 0
 
-def _quoted_rows(file: TextFile, reader: Any, skip: int, width: int) -> Iterator[Cells]:
-    number, swallowed = skip + 1, (0, 0)
-    try:
-        for cells in reader:
-            if (span := skip + reader.line_num + 1 - number) > 1:
-                if span > swallowed[0] and _holds_rows(cells, reader.dialect.delimiter, width):
-                    swallowed = span, number
-                cells = [_ESCAPED_RETURN.sub("\r", cell) for cell in cells]
-            yield number, cells
-            number += span
-    except csv.Error as error:
-        where = f"{file.path}, line {number}"
-        if "field limit" in str(error):
-            raise InputError(
-                f"{where}, has a cell of over {MAX_CELL_CHARACTERS:,} characters, or a quote that "
-                f"is never closed. Mend that row, or check {file.parameter}."
-            ) from None
-        raise InputError(
-            f"{where}: a quoted cell is not closed properly ({error}). Put the whole cell in "
-            f"quotes and double the quotes inside it, or check {file.parameter}."
-        ) from None
-    if span := swallowed[0]:
-        file.remark(
-            f"WARNING: {file.path}, line {swallowed[1]}, opens a quote that closes on line "
-            f"{swallowed[1] + span - 1}, so {span:,} lines that look like rows are read as one. "
-            f"If they are rows, remove the two quotes in {file.parameter}."
-        )
+        def within_limits() -> Iterator[str]:
+            nonlocal last, characters, separators
+            for last, line in self._lines():
+                characters += len(line)
+                separators += line.count(self._delimiter)
+                if (
+                    characters > text_files.MAX_LINE_CHARACTERS
+                    or separators > MAX_ROW_SEPARATORS
+                    or last - first > MAX_ROW_LINES
+                ):
+                    raise self._too_large(first)
+                yield line
 
-
-def _holds_rows(cells: list[str], delimiter: str, width: int) -> bool:
-    """Return whether the lines of one row would, without its quotes, be rows themselves."""
-    lines = [line for line in delimiter.join(cells).splitlines() if line.strip()]
-    if width == 1:
-        return len(lines) >= _LINES_IN_ONE_COLUMN
-    like_rows = sum(line.count(delimiter) == width - 1 for line in lines)
-    return len(lines) > 1 and like_rows >= _ROW_LIKE_SHARE * len(lines)
-
-
-def _is_quoted(body: Callable[[], Iterator[str]], delimiter: str, width: int) -> bool:
-    """Tell a CSV-quoted file from one whose quotes are part of its text.
-
-    Common Voice has released TSVs of both kinds. A file counts as quoted only if all its quotes
-    obey CSV's rules and one of them is something that only a CSV writer would produce.
-    """
-    evidence = ragged = quoted_commas = bare_commas = malformed = False
-    for number, line in enumerate(body()):
-        cells = line.rstrip("\r\n").split(delimiter)
-        ragged |= bool(line.strip()) and len(cells) != width
-        for cell in cells:
-            if not cell.startswith('"'):
-                bare_commas |= "," in cell
-                malformed |= '"' in cell
-            elif _QUOTED_CELL.fullmatch(cell):
-                evidence |= number == 0 or '""' in cell[1:-1]
-                quoted_commas |= "," in cell
-            else:
-                malformed = True
-    if malformed and ragged:
-        # Quoted cells may hold tabs or line breaks. If so, CSV's rules even out the rows.
         try:
-            rows = csv.reader(body(), delimiter=delimiter, strict=True)
-            return all(len(cells) == width for cells in rows if "".join(cells).strip())
-        except csv.Error:
-            return False
-    # Excel also quotes every cell that holds a comma.
-    return not malformed and (evidence or (quoted_commas and not bare_commas))
+            for cells in csv.reader(
+                within_limits(),
+                delimiter=self._delimiter,
+                strict=True,
+                skipinitialspace=self._is_spaced,
+            ):
+                yield first, last, cells
+                first, characters, separators = last + 1, 0, 0
+        except csv.Error as error:
+            raise _QuotingError(self._file, first, error) from None
+
+    def _checked_for_stray_quotes(self) -> Iterator[Cells]:
+        """Two stray quotes are valid CSV: they make one cell of all the rows between them."""
+        sample: list[list[str]] = []
+        spanning = []
+        for first, last, cells in self._quoted_rows():
+            if len(sample) < _SAMPLED_ROWS:
+                sample.append([cell[:_SAMPLED_CHARACTERS] for cell in cells])
+            if last > first:
+                if len(spanning) <= _MOST_STRAY_PAIRS:
+                    spanning.append((first, last, cells))
+                cells = [_ESCAPED_RETURN.sub("\r", cell) for cell in cells]
+            yield first, cells
+        if len(spanning) > _MOST_STRAY_PAIRS:
+            return
+        suspects = [row for row in spanning if self._holds_rows(row[2], sample)]
+        if suspects and 2 * len(suspects) >= len(spanning):
+            raise self._stray_quotes(*suspects[0][:2])
+
+    def _holds_rows(self, cells: list[str], sample: list[list[str]]) -> bool:
+        """Return whether the lines of one row would, without its quotes, be rows themselves."""
+        lines = [line for line in self._delimiter.join(cells).splitlines() if line.strip()]
+        if self._width == 1:
+            return len(lines) >= _LINES_IN_ONE_COLUMN
+        # Prose has a space after its commas, and code indents its lines.
+        separator = re.compile(re.escape(self._delimiter) + ("" if self._is_spaced else "(?! )"))
+        splits = (separator.split(line) for line in lines if not line[0].isspace())
+        rows = [row for row in splits if len(row) == self._width]
+        if len(rows) < _SURE_LINES:  # So few must also have ids or labels like the other rows'.
+            others = [
+                at for at, cell in enumerate(cells[: self._width]) if not re.search("[\r\n]", cell)
+            ]
+            seen = {(at, _shape(row[at])) for row in sample for at in others if at < len(row)}
+            rows = [row for row in rows if any((at, _shape(row[at])) in seen for at in others)]
+        return len(rows) > 1 and len(rows) >= _ROW_LIKE_SHARE * len(lines)
+
+    @functools.cached_property
+    def _is_quoted(self) -> bool:
+        """Tell a CSV-quoted file from one whose quotes are part of its text.
+
+        Common Voice has released TSVs of both kinds. A file counts as quoted only if all its quotes
+        obey CSV's rules and one of them is something that only a CSV writer would produce.
+        """
+        evidence = ragged = quoted_commas = bare_commas = malformed = False
+        for number, cells in self._raw_rows():
+            ragged |= len(cells) != self._width and bool("".join(cells).strip())
+            for cell in cells:
+                if not cell.startswith('"'):
+                    bare_commas |= "," in cell
+                    malformed |= '"' in cell
+                elif _QUOTED_CELL.fullmatch(cell):
+                    is_header = number == self._line and bool(self.start and self.start.has_header)
+                    evidence |= is_header or cell == '""' or '""' in cell[1:-1]
+                    quoted_commas |= "," in cell
+                else:
+                    malformed = True
+            if malformed and ragged:
+                # Quoted cells may hold tabs or line breaks. If so, CSV's rules even out the rows.
+                try:
+                    filled = (row for _, _, row in self._quoted_rows() if "".join(row).strip())
+                    return all(len(row) == self._width for row in filled)
+                except _QuotingError:
+                    return False
+        if malformed and self._width == 1:  # One column has no ragged rows to tell by.
+            with contextlib.suppress(_QuotingError):
+                spans = [(first, last) for first, last, _ in self._quoted_rows() if last > first]
+                if spans and not evidence:
+                    raise self._stray_quotes(*spans[0])
+                return bool(spans)
+        # Excel also quotes every cell that holds a comma.
+        return not malformed and (evidence or (quoted_commas and not bare_commas))
+
+    def _stray_quotes(self, first: int, last: int) -> InputError:
+        return InputError(
+            f"{self._file.path}, line {first}, opens a quote that closes on line {last}, which "
+            f"makes one cell of {last - first + 1:,} lines that look like rows. If they are rows, "
+            "remove the two quotes. If it is one cell, save the table as xlsx, Parquet or JSON "
+            f"Lines. Or check {self._file.parameter}."
+        )
+
+    def _too_large(self, line: int) -> InputError:
+        return InputError(
+            f"{self._file.path}, line {line}, starts a row of over "
+            f"{text_files.MAX_LINE_CHARACTERS:,} characters, {MAX_ROW_LINES:,} lines or "
+            f"{MAX_ROW_SEPARATORS:,} separators. Look for a quote that is never closed, or check "
+            f"{self._file.parameter}."
+        )
+
+
+class _QuotingError(InputError):
+    """A row breaks the rules of CSV."""
+
+    def __init__(self, file: text_files.TextFile, line: int, error: csv.Error) -> None:
+        if "field limit" in str(error):
+            super().__init__(
+                f"{file.path}, line {line}, has a cell of over {MAX_CELL_CHARACTERS:,} characters, "
+                f"or a quote that is never closed. Mend that row, or check {file.parameter}."
+            )
+        else:
+            super().__init__(
+                f"{file.path}, line {line}: a quoted cell is not closed properly ({error}). Put "
+                "the whole cell in quotes and double the quotes inside it, or check "
+                f"{file.parameter}."
+            )
+
+
+def _shape(cell: str) -> str:
+    """Return one text for all numbers and codes, and any other cell as it is."""
+    return "0" if re.fullmatch(r"(?=.*\d)\S+", cell.strip()) else cell.strip()
+
+
+def _first_lines(file: text_files.TextFile) -> list[str]:
+    lines = []
+    for line in itertools.islice(file.lines(), headers.SEARCH_LINES):
+        lines.append(line[:_SEARCHED_CHARACTERS])
+        if len(line) > _SEARCHED_CHARACTERS:
+            break
+    return lines
+
+
+def _splits(lines: list[str]) -> list[tuple[str, list[Cells]]]:
+    """Return the filled rows by each delimiter, with quotes as CSV's and then as plain text."""
+    splits = []
+    for delimiter, quoting in itertools.product(_DELIMITERS, (csv.QUOTE_MINIMAL, csv.QUOTE_NONE)):
+        reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True)
+        rows, first = [], 1
+        for cells in reader:
+            if "".join(cells).strip() or (rows and cells == [""]):
+                rows.append((first, cells))
+            first = reader.line_num + 1
+        if rows:
+            splits.append((delimiter, rows))
+    return splits
+
+
+def _choose(
+    file: text_files.TextFile, splits: list[tuple[str, list[Cells]]], search: headers.Search
+) -> tuple[str, list[Cells]]:
+    """Return the split that shows the wanted names, or else the one that gives even rows."""
+
+    def naming(split: tuple[str, list[Cells]]) -> tuple[int, int, int]:
+        count, negated = search.named(rows := split[1])
+        line, cells = rows[-negated]
+        return count, -line, len(cells)
+
+    def evenness(split: tuple[str, list[Cells]]) -> tuple[bool, float, int, bool]:
+        delimiter, rows = split
+        width = headers.usual_width(rows)
+        body = [cells for _, cells in itertools.dropwhile(lambda row: len(row[1]) == 1, rows)]
+        share = sum(len(cells) == width for cells in body) / len(body) if width > 1 else 0
+        if share < _ROW_LIKE_SHARE:
+            return False, 0, 0, False
+        has_rows = bool(search.is_row and any(map(search.is_row, body)))
+        return has_rows, share, len(body), delimiter == "\t"
+
+    if naming(best := max(splits, key=naming))[0]:
+        return best
+    ranks = list(map(evenness, splits))
+    evenest = [split for split, rank in zip(splits, ranks, strict=True) if rank == max(ranks)]
+    if not max(ranks)[1]:  # One column, or rows that a later error will name.
+        usual = "," if file.suffix == ".csv" else "\t"
+        return next((split for split in splits if split[0] == usual), splits[0])
+    if evenest[0][0] != evenest[-1][0]:
+        raise InputError(
+            f"{file.path} splits into even rows at both {evenest[0][0]!r} and {evenest[-1][0]!r}, "
+            "and none of its lines names the wanted columns. Give it a header and name the columns "
+            f"as that does, or check {file.parameter}."
+        )
+    return evenest[0]

@@ -6,7 +6,7 @@ from typing import Any
 
 from common.errors import InputError
 
-MAX_BYTES = 2**31  # Parsed, a file takes several times its size.
+MAX_BYTES = 2**27  # Parsed, a file may take twelve times its size.
 
 
 def parse(text: str | bytes) -> Any:
@@ -19,10 +19,10 @@ def parse(text: str | bytes) -> Any:
 
 def check_size(path: Path, parameter: str, unpacked: int = 0) -> None:
     """Refuse a file that is too large to be read whole."""
-    if (size := unpacked or path.stat().st_size) > MAX_BYTES:
+    if (unpacked or path.stat().st_size) > MAX_BYTES:
         raise InputError(
-            f"{path} has {size / 2**30:.1f} GiB, and the most for one JSON document is "
-            f"{MAX_BYTES / 2**30:.0f}. Save rows as JSON Lines, or check {parameter}."
+            f"{path} has over {MAX_BYTES // 2**20} MiB, the most for one JSON document. Save rows "
+            f"as JSON Lines, which may be of any size, or check {parameter}."
         )
 
 

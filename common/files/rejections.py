@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from common import parameters
 from common.errors import InputError
 
+NAME = "rejected.csv"
 MAX_REJECTED = 0.1
 _FEW_ROWS = 20  # A small table may always lose this many.
 _REASONS_SHOWN = 3

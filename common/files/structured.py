@@ -1,12 +1,13 @@
 """Stream the rows of JSON and Parquet files, whose columns may be nested."""
 
 import contextlib
+import io
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from common.errors import InputError
-from common.files import json_files, text_files
+from common.files import json_files
 from common.files.text_files import TextFile
 
 Keys = tuple[str, ...]  # The way to a nested column.
@@ -15,6 +16,8 @@ Objects = Iterator[tuple[int, dict[str, Any]]]  # Each with its line, or its pla
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 CHUNK_ROWS = 1024
 _DEEPEST = 4
+_CHUNK_BYTES, _ALLOWED_BYTES = 2**26, 2**28
+MAX_EXPANSION = 100  # Real text packs to a tenth, or so.
 
 
 def keys_in(objects: Iterable[Mapping[str, Any]], depth: int = _DEEPEST) -> list[Keys]:
@@ -41,8 +44,7 @@ def value_at(row: Any, keys: Keys) -> Any:
 def json_objects(file: TextFile) -> Objects:
     """Yield the rows of JSON Lines, of a JSON list, or of SQuAD's nested layout."""
     # One line may be a whole document, which has a higher limit than a row.
-    may_be_whole = file.path.stat().st_size <= json_files.MAX_BYTES
-    start = file.lines(json_files.MAX_BYTES if may_be_whole else text_files.MAX_LINE_CHARACTERS)
+    start = file.lines(json_files.MAX_BYTES, "Save rows as JSON Lines")
     first_two = itertools.islice(filter(None, map(str.strip, start)), 2)
     if not (ends := [line[0] + line[-1] for line in first_two]):
         return
@@ -82,8 +84,37 @@ def parquet_objects(file: TextFile, wanted: Sequence[Keys]) -> Objects:
     """Yield the rows of a Parquet file, reading the `wanted` columns alone."""
     names = sorted({".".join(keys) for keys in wanted})
     with _parquet(file) as content:
-        chunks = content.iter_batches(CHUNK_ROWS, columns=names, use_threads=False)
+        chunks = content.iter_batches(
+            _safe_chunk_rows(file, content.metadata, names), columns=names, use_threads=False
+        )
         yield from enumerate((row for chunk in chunks for row in chunk.to_pylist()), 1)
+
+
+def _safe_chunk_rows(file: TextFile, metadata: Any, names: Sequence[str]) -> int:
+    """Return how many rows to unpack at a time, or refuse a file that would fill the memory.
+
+    Any cell may be a copy of an entry in its column's dictionary, and so as large as that is.
+    """
+    within, largest_row = tuple(f"{name}." for name in names), 1.0
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        for column in map(group.column, range(group.num_columns)):
+            is_wanted = f"{column.path_in_schema}.".startswith(within)
+            if not (is_wanted and column.physical_type == "BYTE_ARRAY" and column.num_values):
+                continue
+            packed, unpacked = column.total_compressed_size, column.total_uncompressed_size
+            dictionary = column.data_page_offset - (
+                column.dictionary_page_offset or column.data_page_offset
+            )
+            cell = max(dictionary * unpacked / packed, unpacked / column.num_values)
+            row = cell * column.num_values / group.num_rows
+            if max(row, unpacked) > max(_ALLOWED_BYTES, MAX_EXPANSION * packed):
+                raise InputError(
+                    f"{file.path} has huge cells in its column {column.path_in_schema!r}, which "
+                    f"would unpack to over {_ALLOWED_BYTES // 2**20} MiB and {MAX_EXPANSION} times "
+                    f"their size. Check {file.parameter}."
+                )
+            largest_row = max(largest_row, row)
+    return int(min(max(_CHUNK_BYTES / largest_row, 1), CHUNK_ROWS))
 
 
 @contextlib.contextmanager
@@ -103,12 +134,13 @@ def _parquet(file: TextFile) -> Iterator[Any]:
 
 
 def _document(file: TextFile) -> list[Any]:
-    json_files.check_size(file.path, file.parameter)
-    lines, size = [], 0
-    for line in file.lines(json_files.MAX_BYTES):
-        lines.append(line)
-        json_files.check_size(file.path, file.parameter, size := size + len(line))  # If packed.
-    whole = _parse(file, "".join(lines), 1)
+    with file.opened() as content:
+        json_files.check_size(
+            file.path, file.parameter, len(content.read(json_files.MAX_BYTES + 1))
+        )
+    text = io.StringIO()
+    text.writelines(file.lines(json_files.MAX_BYTES))
+    whole = _parse(file, text.getvalue(), 1)
     if isinstance(whole, dict) and isinstance(whole.get("data"), list):
         return whole["data"]
     return whole if isinstance(whole, list) else [whole]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from common.errors import InputError
-from common.files import columns, delimited, structured, text_files, workbooks
+from common.files import columns, delimited, headers, structured, text_files, workbooks
 from common.files.columns import Columns
 
 # What a folder is searched for. A `.json` file there is more often settings than rows.
@@ -28,21 +28,25 @@ class UserTable:
     is named with dots, as `translation.en`.
 
     Args:
-        wanted: The names that each of the main columns may have, by which the header is found.
+        wanted: The names that each of the main columns may have, by which the header is found,
+            or the column's number.
         is_row: Recognises a row, and so a table that has no header.
-        is_wide: No name is known, so the header is the first line that has several cells.
+        has_header: `HAS_HEADER`. With None, the first lines decide, or an error asks.
+
+    Attributes:
+        header: For a table that has none, the columns' numbers.
     """
 
     def __init__(
         self,
         file: text_files.TextFile,
         wanted: Sequence[Sequence[str]],
-        is_row: columns.IsRow | None = None,
+        is_row: headers.IsRow | None = None,
         *,
-        is_wide: bool = False,
+        has_header: bool | None = None,
     ) -> None:
-        self.file, self._is_row = file, is_row
-        self._score = columns.first_of_several if is_wide else columns.scorer(wanted)
+        self.file, self.has_header = file, True
+        self.header: list[str] = []
         self._keys: list[structured.Keys] = []
         if file.suffix in (".xls", ".ods", ".numbers", ".tar"):
             raise InputError(
@@ -54,7 +58,13 @@ class UserTable:
         elif file.suffix in structured.JSON_SUFFIXES:
             first = itertools.islice(structured.json_objects(file), HEADER_ROWS)
             self._keys = structured.keys_in(row for _, row in first)
-        self.header = [".".join(keys) for keys in self._keys] or next(self._cells(), (0, []))[1]
+        else:
+            search = headers.Search(wanted, is_row, has_header)
+            flat = workbooks if file.suffix == ".xlsx" else delimited
+            self._flat: workbooks.Table | delimited.Table = flat.Table(file, search)
+            if self._flat.start:
+                _, self.header, self.has_header = self._flat.start
+        self.header += [".".join(keys) for keys in self._keys]
         if not self.header:
             raise InputError(f"{file.path} is empty. Check {file.parameter}.")
 
@@ -63,14 +73,18 @@ class UserTable:
         file = self.file
         return columns.find(file.path, self.header, required, optional or {}, file.parameter)
 
-    def values(self, places: Mapping[str, int], late: Columns | None = None) -> Iterator[Row]:
+    def values(
+        self, places: Mapping[str, int], late: Columns | None = None, *, by_position: bool = False
+    ) -> Iterator[Row]:
         """Yield the rows, but for empty ones. Only JSON and Parquet hold more than text.
 
         Args:
             late: Fields that a JSON row may have, although the first rows do not.
+            by_position: The rows are known by their order alone, so a line that may be an empty
+                row is an error.
         """
         if not self._keys:
-            yield from self._flat_rows(places)
+            yield from self._flat_rows(places, by_position)
             return
         keys = {field: self._keys[place] for field, place in places.items()}
         if self.file.suffix == ".parquet":
@@ -94,20 +108,20 @@ class UserTable:
                     ) from None
             yield Row(line, cells)
 
-    def _cells(self) -> Iterator[delimited.Cells]:
-        if self.file.suffix == ".xlsx":
-            return workbooks.read(self.file, self._score)
-        return delimited.read(self.file, self._score, self._is_row)
-
-    def _flat_rows(self, places: Mapping[str, int]) -> Iterator[Row]:
+    def _flat_rows(self, places: Mapping[str, int], by_position: bool) -> Iterator[Row]:
         path, parameter = self.file.path, self.file.parameter
         width = max((n for n, name in enumerate(self.header, 1) if name.strip()), default=0)
-        for line, cells in itertools.islice(self._cells(), 1, None):
-            if not "".join(cells).strip() or cells == self.header:
+        lines = itertools.islice(self._flat.rows(), int(self.has_header), None)
+        if by_position and width == 1:
+            lines = _without_gaps(self.file, lines, is_first_a_row=not self.has_header)
+        for line, cells in lines:
+            # A lone cell is always a row: it may be an empty text, or the header's own word.
+            is_row = width == len(cells) == 1 or "".join(cells).strip()
+            if not is_row or (width > 1 and self.has_header and cells == self.header):
                 continue
             if "".join(cells[width:]).strip():
                 raise InputError(
-                    f"{path}, line {line}, has {len(cells)} cells, but the header has {width}. Put "
+                    f"{path}, line {line}, has {len(cells)} cells, but the table has {width}. Put "
                     f"quotes around any cell that holds the separator, or check {parameter}."
                 )
             cells += [""] * (len(self.header) - len(cells))
@@ -159,6 +173,26 @@ def as_text(value: Any) -> str:
     if value is None or value != value:
         return ""
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _without_gaps(
+    file: text_files.TextFile, lines: Iterator[headers.Cells], *, is_first_a_row: bool
+) -> Iterator[headers.Cells]:
+    """Refuse an empty line between the rows of one column, unless there is one before each."""
+    yield from itertools.islice(lines, int(is_first_a_row))
+    empty, gap, has_adjacent = 0, 0, False
+    for line, cells in lines:
+        if not cells:
+            empty = empty or line
+            continue
+        gap, has_adjacent, empty = gap or empty, has_adjacent or not empty, 0
+        if gap and has_adjacent:
+            raise InputError(
+                f"{file.path}, line {gap}, is empty. That may be a row with no text, or no row, "
+                "and the ids of all later rows depend on it. Delete the line, or give "
+                f"{file.parameter} a column of ids."
+            )
+        yield line, cells
 
 
 def _within_limit(row: Row, source: object, parameter: str) -> Row:

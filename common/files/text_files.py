@@ -25,7 +25,8 @@ _CODE_PAGES = (
     *(f"cp{number}" for number in (874, 932, 949, *range(1250, 1259))),
     *("gb18030", "big5hkscs", "mac-roman"),
 )
-_BLOCK_BYTES, _SAMPLED_BLOCKS = 2**16, 16
+_BLOCK_BYTES, _SAMPLED_BLOCKS, _SEARCHED_BLOCKS = 2**16, 16, 2**11
+_LEAD, _PAGES_SHOWN = 1.5, 4
 _PLAIN = string.printable.encode()
 # zipfile raises RuntimeError for a password, and for a compression that it lacks.
 _ARCHIVE_ERRORS = (zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError, RuntimeError)
@@ -37,7 +38,7 @@ def with_archives(suffixes: Sequence[str]) -> tuple[str, ...]:
 
 
 class TextFile:
-    """A file that may be read many times, and makes each remark about itself once.
+    """A file that may be read many times.
 
     Args:
         parameter: What the user should change if the file will not do.
@@ -48,7 +49,6 @@ class TextFile:
         if not path.is_file():
             raise InputError(f"{path} is not a file. Set {parameter} to a table.")
         self.path, self.parameter, self._code_page = path, parameter, code_page.strip()
-        self._said: set[str] = set()
 
     @functools.cached_property
     def suffix(self) -> str:
@@ -60,19 +60,12 @@ class TextFile:
     @functools.cached_property
     def encoding(self) -> str:
         """Its codec."""
-        # Lines of plain ASCII say nothing of the encoding, and would drown out those that do.
-        with self.opened() as file:
-            blocks = iter(lambda: file.read(_BLOCK_BYTES) + file.readline(_BLOCK_BYTES), b"")
-            some = (
-                next(blocks, b""),
-                *itertools.islice(filter(_is_telling, blocks), _SAMPLED_BLOCKS),
-            )
-        lines = b"".join(some).splitlines(keepends=True)
-        sample = b"".join([*lines[:3], *filter(_is_telling, lines[3:])])
+        sample = self._sample()
         pages = [self._code_page] if self._code_page else _CODE_PAGES
         try:
-            found = chardet.detect(
+            ranked = chardet.detect_all(
                 sample,
+                ignore_threshold=True,
                 max_bytes=len(sample) + 1,
                 include_encodings=[*_UNICODE, *_WIDE, *pages],
                 no_match_encoding=None,
@@ -83,13 +76,12 @@ class TextFile:
                 f"ENCODING={self._code_page!r} is not a known encoding. Set it to one such as "
                 "cp1252, or clear it."
             ) from None
-        return found["encoding"] or "utf-8"
-
-    def remark(self, message: str) -> None:
-        """Print `message`, unless an earlier pass over the file has."""
-        if message not in self._said:
-            self._said.add(message)
-            print(message)
+        best = ranked[0]["encoding"] or "utf-8"
+        if best not in _UNICODE + _WIDE and not self._code_page:
+            self._check_code_page(sample, {r["encoding"] or "": r["confidence"] for r in ranked})
+        if best not in _UNICODE:
+            print(f"{self.path} is read as {best}.")
+        return best
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[IO[bytes]]:
@@ -103,13 +95,11 @@ class TextFile:
                 file = gzip.open(file)  # noqa: SIM115
             yield stack.enter_context(file)
 
-    def lines(self, limit: int = MAX_LINE_CHARACTERS) -> Iterator[str]:
+    def lines(
+        self, limit: int = MAX_LINE_CHARACTERS, advice: str = "Check that it is a text file"
+    ) -> Iterator[str]:
         """Yield the lines, with their line ends. None may exceed `limit` characters."""
         encoding, number = self.encoding, 0
-        is_told = encoding in _UNICODE
-        if encoding in _WIDE:
-            is_told = True
-            self.remark(f"{self.path} is read as {encoding}.")
         # Escaped bytes let the error name its line; the decoder itself reads far ahead.
         errors = "strict" if encoding in _WIDE else "surrogateescape"
         try:
@@ -118,11 +108,9 @@ class TextFile:
                     if len(line) > limit:
                         raise InputError(
                             f"{self.path}, line {number}, has over {limit:,} characters, the most "
-                            f"for one row. Check that it is a text file, and {self.parameter}."
+                            f"for one line. {advice}, or check {self.parameter}."
                         )
                     line.encode()
-                    if not is_told and (is_told := not line.isascii()):
-                        self._show_code_page(number, line)
                     yield line.removeprefix("\ufeff") if number == 1 else line
         except UnicodeError:
             raise InputError(
@@ -130,20 +118,41 @@ class TextFile:
                 f'Save it as UTF-8 (in Excel, "CSV UTF-8"), or check ENCODING and {self.parameter}.'
             ) from None
 
-    def _show_code_page(self, number: int, line: str) -> None:
-        if not self._code_page and "\ufffd" not in line.encode(self.encoding).decode(
-            errors="replace"
-        ):
+    def _sample(self) -> bytes:
+        """Return the first lines and some that are not plain ASCII, which would drown them out."""
+        with self.opened() as file:
+            blocks = iter(lambda: file.read(_BLOCK_BYTES) + file.readline(_BLOCK_BYTES), b"")
+            first = next(blocks, b"")
+            searched = itertools.islice(blocks, None if self._code_page else _SEARCHED_BLOCKS)
+            telling = itertools.islice(filter(_is_telling, searched), _SAMPLED_BLOCKS)
+            lines = b"".join([first, *telling]).splitlines(keepends=True)
+        return b"".join([*lines[:3], *filter(_is_telling, lines[3:])])
+
+    def _check_code_page(self, sample: bytes, confidences: dict[str, float]) -> None:
+        """Ask for the code page, unless chardet puts one reading well ahead of any other."""
+        lines = [line for line in sample.splitlines() if not line.isascii()] or [sample]
+        if "\ufffd" not in lines[0].decode(errors="replace"):
             raise InputError(
-                f"{self.path} mixes encodings: line {number} is UTF-8, and a later one is not. Set "
+                f"{self.path} mixes encodings: it starts as UTF-8, and a later line is not. Set "
                 f"ENCODING to utf-8 to find that line, or to the file's code page, or check "
                 f"{self.parameter}."
             )
-        start = max(next(n for n, character in enumerate(line) if not character.isascii()) - 30, 0)
-        self.remark(
-            f"{self.path} is not UTF-8, and is read as {self.encoding}. Line {number} then has "
-            f"{line[start : start + 80].strip()!r}. If that is garbled, set ENCODING to the "
-            "right code page, such as cp1252."
+        readings: dict[str, str] = {}
+        for page in filter(None, confidences):
+            readings.setdefault(sample.decode(page, "replace"), page)
+        best, *rivals = readings.values()
+        # Every byte is valid in Mac Roman, which is rare, so it scores well on any text.
+        runner_up = max((confidences[page] for page in rivals if page != "mac-roman"), default=0)
+        if best != "mac-roman" and confidences[best] > _LEAD * runner_up:
+            return
+        pages = [best, *rivals[: _PAGES_SHOWN - 1]]
+        line = max(lines[:1000], key=lambda line: len({line.decode(p, "replace") for p in pages}))
+        at = next((at for at, byte in enumerate(line) if byte > 127), 0)
+        excerpt = line[max(at - 30, 0) : at + 50]
+        choices = "".join(f'\nENCODING = "{p}"  # {excerpt.decode(p, "replace")!r}' for p in pages)
+        raise InputError(
+            f"{self.path} ({self.parameter}) is not UTF-8, and has too few letters to tell its "
+            f"code page by. Save it as UTF-8, or set the one in which it reads rightly:{choices}"
         )
 
     @functools.cached_property

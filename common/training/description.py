@@ -20,7 +20,7 @@ PEAK, SCHEDULE, CLIPPING = "the peak learning rate", "the schedule", "the clippi
 _LOGISTICS = (
     *("OUTPUT_DIR", "RESUME_FROM", "RESTART", "MODEL", "STEPS", "EPOCHS", "PATIENCE", "MAX_HOURS"),
     *("EVALUATE_EVERY", "CHECKPOINT_EVERY", "CHECKPOINT_GB", "TENSORBOARD", "PROFILE"),
-    *("INSTALL_FROM", *parameters.MACHINE),
+    *("INSTALL_FROM", "MAX_REJECTED", *parameters.MACHINE),
 )
 _CONFIG_METADATA = ("_name_or_path", "architectures", "dtype", "transformers_version")
 

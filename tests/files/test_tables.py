@@ -84,14 +84,38 @@ def test_errors_name_the_file_the_cause_and_the_parameter(tmp_path, content, mes
         read(path)
 
 
+@pytest.mark.parametrize(("name", "last"), [("silent.csv", 51), ("warned.csv", 53)])
+def test_stray_quotes_that_swallow_rows_stop_at_their_line(real_data, name, last):
+    path = real_data / "reported/stray_quotes" / name
+    message = rf"{name}, line 2, opens a quote that closes on line {last}.*TABLE"
+    with pytest.raises(InputError, match=message):
+        list(tables.rows(path, {"text": ["text"], "label": ["label"]}, parameter="TABLE"))
+
+
+def test_stray_quotes_around_one_row_stop_too(tmp_path):
+    (path := tmp_path / "table.csv").write_text('id,sentence\n0,a\n1,"x\n2,b\n3,c"\n4,d\n')
+    with pytest.raises(InputError, match="line 3, opens a quote that closes on line 5"):
+        read(path)
+
+
+def test_a_quote_across_the_lines_of_a_one_column_tsv_is_asked_about(tmp_path):
+    (path := tmp_path / "table.tsv").write_text('sentence\nfirst\n"second\nthird"\n')
+    with pytest.raises(InputError, match="line 3, opens a quote that closes on line 4"):
+        list(tables.rows(path, {"text": ["sentence"]}, parameter="TABLE"))
+
+
 @pytest.mark.parametrize(
-    ("rows", "is_warned"), [("x\n2,b\n3,c", True), ("Hi,\n\nAll well.\nAl", False)]
+    "text",
+    [
+        "Hi,\n\nAll well.\nAl",
+        "Roses are red, they say,\nviolets are blue, I hear",
+        "\n".join(["def f(a,b):", *["    a,b = b,a"] * 30]),
+    ],
 )
-def test_stray_quotes_that_swallow_rows_are_named(tmp_path, capsys, rows, is_warned):
-    (path := tmp_path / "table.csv").write_text(f'id,sentence\n0,a\n1,"{rows}"\n4,d\n')
-    assert read(path) == [["0", "a"], ["1", rows], ["4", "d"]]
-    warning = "table.csv, line 3, opens a quote that closes on line 5"
-    assert (warning in (printed := capsys.readouterr().out)) == bool(printed) == is_warned
+def test_a_cell_of_many_lines_is_not_taken_for_rows(tmp_path, text):
+    rows = [["0", "a"], ["1", text], ["4", "d"]]
+    (path := tmp_path / "table.csv").write_bytes(as_text(rows).encode())
+    assert read(path) == rows
 
 
 @pytest.mark.parametrize("name", ["table.xlsx", "table.csv"])

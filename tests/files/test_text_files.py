@@ -1,6 +1,7 @@
 """Encodings and archives."""
 
 import gzip
+import re
 import zipfile
 
 import pytest
@@ -11,6 +12,7 @@ from common.errors import InputError
 from common.files import text_files
 
 ROWS = "id,text\n1,A row that is like any other.\n2,And another one.\n3,"
+FRENCH = "Après le dîner où il a goûté la crème brûlée à côté de sa sœur il est très déçu"
 
 
 def text_of(path, code_page=""):
@@ -23,9 +25,10 @@ def text_of(path, code_page=""):
         ("cp1252", "text;label\nLe café était très bon, déjà;oui\nIt’s “fine” – £5;non\n"),
         (
             "cp1252",
-            "text,label\n" + "a plain row of English,1\n" * 20_000 + "Le café était très bon,0\n",
+            "text,label\n" + "a plain row of English,1\n" * 20_000 + f"{FRENCH},0\n",
         ),
         ("cp1250", "path,sentence\n" + "3f9a0c71.wav,1\n" * 999 + "a.wav,Zażółć gęślą jaźń\n"),
+        ("cp1252", "text,label\n" + "I don’t know where my card is,1\n" * 20),
         ("cp1251", "текст,метка\nПривет как дела,да\nЭто очень плохо,нет\n"),
         ("cp1254", "text,label\nIşık çok parlak,1\nBugün İzmir sıcak,0\n"),
         ("cp932", "text,label\n今日は天気がいいですね,1\n"),
@@ -42,6 +45,30 @@ def test_another_encoding_is_read_and_named_once(tmp_path, capsys, encoding, tex
     assert capsys.readouterr().out.count(f"read as {encoding}") == 1
 
 
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1251", "Привет"),
+        ("cp1253", "Καλημέρα"),
+        ("cp1255", "שלום"),
+        ("cp1250", "Łódź"),
+        ("cp1252", "It costs £5"),
+        ("cp1254", "ışık"),
+        ("mac-roman", "Le café était très bon"),
+        ("cp1252", "a plain row of English\n" * 20_000 + "très bon"),
+    ],
+    ids=lambda value: value[:9],
+)
+def test_a_few_letters_are_read_rightly_or_asked_about(tmp_path, encoding, text):
+    (path := tmp_path / "a.csv").write_bytes(f"{ROWS}{text}\n".encode(encoding))
+    try:
+        found = text_of(path)
+    except InputError as error:
+        assert re.search(r'a\.csv \(DATA\) is not UTF-8.*\nENCODING = "', str(error))
+        found = text_of(path, encoding)
+    assert found == f"{ROWS}{text}\n"
+
+
 @settings(max_examples=300)
 @given(st.text(st.characters(codec="utf-8")), st.sampled_from(["", "\ufeff"]))
 @example("\x1b[31m ~{ab~} +AGE- \0", "")
@@ -51,11 +78,10 @@ def test_any_utf_8_opens(tmp_path_factory, text, mark):
     assert text_of(path) == ROWS + text
 
 
-def test_a_code_page_can_be_named_and_leaves_unicode_alone(tmp_path, capsys):
+def test_a_code_page_can_be_named_and_leaves_unicode_alone(tmp_path):
     for encoding in ("utf-8", "cp1252"):
         (path := tmp_path / "a.csv").write_bytes("text\nnaïve à\n".encode(encoding))
         assert text_of(path, "Windows-1252") == "text\nnaïve à\n"
-        assert ("Line 2 then has 'naïve à'" in capsys.readouterr().out) == (encoding == "cp1252")
     with pytest.raises(InputError, match=r"a\.csv, line 2, is not utf-8 text.*ENCODING and DATA"):
         text_of(path, "utf-8")
     with pytest.raises(InputError, match="ENCODING='ansi 7' is not a known"):
@@ -64,7 +90,7 @@ def test_a_code_page_can_be_named_and_leaves_unicode_alone(tmp_path, capsys):
 
 def test_utf_8_with_one_damaged_line_is_not_taken_for_a_code_page(tmp_path):
     (path := tmp_path / "a.csv").write_bytes(("text\n" + "আমি ভাত খাই\n" * 9).encode() + b"\xe9\n")
-    with pytest.raises(InputError, match=r"a\.csv mixes encodings: line 2 is UTF-8.*ENCODING"):
+    with pytest.raises(InputError, match=r"a\.csv mixes encodings: it starts as UTF-8.*ENCODING"):
         text_of(path)
 
 
