@@ -8,12 +8,14 @@ from pathlib import Path
 import pandas as pd
 
 from common import outputs, submissions
+from common.files import rejections
 from common.text import evaluation, metrics
 
 __all__ = ["OUTPUTS", "count_cut", "offer", "write"]
 
 ATTEMPTS, GENERATIONS = "attempts.csv", "generations.json"
-OUTPUTS = (*evaluation.TEST_OUTPUTS, ATTEMPTS, GENERATIONS)
+_PREDICTIONS = (*evaluation.TEST_OUTPUTS, ATTEMPTS, GENERATIONS)
+OUTPUTS = (*_PREDICTIONS, rejections.NAME)
 Attempts = Sequence[Sequence[str]]  # For each row, its texts.
 
 
@@ -68,7 +70,7 @@ def write(
     if len(table) > len(ids):
         outputs.write_csv(folder / ATTEMPTS, table)
         written.add(ATTEMPTS)
-    outputs.move_aside(folder, [name for name in OUTPUTS if name not in written])
+    outputs.move_aside(folder, [name for name in _PREDICTIONS if name not in written])
     return table
 
 

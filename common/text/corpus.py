@@ -1,5 +1,6 @@
 """A stream of examples that is read once, and can then be replayed, split and tokenised."""
 
+import contextlib
 import copy
 import functools
 import itertools
@@ -32,9 +33,11 @@ class Corpus:
 
     Attributes:
         readers: For each source, what reads it from its start.
-        classes: What `problems.choose` made of each spelling of a label. None means no label.
+        classes: What `problems.choose` made of each spelling of a label. None means no label,
+            and an empty text that some of several are missing.
         select: Gives this corpus's part of the rows.
         held: The rows themselves, if they are a few that were held out of large sources.
+        held_out: How many of its sources' rows went to validation.
         whole: The corpus that this is a part of, which has read the sources already.
         note: What a reader of its scores has to know.
     """
@@ -44,6 +47,7 @@ class Corpus:
     classes: dict[str, str | None] = field(default_factory=dict)
     select: Callable[[Iterator[Example | Skipped]], Iterator[Example | Skipped]] = iter
     held: Sequence[Example] = ()
+    held_out: int = 0
     whole: "Corpus | None" = None
     note: str = ""
 
@@ -135,20 +139,28 @@ class Corpus:
             yield from [make(Skipped if len(row) == width else Example, row) for row in chunk]
 
     def _converted(self) -> Iterator[Example | Skipped]:
-        rows = itertools.chain.from_iterable(read() for read in self.readers.values())
         needs_id = "ID_COLUMN" in self.task.required  # So a submission's check finds an empty one.
-        for number, (_, cells) in enumerate(rows):
-            row_id = tasks.row_id(cells, "" if needs_id else str(number))
-            try:
-                yield from list(self.task.convert(row_id, cells))
-            except tasks.UnusableRowError as error:
-                yield Skipped(row_id, str(error))
+        numbers = itertools.count()
+        for index, (source, read) in enumerate(self.readers.items()):
+            for row, number in zip(read(), numbers, strict=False):
+                row_id = tasks.row_id(row.cells, "" if needs_id else str(number))
+                try:
+                    items = list(self.task.convert(row_id, row.cells))
+                except tasks.UnusableRowError as error:
+                    items = [Skipped(row_id, str(error))]
+                if source.is_predicted and not (items and isinstance(items[0], Example)):
+                    items = [_for_prediction(self.task, source, row_id, row, items)]
+                for item in items:
+                    yield tuple.__new__(type(item), (*item[:-1], (index, row.line)))
 
     def _with_its_class(self, item: Example | Skipped) -> Example | Skipped:
         if isinstance(item, Skipped) or (typed := item.targets[0]) not in self.classes:
             return item
         if (label := self.classes[typed]) is None:
-            return Skipped(item.id, "no label" if JOINER in typed else f"no label ({typed})")
+            reason = "no label" if JOINER in typed else f"no label ({typed})"
+            return Skipped(item.id, reason, item.place)
+        if not label:
+            return Skipped(item.id, "some labels are missing", item.place)
         return item._replace(targets=(label,), references=(label,))
 
 
@@ -170,15 +182,27 @@ class _Part(Corpus):
         return part
 
 
-def read(data: Any, task: tasks.Task, parameter: str, code_page: str = "") -> Corpus:
+def read(
+    data: Any,
+    task: tasks.Task,
+    parameter: str,
+    code_page: str = "",
+    *,
+    has_header: bool | None = None,
+) -> Corpus:
     """Return the corpus in a data parameter, having checked the columns of every source.
 
     Args:
         code_page: The encoding of the files that are not Unicode. By default it is detected.
+        has_header: Whether the tables start with their columns' names. With None, each table's
+            first lines decide, or an error asks.
     """
     found = sources.find(data, parameter, code_page)
     try:
-        readers = {each: sources.reader(each, task.required, task.optional) for each in found}
+        readers = {
+            source: sources.reader(source, task.required, task.optional, has_header)
+            for source in found
+        }
     except columns.MissingColumnError as error:
         raise InputError(f"{error} {task.advice}".strip()) from None
     return Corpus(readers, task)
@@ -191,14 +215,15 @@ def splits(
     code_page: str = "",
     *,
     hold_out: bool = True,
+    has_header: bool | None = None,
 ) -> tuple[Corpus, Corpus]:
     """Return the training and validation corpora. No row of the second has a copy in the first.
 
     Args:
         hold_out: With no `valid_data`, take some training rows for it. Folds have no need to.
     """
-    train = read(train_data, task, "TRAIN_DATA", code_page)
-    valid = read(valid_data, task, "VALID_DATA", code_page)
+    train = read(train_data, task, "TRAIN_DATA", code_page, has_header=has_header)
+    valid = read(valid_data, task, "VALID_DATA", code_page, has_header=has_header)
     if not valid:
         return _hold_out(train) if train and hold_out else (train, valid)
     taken = set(map(_identity, valid.sources))
@@ -210,6 +235,21 @@ def splits(
         print("TRAIN_DATA takes in the files of VALID_DATA, which are left out of training.")
         train = replace(train, readers={source: train.readers[source] for source in own})
     return _without_copies(train, valid) if train else train, valid
+
+
+def _for_prediction(
+    task: tasks.Task, source: sources.Source, row_id: str, row: tables.Row, skipped: list[Any]
+) -> Example:
+    """Return a test row that holds no proper text as the text that a CSV file would have."""
+    reason = skipped[0].reason if skipped else "no input"
+    with contextlib.suppress(tasks.UnusableRowError):
+        for item in task.convert(row_id, tasks.as_texts(row.cells)):
+            if isinstance(item, Example):
+                return item._replace(flaw=reason)
+    raise InputError(
+        f"{source.name}, line {row.line}, cannot be predicted ({reason}), and every test row needs "
+        f"a prediction. Mend it, or check {source.parameter}."
+    )
 
 
 def _are_same_files(first: Corpus, second: Corpus) -> bool:
@@ -253,7 +293,7 @@ def _hold_out(whole: Corpus) -> tuple[Corpus, Corpus]:
     print(
         f"There is no VALID_DATA, so {is_held.sum():,} of the {len(is_held):,} rows are held out."
     )
-    train = replace(whole, select=_omitting(is_held), whole=whole)
+    train = replace(whole, select=_omitting(is_held), held_out=int(is_held.sum()), whole=whole)
     return train, replace(whole, held=list(itertools.compress(whole, is_held)))
 
 
@@ -268,6 +308,6 @@ def _omitting(
             if isinstance(item, Skipped) or not next(marks):
                 yield item
             elif reason:
-                yield Skipped(item.id, reason)
+                yield Skipped(item.id, reason, item.place)
 
     return select

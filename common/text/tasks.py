@@ -1,5 +1,6 @@
 """Turn the rows of each task's layout into examples, or into reasons for skipping them."""
 
+import contextlib
 import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +13,13 @@ __all__ = ["apps", "classification", "pairs", "squad"]
 
 Cells = dict[str, Any]
 Column = str | Sequence[str]  # Its name, or the names that it may have, best first.
+Place = tuple[int, int]
 
+# Rows that have no label, or that are left out on purpose, do not count against `MAX_REJECTED`.
+_NO_LOSSES = (
+    *("empty label", "empty target", "no label", "no solutions"),
+    *("solution past MAX_SOLUTIONS", "also in VALID_DATA"),
+)
 JOINER = "\x1f"  # Stands between the cells of several label columns.
 _QUESTION = "question: {} context: "
 _OTHER_COLUMNS = "For columns of your own, set TASK='pairs', INPUT_COLUMN and TARGET_COLUMN."
@@ -29,6 +36,7 @@ class Example(NamedTuple):
             worth training on.
         group: Rows that share one are held out together, as copies are.
         flaw: What is odd about a row that is used all the same.
+        place: The number of its source in the corpus, and its line there.
     """
 
     id: str
@@ -39,6 +47,7 @@ class Example(NamedTuple):
     needed: int = 0
     group: str = ""
     flaw: str = ""
+    place: Place = (0, 0)
 
     @property
     def label(self) -> str:
@@ -51,6 +60,7 @@ class Skipped(NamedTuple):
 
     id: str
     reason: str
+    place: Place = (0, 0)
 
 
 class UnusableRowError(Exception):
@@ -153,8 +163,8 @@ def pairs(input_column: Column, target_column: str | None, prefix: str = "") -> 
         if target_column is None:
             yield Example(row_id, prefix + _text(cells.get("INPUT_COLUMN")))
             return
-        text = prefix + _filled(cells, "INPUT_COLUMN", "input")
         targets = (_filled(cells, "TARGET_COLUMN", "target"),)
+        text = prefix + _filled(cells, "INPUT_COLUMN", "input")
         yield Example(row_id, text, "", targets, targets)
 
     required = {"INPUT_COLUMN": _names(input_column)}
@@ -188,11 +198,11 @@ def classification(
         if label_column is None:
             yield Example(row_id, text, pair)
             return
+        found = [_label(cells.get(field)) for field in fields]
+        if found == [""] and problem != "multi_label":  # Among several, it may mean 0.
+            raise UnusableRowError("empty label")
         if not (text.strip() or pair.strip()):
             raise UnusableRowError("empty text")
-        found = [_label(cells.get(field)) for field in fields]
-        if not all(found) and (problem != "multi_label" or fields[1:]):
-            raise UnusableRowError("empty label")
         labels = (JOINER.join(found),)
         group = _text(cells.get("GROUP_COLUMN")).strip() if group_column else ""
         yield Example(row_id, text, pair, labels, labels, 0, group)
@@ -207,11 +217,30 @@ def classification(
 
 
 def row_id(cells: Cells, fallback: str) -> str:
-    """Return the row's own id, if it has one."""
-    try:
-        return _text(cells.get("ID_COLUMN")) or _text(cells.get("id")) or fallback
-    except UnusableRowError:
+    """Return the row's own id, even an empty one, or the `fallback` if it has no such cell."""
+    cell = cells.get("ID_COLUMN")
+    if cell is None and (cell := cells.get("id")) is None:
         return fallback
+    return _any_text(cell)
+
+
+def is_loss(reason: str) -> bool:
+    """Return whether a row that is skipped for this reason was meant to be used."""
+    return not reason.startswith(_NO_LOSSES)
+
+
+def as_texts(cells: Cells) -> Cells:
+    """Return a row in which every cell is text, as it would be in a CSV file."""
+    return {field: _any_text(cell) for field, cell in cells.items()}
+
+
+def _any_text(value: Any) -> str:
+    with contextlib.suppress(ValueError):
+        return tables.as_text(value)
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    return text.encode(errors="replace").decode()
 
 
 def _names(column: Column) -> list[str]:

@@ -31,7 +31,7 @@ def test_code_is_written_for_a_harness_and_parsed_but_never_run(tmp_path, capsys
 def test_every_test_row_is_kept_with_its_own_id(tmp_path, capsys, task, row, text):
     path = helpers.write_lines(tmp_path / "test.jsonl", [row | {"pair_id": "007"}])
     assert list(corpus.read(path, task.with_ids("Pair ID"), "TEST_DATA")) == [
-        tasks.Example("007", text)
+        tasks.Example("007", text, place=(0, 1))
     ]
     assert corpus.read(path, task, "TEST_DATA").ids() == ["0"]
     assert "For ids, set ID_COLUMN='pair_id'" in capsys.readouterr().out

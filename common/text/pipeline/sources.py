@@ -26,6 +26,11 @@ class Source:
     parameter: str
     code_page: str = ""
 
+    @property
+    def is_predicted(self) -> bool:
+        """Whether each of its rows must get a prediction."""
+        return self.parameter == "TEST_DATA"
+
 
 def find(given: Any, parameter: str, code_page: str = "") -> list[Source]:
     """Return the sources in a data parameter.
@@ -47,16 +52,19 @@ def find(given: Any, parameter: str, code_page: str = "") -> list[Source]:
 
 
 def reader(
-    source: Source, required: columns.Columns, optional: columns.Columns
+    source: Source,
+    required: columns.Columns,
+    optional: columns.Columns,
+    has_header: bool | None = None,
 ) -> Callable[[], Iterator[tables.Row]]:
     """Check a source's columns, and return a function that reads it from its start."""
     if not isinstance(source.content, Path):
         return _dataset_reader(source, required, optional)
     file = text_files.TextFile(source.content, source.parameter, source.code_page)
-    table = tables.UserTable(file, list(required.values()))
+    table = tables.UserTable(file, list(required.values()), has_header=has_header)
     places = table.find(required, optional)
     _remark_on_ids(source, table.header, places, optional)
-    return functools.partial(table.values, places, optional)
+    return functools.partial(table.values, places, optional, by_position=source.is_predicted)
 
 
 def _remark_on_ids(

@@ -26,7 +26,7 @@ from common.text.pipeline import scratch
 from common.text.pipeline.padding import Encoded
 from common.text.tasks import Example, Skipped
 
-FORMAT_VERSION = 3  # Raise it whenever the same rows and settings would give other ids.
+FORMAT_VERSION = 4  # Raise it whenever the same rows and settings would give other ids.
 MAX_BYTES = 10**10  # Past this, the entries that have gone unused for longest are deleted.
 ROW = np.dtype([("start", "<i8"), ("tokens", "<i4"), ("targets", "<i4")])
 _ID, _CHUNK_ROWS, _SHOWN_IDS, _ABANDONED_SECONDS = np.dtype("<i4"), 1024, 3, 86_400
@@ -39,18 +39,21 @@ class Findings:
 
     events: dict[str, int] = field(default_factory=dict)
     first_ids: dict[str, list[str]] = field(default_factory=dict)
-    unused: list[int] = field(default_factory=list)
+    first_lines: dict[str, list[int]] = field(default_factory=dict)
+    unused: list[tuple[int, str]] = field(default_factory=list)  # Each with its reason.
+    flawed: dict[str, int] = field(default_factory=dict)
     checksum: int = 0
     unknown: int = 0
     cut_inputs: dict[str, int] = field(default_factory=dict)  # Rows, by their whole length.
     cut_targets: dict[str, int] = field(default_factory=dict)
 
-    def note(self, event: str, row_id: str) -> None:
+    def note(self, event: str, row: Example | Skipped) -> None:
         """Count something that happened to a row."""
         self.events[event] = self.events.get(event, 0) + 1
         shown = self.first_ids.setdefault(event, [])
-        if len(shown) < _SHOWN_IDS and row_id not in shown:
-            shown.append(row_id)
+        if len(shown) < _SHOWN_IDS and row.id not in shown:
+            shown.append(row.id)
+            self.first_lines.setdefault(event, []).append(row.place[1])
 
 
 class Tokens:
@@ -139,12 +142,14 @@ def _write(
     with (folder / "ids").open("wb") as ids_file, (folder / "rows").open("wb") as rows_file:
         for skipped, examples, encoded in chunks:
             for item in skipped:
-                found.note(f"skipped: {item.reason}", item.id)
+                found.note(f"skipped: {item.reason}", item)
             flat: list[int] = []
             places = []
             for example, row, number in zip(examples, encoded, numbers, strict=False):
-                if (example.flaw or any(row[2:6])) and not _note(found, example, row, training):
-                    found.unused.append(number)
+                is_odd = example.flaw or any(row[2:6])
+                if is_odd and (reason := _note(found, example, row, training)):
+                    found.note(f"skipped: {reason}", example)
+                    found.unused.append((number, reason))
                     continue
                 places.append((counts["ids"] + len(flat), len(row.tokens), len(row.targets)))
                 flat += row.tokens
@@ -158,24 +163,25 @@ def _write(
     (folder / "findings.json").write_text(json.dumps({"findings": asdict(found), **counts}))
 
 
-def _note(found: Findings, example: Example, row: Encoded, training: bool) -> bool:
-    """Count what is odd about a row, and return whether it is used."""
+def _note(found: Findings, example: Example, row: Encoded, training: bool) -> str:
+    """Count what is odd about a row, and return any reason for not using it."""
     lengths, are_cut = (found.cut_inputs, found.cut_targets), (row.input_cut, row.target_cut)
     for counts, length in itertools.compress(zip(lengths, row.uncut, strict=True), are_cut):
         counts[str(length)] = counts.get(str(length), 0) + 1
     if row.answer_lost:
-        found.note(f"{'skipped' if training else 'used'}: answer cut off", example.id)
         if training:
-            return False
+            return "answer cut off"
+        found.note("used: answer cut off", example)
     if row.target_cut and training:  # Half a target would teach the model to stop halfway.
-        found.note("skipped: target over MAX_TARGET_TOKENS", example.id)
-        return False
+        return "target over MAX_TARGET_TOKENS"
     flaws = {"input truncated": row.input_cut, "target over MAX_TARGET_TOKENS": row.target_cut}
     flaws |= {"input has unknown tokens": row.unknown > 0, example.flaw: bool(example.flaw)}
     for flaw in itertools.compress(flaws, flaws.values()):
-        found.note(f"used: {flaw}", example.id)
+        found.note(f"used: {flaw}", example)
+    if example.flaw:
+        found.flawed[example.flaw] = found.flawed.get(example.flaw, 0) + 1
     found.unknown += row.unknown
-    return True
+    return ""
 
 
 def _mapped(path: Path, kind: np.dtype[Any], count: int) -> np.ndarray:

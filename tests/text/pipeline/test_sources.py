@@ -71,11 +71,11 @@ def test_odd_json_cells_are_converted_or_counted(tmp_path):
     rows += [{"text": ["a"], "label": 1}, {"text": "\ud83d", "label": 1}]
     items = corpus.read(helpers.write_lines(tmp_path / "a.jsonl", rows), TASK, "X").items()
     assert list(items) == [
-        ("0", "empty label"),
-        tasks.Example("1", "7", "", ("1",), ("1",)),
-        ("2", "empty text"),
-        ("3", "a list in place of text"),
-        ("4", "text that is not valid Unicode"),
+        ("0", "empty label", (0, 1)),
+        tasks.Example("1", "7", "", ("1",), ("1",), place=(0, 2)),
+        ("2", "empty text", (0, 3)),
+        ("3", "a list in place of text", (0, 4)),
+        ("4", "text that is not valid Unicode", (0, 5)),
     ]
 
 
@@ -140,7 +140,8 @@ def test_squad_is_the_same_nested_and_flat(real_data, tmp_path):
     ]
     pd.DataFrame(flat).to_parquet(tmp_path / "flat.parquet")
     nested = list(corpus.read(path, tasks.squad(), "X").items())
-    assert list(corpus.read(tmp_path, tasks.squad(), "X")) == nested
+    from_flat = corpus.read(tmp_path, tasks.squad(), "X")
+    assert [row._replace(place=()) for row in from_flat] == [r._replace(place=()) for r in nested]
     assert (len(nested), sum(row.references == ("",) for row in nested)) == (204, 108)
     assert nested[0].text == f"question: {flat[0]['question']} context: {flat[0]['context']}"
     assert all(row.text[: row.needed].endswith(row.targets[0]) for row in nested)
@@ -154,7 +155,7 @@ def test_apps_caps_solutions_and_counts_a_row_without_any(real_data, tmp_path):
     kept = [len(item.targets) for item in items if isinstance(item, tasks.Example)]
     assert (len(kept), max(kept)) == (5, 3)
     assert sum(kept) + sum(isinstance(item, tasks.Skipped) for item in items) == 101
-    assert empty == ("9", "no solutions")
+    assert empty == ("9", "no solutions", (1, 1))
     assert last.text == "starter code: def f():\nproblem: ?"
 
 

@@ -99,7 +99,7 @@ def write(path, texts):
 def test_training_rows_that_also_validate_are_left_out_and_counted(tmp_path, capsys):
     files = write(tmp_path / "a.jsonl", ["a b", "c", "A  B"]), write(tmp_path / "b.jsonl", ["A b"])
     train, valid = corpus.splits(*files, TASK)
-    skipped = [tasks.Skipped(row_id, "also in VALID_DATA") for row_id in "02"]
+    skipped = [tasks.Skipped(str(row), "also in VALID_DATA", (0, row + 1)) for row in (0, 2)]
     assert [item for item in train.items() if item not in skipped] == list(train)
     assert [row.text for row in [*train, *valid]] == ["c", "A b"] and not valid.note
     assert len(list(train.items())) == 3 and "2 of the 3 training rows" in capsys.readouterr().out

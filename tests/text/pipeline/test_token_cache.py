@@ -20,8 +20,8 @@ def work(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     done, values, encode = {"parsed": 0, "tokenised": 0}, tables.UserTable.values, Tokenizer.encode
 
-    def counted_values(*arguments):
-        for row in values(*arguments):
+    def counted_values(*arguments, **options):
+        for row in values(*arguments, **options):
             done["parsed"] += 1
             yield row
 
