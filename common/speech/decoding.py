@@ -19,7 +19,7 @@ import scipy.special
 
 from common import progress
 from common.errors import InputError
-from common.speech.ngram import beam_search, ngrams
+from common.speech.ngram import beam_search, ngrams, variants
 from common.speech.vocabulary import Vocabulary
 
 __all__ = ["BeamSearch", "confidence", "greedy", "words"]
@@ -125,7 +125,7 @@ class BeamSearch:
                 np.zeros(1, np.uint64), np.zeros((1, 2), np.float32), np.uint64(1)
             )
             self._lexicon = beam_search.build_lexicon(
-                *_code_points([]), np.zeros(0, np.uint64), self._table
+                *_code_points([]), np.zeros(0, np.uint64), self._table, variants.group([], [])
             )
             self.order, self.description = (
                 self._kenlm.order,
@@ -150,12 +150,13 @@ class BeamSearch:
                 "or LM_TEXT to one in the model's language."
             )
         known, hashes = list(itertools.compress(spellings, usable)), model.hashes[usable]
+        alike = variants.group(known, hashes)
         # A word that the text has only before a mark is still a word without it.
         bare, listed = [word.rstrip(self._marks) for word in known], set(known)
         is_new = [word not in listed for word in bare]
         spelled = _code_points([*known, *itertools.compress(bare, is_new)])
         hashes = np.concatenate([hashes, hashes[is_new]])
-        self._lexicon = beam_search.build_lexicon(*spelled, hashes, self._table)
+        self._lexicon = beam_search.build_lexicon(*spelled, hashes, self._table, alike)
         self.description = (
             f"A {model.order}-gram model with {sum(model.counts):,} n-grams. The speech model can "
             f"write {sum(usable):,} of its {len(self.words):,} words."
@@ -165,7 +166,8 @@ class BeamSearch:
         """Return the best text's likeliest path through `(frames, tokens)` logits."""
         blank, delimiter = self._alphabet.blank, self._alphabet.delimiter
         path, start = np.full(len(logits), delimiter, np.int32), 0
-        history = np.zeros(max(self.order - 1, 1), np.uint64)
+        extra = variants.EXTRA_CONTEXT if len(self._lexicon.variants.words) else 0
+        history = np.zeros(max(self.order - 1, 1) + extra, np.uint64)
         history[0] = ngrams.word_hash(ngrams.START) if self.order > 1 else 0
         before: list[str] = []
         while start < len(logits):
@@ -204,13 +206,17 @@ class BeamSearch:
         if self._kenlm:
             lengths = [each[1] for each in self._kenlm.full_scores(sentence, eos=True)]
             return all(n == min(at, self.order) for at, n in enumerate(lengths, 2))
-        spelled = map(self._known_as, sentence.split())
-        hashes = [ngrams.word_hash(ngrams.START), *spelled, ngrams.word_hash(ngrams.END)]
-        return bool(ngrams.has_all(self._table, np.array(hashes, np.uint64), self.order))
+        readings: set[tuple[np.uint64, ...]] = {(ngrams.word_hash(ngrams.START),)}
+        for word in [*map(self._known_as, sentence.split()), ngrams.word_hash(ngrams.END)]:
+            choices = variants.of(self._lexicon.variants, word)
+            longer = {(*last, choice)[-self.order :] for last in readings for choice in choices}
+            readings = {ngram for ngram in longer if ngrams.has(self._table, np.array(ngram))}
+        return bool(readings)
 
-    def _known_as(self, word: str) -> int:
+    def _known_as(self, word: str) -> np.uint64:
         """Return the model's hash of a word as the speech model writes it, or 0."""
-        return int(beam_search.look_up(self._lexicon, _code_points([word.lstrip(self._marks)])[0]))
+        characters = _code_points([word.lstrip(self._marks)])[0]
+        return np.uint64(beam_search.look_up(self._lexicon, characters))
 
     def _bare_words(self, labels: Iterable[int]) -> list[str]:
         """Return the words of labels, parted at any punctuation."""

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from common.speech.ngram.ngrams import EMPTY_HASH, Table, extend, kernel, score, slot
+from common.speech.ngram.ngrams import EMPTY_HASH, Table, extend, kernel, slot
+from common.speech.ngram.variants import Variants, score
 
 # An unknown word costs <unk>'s probability and this much more, in log10. Without the cost
 # for each character, one long unknown word would be a cheap way to hide several.
@@ -56,6 +57,7 @@ class Lexicon(NamedTuple):
     keys: np.ndarray
     best: np.ndarray
     words: np.ndarray
+    variants: Variants
 
 
 class Settings(NamedTuple):
@@ -72,12 +74,12 @@ class Settings(NamedTuple):
 
 @kernel
 def build_lexicon(
-    characters: np.ndarray, starts: np.ndarray, hashes: np.ndarray, table: Table
+    characters: np.ndarray, starts: np.ndarray, hashes: np.ndarray, table: Table, variants: Variants
 ) -> Lexicon:
-    """Return the lexicon of these spellings. Of words spelled alike, the likeliest wins."""
+    """Return the lexicon of these spellings. The likeliest of its variants stands for a word."""
     size = len(characters) + len(characters) // 8 + 8
     lexicon = Lexicon(
-        np.zeros(size, np.uint64), np.zeros(size, np.float32), np.zeros(size, np.uint64)
+        np.zeros(size, np.uint64), np.zeros(size, np.float32), np.zeros(size, np.uint64), variants
     )
     for number, word in enumerate(hashes):
         log10, key, at = table.values[slot(table.keys, word), 0], EMPTY_HASH, 0
@@ -112,9 +114,9 @@ def _word(found: Any, recent: np.ndarray, table: Table, lexicon: Lexicon) -> tup
     """Return a hypothesis's unfinished word as the model knows it, and its log10 probability."""
     word = lexicon.words[slot(lexicon.keys, found.spelling)]
     if word:
-        return word, score(table, recent, word)
+        return word, score(table, lexicon.variants, recent, word)
     spelling = UNKNOWN_COST + CHARACTER_COST * found.characters
-    return table.unknown, score(table, recent, table.unknown) + spelling
+    return table.unknown, score(table, lexicon.variants, recent, table.unknown) + spelling
 
 
 @kernel
@@ -242,7 +244,8 @@ def search(
             if each.characters:
                 word, log10 = _word(each, recent[each.node], table, lexicon)
             _remember(recent, each.node, len(tree), word)
-            log10 += score(table, recent[len(tree)], settings.end) if settings.end else 0.0
+            if settings.end:
+                log10 += score(table, lexicon.variants, recent[len(tree)], settings.end)
         each.word = word
         language = each.finished + weight * log10 + (settings.bonus if each.characters else 0.0)
         totals[first] = _add(totals[first], _add(each.blank, each.label) + language)

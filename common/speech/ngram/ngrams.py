@@ -87,15 +87,12 @@ def score(table: Table, recent: np.ndarray, word: Any) -> float:
 
 
 @kernel
-def has_all(table: Table, words: np.ndarray, order: int) -> bool:
-    """Return whether the table has each of `words` after all those that its order reaches."""
-    for last in range(len(words)):
-        key = words[last]
-        for place in range(last - 1, max(last - order, -1), -1):
-            key = join(key, words[place])
-        if not table.keys[slot(table.keys, key)]:
-            return False
-    return True
+def has(table: Table, words: np.ndarray) -> bool:
+    """Return whether the table has the n-gram of these `words`."""
+    key = words[-1]
+    for word in words[-2::-1]:
+        key = join(key, word)
+    return bool(table.keys[slot(table.keys, key)])
 
 
 def word_hash(word: str) -> np.uint64:
