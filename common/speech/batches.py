@@ -1,6 +1,7 @@
 """Choose the clips that can be trained on, and load them as padded batches."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ import tensorflow as tf
 from common import batching, checkpoints, progress
 from common.data import records
 from common.errors import InputError
+from common.files import rejections
 from common.runtime import processes
 from common.speech import audio, reader
 from common.speech.augmentation import Augmentation
@@ -20,7 +22,7 @@ from common.speech.vocabulary import Vocabulary
 
 __all__ = ["buckets", "dummy_batches", "for_training", "max_seconds", "screen", "usable"]
 
-USABLE = "usable"
+USABLE, UNSPELLED = "usable", "spoken characters outside the vocabulary"
 # One row of this length takes less memory than eight of 15.4 s. LibriSpeech's longest has 35 s.
 CEILING_SECONDS = 40
 _MOST_UNASKED = 0.1  # The share of the audio that the ceiling may leave out.
@@ -62,7 +64,7 @@ def max_seconds(
 def screen(
     clips: pd.DataFrame, tokens: Vocabulary, config: Any, max_seconds: float
 ) -> pd.DataFrame:
-    """Add `labels`, `spare_frames`, `min_samples`, and `usable` or another `verdict`."""
+    """Add `labels`, `unspelled`, `spare_frames`, `min_samples`, and a `verdict`."""
     ids, starts, stops = tokens.all_labels(clips["text"])
     labels = [ids[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
     # A blank must part equal neighbours, as in `ctc.frames_needed`.
@@ -71,30 +73,48 @@ def screen(
     needed = stops - starts + doubled
     num_samples = clips["num_samples"].to_numpy()
     spare = wav2vec2.num_frames(config, num_samples) - needed
-    verdict = np.select(
-        [needed == 0, num_samples > round(max_seconds * audio.SAMPLE_RATE), spare < 0],
-        ["no character in the vocabulary", "too long", "too short for its transcript"],
-        USABLE,
-    )
+    unspelled = pd.Series(tokens.unspelled(clips["text"]), clips.index, object)
+    faults = {
+        UNSPELLED: (unspelled != "").to_numpy(),
+        "no character in the vocabulary": needed == 0,
+        "too long": num_samples > round(max_seconds * audio.SAMPLE_RATE),
+        "too short for its transcript": spare < 0,
+    }
     screened = clips.assign(
         labels=pd.Series(labels, clips.index, object),
         spare_frames=spare,
         min_samples=wav2vec2.min_samples(config) + (needed - 1) * math.prod(config.conv_stride),
-        verdict=verdict,
+        unspelled=unspelled,
+        verdict=np.select(list(faults.values()), list(faults), USABLE),
     )
     if "crc32" in clips:
         screened.attrs["origin"] = reader.origin(clips)  # Any selection of its rows keeps this.
     return screened
 
 
-def usable(screened: pd.DataFrame, will_train: bool) -> pd.DataFrame:
-    """Return the clips to train on, and count the rest. If the run `will_train`, it needs some."""
+def usable(
+    screened: pd.DataFrame,
+    will_train: bool,
+    max_rejected: float = rejections.MAX_REJECTED,
+    keep: str = "",
+) -> pd.DataFrame:
+    """Return the clips to train on, and count the rest. If the run `will_train`, it needs some.
+
+    Args:
+        max_rejected: The share of the clips that the vocabulary may be unable to spell.
+        keep: The characters that were added to the vocabulary, which advice must not lose.
+    """
     kept = screened[screened["verdict"] == USABLE]
+    unspelled = screened.loc[screened["verdict"] == UNSPELLED, "unspelled"]
+    advice = _how_to_spell("".join(unspelled), keep)
+    if will_train and len(unspelled) < len(screened):
+        losses = {UNSPELLED: len(unspelled)}
+        rejections.check("TRAIN_DATA", losses, len(screened), max_rejected, advice)
     if will_train and kept.empty:
         raise InputError(
             f"None of the {len(screened)} training clips is usable: "
             f"{screened['verdict'].value_counts().to_dict()}. Check TRAIN_DATA, MAX_SECONDS and "
-            "VOCABULARY."
+            f"VOCABULARY. {advice}".strip()
         )
     total = screened["num_samples"].sum()
     left_out = screened[screened["verdict"] != USABLE]
@@ -103,7 +123,22 @@ def usable(screened: pd.DataFrame, will_train: bool) -> pd.DataFrame:
             f"Left out, {verdict}: {len(lengths):,} clips, {audio.duration(lengths.sum())}, "
             f"{lengths.sum() / max(total, 1):.1%} of the audio."
         )
+    if advice:
+        print(advice)
     return kept
+
+
+def _how_to_spell(unspelled: str, keep: str) -> str:
+    """Return the advice that gives these characters tokens, the commonest first."""
+    lacking = [character for character, _ in Counter(unspelled.replace("\ufffd", "")).most_common()]
+    if not lacking:
+        return ""
+    # With spaces between them, papermill does not take digits for a number and drop its zeros.
+    characters = " ".join([*keep.split(), *lacking])
+    return (
+        f"To give those characters tokens, set\nKEEP_CHARACTERS = {characters!r}\n"
+        "Or write the sentences as they are spoken, and make the records again."
+    )
 
 
 def buckets(clips: pd.DataFrame, count: int, config: Any) -> list[int]:

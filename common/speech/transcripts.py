@@ -22,8 +22,11 @@ from common.speech.vocabulary import Vocabulary
 __all__ = ["as_scored", "character_counts", "code_points", "language_of", "normalise"]
 
 # All that the Bengali normaliser is shown: runs of its own script, with any punctuation that starts
-# or ends the word. It would delete other scripts, and the separators between two runs.
-_BENGALI = regex.compile(r"((?:^\p{P}+)?[\u0980-\u09f1][\u0980-\u09f1\u200c\u200d]*(?:\p{P}+$)?)")
+# or ends the word. It would delete other scripts, the separators between two runs, and a per cent.
+_MARKS = rf"[^\P{{P}}{spelling.SPOKEN_MARKS}]+"
+_BENGALI = regex.compile(
+    rf"((?:^{_MARKS})?[\u0980-\u09f1][\u0980-\u09f1\u200c\u200d]*(?:{_MARKS}$)?)"
+)
 _FOREIGN = regex.compile(r"[[\p{L}\p{N}]--[\u0980-\u09ff]]", regex.V1)
 
 

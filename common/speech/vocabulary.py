@@ -1,7 +1,6 @@
 """The tokens that a CTC head scores, and the way between them and text."""
 
 import dataclasses
-import itertools
 import re
 import unicodedata
 from collections import Counter
@@ -82,8 +81,8 @@ class Vocabulary:
     def clean(self, text: str) -> str:
         """Return `text` as this vocabulary would write it, which is what gets scored.
 
-        It takes the vocabulary's letter case and spelling, and loses the punctuation that
-        the vocabulary lacks. Other characters that it lacks stay, and count as errors.
+        It takes the vocabulary's letter case and spelling, and loses the unspoken punctuation
+        that the vocabulary lacks. Other characters that it lacks stay, and count as errors.
         """
         if self.phonemes:
             return " ".join(each for each in self._pieces_of(text) if each != self.delimiter)
@@ -133,14 +132,22 @@ class Vocabulary:
     def outside(self, texts: Iterable[str]) -> Counter[str]:
         """Count the characters of `texts` that have no token, punctuation included."""
         parts, counts = self._words(texts), Counter[str]()
-        if self.phonemes:
-            found = map(self._pieces_of, parts.distinct)
-        else:
-            found = map(self._pattern.findall, self._folded_words(parts))
-        for pieces, uses in zip(found, parts.uses(), strict=True):
-            for piece in itertools.filterfalse(self._ids.__contains__, pieces):
+        for pieces, uses in zip(self._lacking(parts), parts.uses(), strict=True):
+            for piece in pieces:
                 counts[piece] += uses
-        return Counter({piece: n for piece, n in counts.items() if not self._parts(piece)})
+        return counts
+
+    def unspelled(self, texts: Iterable[str]) -> list[str]:
+        """Return each text's characters that are spoken and have no token, so `labels` lacks them.
+
+        Example:
+            >>> Vocabulary(("<pad>", "|", "a"), 0).unspelled(["a, a!", "a 25%"])
+            ['', '25%']
+        """
+        parts = self._words(texts)
+        spoken = ("".join(filter(spelling.SPOKEN.search, lack)) for lack in self._lacking(parts))
+        codes = parts.joined([list(map(ord, characters)) for characters in spoken], [])
+        return ["".join(map(chr, text)) for text in codes.to_pylist()]
 
     def coverage(self, texts: Sequence[str]) -> float:
         """Return the share of the letters and their marks in `texts` that have a token."""
@@ -200,6 +207,18 @@ class Vocabulary:
     def _folded_words(self, parts: words.Words) -> list[str]:
         return parts.once(("folded", repr(self)), lambda: words.each(self._fold, parts.distinct))
 
+    def _lacking(self, parts: words.Words) -> list[list[str]]:
+        """Return the pieces of each distinct part that have no token."""
+
+        def lacking(pieces: list[str]) -> list[str]:
+            return [piece for piece in pieces if piece not in self._ids and not self._parts(piece)]
+
+        if self.phonemes:
+            split = map(self._pieces_of, parts.distinct)
+        else:
+            split = map(self._pattern.findall, self._folded_words(parts))
+        return parts.once(("lacking", repr(self)), lambda: list(map(lacking, split)))
+
     def _encode_all(self, texts: Sequence[str], folded_texts: Sequence[str]) -> list[list[int]]:
         ids, found, unspelled = self._ids, [], {}
         for text, folded in zip(texts, folded_texts, strict=True):
@@ -237,7 +256,7 @@ class Vocabulary:
         for piece in found:
             if piece not in self._ids and piece != " ":
                 category = unicodedata.category(piece)
-                if category[0] not in "PC" and piece != "|":
+                if (category[0] not in "PC" and piece != "|") or piece in spelling.SPOKEN_MARKS:
                     pieces += self._parts(piece) or piece
                     continue
                 if category[0] == "C" or spelling.lies_in_word(piece, "".join(pieces[-1:])):

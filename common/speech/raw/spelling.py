@@ -26,6 +26,15 @@ SPELLED_MARKS = ("l·", "״")
 # All the punctuation that does not end a word.
 _IN_WORD = regex.compile(r"[[\p{WB=ALetter}\p{WB=MidLetter}]&&\p{P}--[:︓﹕：·]]", regex.V1)
 _LETTER = r"[\p{L}\p{M}]"
+# The punctuation that is read out as a word.
+SPOKEN_MARKS = "%‰٪％&＆@＠#§"
+# What a speaker says: letters, numerals, currencies and arithmetic, but no arrows or emoji. The
+# replacement character stands for a letter that was lost.
+SPOKEN = regex.compile(
+    rf"[[\p{{L}}\p{{M}}\p{{N}}\p{{Sc}}\p{{Sm}}{SPOKEN_MARKS}°℃℉№\ufffd]"
+    r"--[|｜~～<>\p{Block=Arrows}\p{Variation_Selector}]]",
+    regex.V1,
+)
 _TYPED_DANDA = regex.compile(
     r"(?<=[\p{Bengali}\p{Devanagari}\p{Gurmukhi}\p{Oriya}] ?\|?)\||(?<!\p{N})৷"
 )
