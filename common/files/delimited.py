@@ -6,6 +6,7 @@ import functools
 import itertools
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from common.errors import InputError
 from common.files import headers, text_files
@@ -15,6 +16,7 @@ MAX_CELL_CHARACTERS = 16 * 2**20
 MAX_ROW_LINES, MAX_ROW_SEPARATORS = 2**20, 2**22
 _SEARCHED_CHARACTERS = 2**20
 _DELIMITERS = "\t,;|"
+_RAW_DELIMITERS = "\t|"  # Common Voice, FLEURS and LJSpeech write quotes as they are.
 _QUOTED_CELL = re.compile(r'"[^"]*+(?:""[^"]*+)*+"')
 # A table that came out of a workbook may spell the carriage return of a line break as Excel does.
 _ESCAPED_RETURN = re.compile(r"_x000[Dd]_(?=[\r\n])")
@@ -34,16 +36,15 @@ class Table:
         csv.field_size_limit(MAX_CELL_CHARACTERS)
         self._file, self.start = file, None
         lines = _first_lines(file)
-        if not (splits := _splits(lines)):
+        if not (splits := _splits(lines, search.has_header)):
             return
-        self._delimiter, rows = _choose(file, splits, search)
+        self._delimiter, _, rows = _choose(file, splits, search)
         self.start = start = search.start(file, rows)
         self._line, self._width = start.line, len(start.header)
         if self._width == 1:
             self._delimiter = "," if file.suffix == ".csv" else "\t"
         self._is_spaced = 0 < lines[start.line - 1].count(f"{self._delimiter} ") == self._width - 1
-        # Common Voice, FLEURS and LJSpeech write quotes as they are.
-        self._may_be_raw = self._delimiter in ("\t" if start.has_header else "\t|")
+        self._may_be_raw = self._delimiter in ("\t" if start.has_header else _RAW_DELIMITERS)
 
     def rows(self) -> Iterator[Cells]:
         """Yield every line from the start on, as the cells of a row. An empty line has none."""
@@ -93,7 +94,7 @@ class Table:
     def _checked_for_stray_quotes(self) -> Iterator[Cells]:
         """Two stray quotes are valid CSV: they make one cell of all the rows between them."""
         sample: list[list[str]] = []
-        spanning = []
+        spanning: list[tuple[int, int, list[str]]] = []
         for first, last, cells in self._quoted_rows():
             if len(sample) < _SAMPLED_ROWS:
                 sample.append([cell[:_SAMPLED_CHARACTERS] for cell in cells])
@@ -135,6 +136,7 @@ class Table:
         evidence = ragged = quoted_commas = bare_commas = malformed = False
         for number, cells in self._raw_rows():
             ragged |= len(cells) != self._width and bool("".join(cells).strip())
+            evidence |= len(cells) > 1 and all(map(_QUOTED_CELL.fullmatch, cells))
             for cell in cells:
                 if not cell.startswith('"'):
                     bare_commas |= "," in cell
@@ -209,52 +211,60 @@ def _first_lines(file: text_files.TextFile) -> list[str]:
     return lines
 
 
-def _splits(lines: list[str]) -> list[tuple[str, list[Cells]]]:
-    """Return the filled rows by each delimiter, with quotes as CSV's and then as plain text."""
+class _Split(NamedTuple):
+    """A table's first filled rows, as one delimiter cuts them. If it is raw, quotes are text."""
+
+    delimiter: str
+    is_raw: bool
+    rows: list[Cells]
+
+
+def _splits(lines: list[str], has_header: bool | None) -> list[_Split]:
     splits = []
-    for delimiter, quoting in itertools.product(_DELIMITERS, (csv.QUOTE_MINIMAL, csv.QUOTE_NONE)):
-        reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True)
-        rows, first = [], 1
+    for delimiter, is_raw in itertools.product(_DELIMITERS, (False, True)):
+        quote = None if is_raw else '"'
+        reader = csv.reader(lines, delimiter=delimiter, quotechar=quote, skipinitialspace=True)
+        rows: list[Cells] = []
+        first = 1
         for cells in reader:
-            if "".join(cells).strip() or (rows and cells == [""]):
+            is_empty_text = cells == [""] and (rows or has_header is False)
+            if "".join(cells).replace('""', "").strip() or is_empty_text:
                 rows.append((first, cells))
             first = reader.line_num + 1
         if rows:
-            splits.append((delimiter, rows))
+            splits.append(_Split(delimiter, is_raw, rows))
     return splits
 
 
-def _choose(
-    file: text_files.TextFile, splits: list[tuple[str, list[Cells]]], search: headers.Search
-) -> tuple[str, list[Cells]]:
+def _choose(file: text_files.TextFile, splits: list[_Split], search: headers.Search) -> _Split:
     """Return the split that shows the wanted names, or else the one that gives even rows."""
 
-    def naming(split: tuple[str, list[Cells]]) -> tuple[int, int, int]:
-        count, negated = search.named(rows := split[1])
-        line, cells = rows[-negated]
+    def naming(split: _Split) -> tuple[int, int, int]:
+        count, negated = search.named(split.rows)
+        line, cells = split.rows[-negated]
         return count, -line, len(cells)
 
-    def evenness(split: tuple[str, list[Cells]]) -> tuple[bool, float, int, bool]:
-        delimiter, rows = split
-        width = headers.usual_width(rows)
-        body = [cells for _, cells in itertools.dropwhile(lambda row: len(row[1]) == 1, rows)]
+    def evenness(split: _Split) -> tuple[bool, float, int, bool]:
+        rows, width = [cells for _, cells in split.rows], headers.usual_width(split.rows)
+        body = list(itertools.dropwhile(lambda cells: len(cells) == 1, rows))
         share = sum(len(cells) == width for cells in body) / len(body) if width > 1 else 0
-        if share < _ROW_LIKE_SHARE:
+        is_possible = not split.is_raw or split.delimiter in _RAW_DELIMITERS
+        if share < _ROW_LIKE_SHARE or 2 * len(body) <= len(rows) or not is_possible:
             return False, 0, 0, False
         has_rows = bool(search.is_row and any(map(search.is_row, body)))
-        return has_rows, share, len(body), delimiter == "\t"
+        return has_rows, share, len(body), split.delimiter == "\t"
 
     if naming(best := max(splits, key=naming))[0]:
         return best
     ranks = list(map(evenness, splits))
-    evenest = [split for split, rank in zip(splits, ranks, strict=True) if rank == max(ranks)]
     if not max(ranks)[1]:  # One column, or rows that a later error will name.
         usual = "," if file.suffix == ".csv" else "\t"
-        return next((split for split in splits if split[0] == usual), splits[0])
-    if evenest[0][0] != evenest[-1][0]:
+        return next((split for split in splits if split.delimiter == usual), splits[0])
+    evenest = [split for split, rank in zip(splits, ranks, strict=True) if rank == max(ranks)]
+    if (first := evenest[0].delimiter) != (last := evenest[-1].delimiter):
         raise InputError(
-            f"{file.path} splits into even rows at both {evenest[0][0]!r} and {evenest[-1][0]!r}, "
-            "and none of its lines names the wanted columns. Give it a header and name the columns "
-            f"as that does, or check {file.parameter}."
+            f"{file.path} splits into even rows at both {first!r} and {last!r}, and none of its "
+            "lines names the wanted columns. Give it a header and name the columns as that does, "
+            f"or check {file.parameter}."
         )
     return evenest[0]

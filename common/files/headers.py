@@ -13,6 +13,7 @@ IsRow = Callable[[list[str]], bool]  # Whether a line's cells are surely data, a
 
 SEARCH_LINES = 30
 _TITLE_LINES = 3  # The most above the header of a single column, where any line could be a row.
+_NAME_WORDS = 3  # The most in a column's name, as a rule.
 _USUAL_NAMES = {"id", "text", "label", "sentence", "input", "target", "path"}
 _NUMBER = re.compile(r"[+-]?\d+(?:[.,]\d+)*")
 _FILE_NAME = re.compile(r"\S+\.[A-Za-z]\w{1,3}")
@@ -67,7 +68,8 @@ class Search(NamedTuple):
 
     def _unnamed_start(self, file: TextFile, rows: Sequence[Cells]) -> Start:
         # A title is one cell, which a spreadsheet pads to the table's width.
-        index = next((n for n, (_, cells) in enumerate(rows) if _filled(cells[1:])), 0)
+        wide = [n for n, (_, cells) in enumerate(rows) if _filled(cells[1:])]
+        index = wide[0] if 2 * len(wide) > len(rows) else 0
         line, first = rows[index]
         has_header = self.has_header
         if has_header is None and self.is_row and self.is_row(first):
@@ -87,7 +89,7 @@ class Search(NamedTuple):
             )
         if has_header is not False:
             return Start(line, first, True)
-        line = next((line for line, cells in rows if len(cells) > 1), line)
+        line = next((n for n, cells in rows[:index] if not _is_title(cells, below)), line)
         return Start(line, columns.numbered(usual_width(rows)), False)
 
 
@@ -109,7 +111,15 @@ def _is_header(first: list[str], below: list[list[str]]) -> bool | None:
         is_doubtful |= " " not in top and all(" " in cell for cell in column)
     if _is_like(first, below):
         return None if is_unlike or is_doubtful else False
-    return True if is_unlike else None
+    # One odd cell, such as NaN, does not make a header of a line that holds a sentence.
+    has_sentence = any(len(cell.split()) > _NAME_WORDS for cell in first)
+    return True if is_unlike and not has_sentence else None
+
+
+def _is_title(cells: list[str], below: list[list[str]]) -> bool:
+    """Tell a title from a row that has only its first cell, in a table with no header."""
+    are_codes = not any(" " in row[0].strip() for row in below)
+    return len(cells) == 1 or (are_codes and bool(re.search(r"\S \S|^sep=", cells[0])))
 
 
 def _is_like(cells: list[str], below: list[list[str]]) -> bool:

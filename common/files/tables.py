@@ -111,7 +111,9 @@ class UserTable:
     def _flat_rows(self, places: Mapping[str, int], by_position: bool) -> Iterator[Row]:
         path, parameter = self.file.path, self.file.parameter
         width = max((n for n, name in enumerate(self.header, 1) if name.strip()), default=0)
-        lines = itertools.islice(self._flat.rows(), int(self.has_header), None)
+        lines = self._flat.rows()
+        if self.has_header:
+            next(lines)
         if by_position and width == 1:
             lines = _without_gaps(self.file, lines, is_first_a_row=not self.has_header)
         for line, cells in lines:

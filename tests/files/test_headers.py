@@ -35,10 +35,28 @@ def test_a_number_is_a_place_and_the_first_row_stays(real_data):
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.tsv", "a.xlsx"])
-@pytest.mark.parametrize("top", [[], [["stars", "review"]], [["Reviews"], [], ["stars", "review"]]])
+@pytest.mark.parametrize(
+    "top",
+    [[], [["All reviews", ""]], [["stars", "review"]], [["Reviews"], [], ["stars", "review"]]],
+)
 def test_numbered_columns_read_alike_with_a_header_or_without(tmp_path, name, top):
     rows = [[str(stars), text] for stars, text in zip((2, 1, 2, 1), TEXTS, strict=True)]
     assert read(write(tmp_path / name, top + rows), "1", "2") == rows
+
+
+def test_a_tsv_of_quoted_cells_needs_no_header_to_lose_its_quotes(tmp_path):
+    (path := tmp_path / "a.tsv").write_text("".join(f'"1"\t"{text}"\n' for text in TEXTS))
+    assert read(path, "2") == [[text] for text in TEXTS]
+
+
+def test_a_comma_in_one_sentence_makes_no_title_of_those_above_it(tmp_path):
+    (path := tmp_path / "a.tsv").write_text("a fine day\nthe lamp is on\nlate, as ever\n")
+    assert len(read(path, "1", has_header=False)) == 3
+
+
+def test_an_empty_text_can_be_the_first_row(tmp_path):
+    rows = [[""], ["tea"], [""]]
+    assert read(write(tmp_path / "a.csv", rows), "1", has_header=False) == rows
 
 
 def test_a_number_is_a_place_even_if_another_column_is_called_so(tmp_path):
@@ -52,6 +70,7 @@ def test_a_number_is_a_place_even_if_another_column_is_called_so(tmp_path):
         [["english", "german"], ["tea", "Tee"], ["boat", "Boot"]],
         [["0", "1"], *([text, "1"] for text in TEXTS)],  # As pandas names its columns.
         [[text] for text in TEXTS],
+        [["a walk in the rain", "NaN"], *([text, "1"] for text in TEXTS)],
     ],
 )
 def test_an_unclear_first_line_is_asked_about_and_the_answer_is_taken(tmp_path, rows):
