@@ -6,7 +6,7 @@ from typing import Any
 
 from common.errors import InputError
 
-MAX_BYTES = 2**27  # Parsed, a file may take twelve times its size.
+MAX_BYTES = 2**27  # Parsed, a file may take sixteen times its size.
 
 
 def parse(text: str | bytes) -> Any:
