@@ -80,6 +80,12 @@ def threaded_map(
             yield started.popleft().result()
 
 
+def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """Yield `function(item)` for many files. Kaggle's inputs are slow to answer, one at a time."""
+    for results in threaded_map(lambda chunk: _apply(function, chunk), chunked(items, 128), 32):
+        yield from results
+
+
 def prefetched(items: Iterable[Item], count: int) -> Generator[Item, None, None]:
     """Yield `items`, which a thread takes up to `count` ahead."""
     stream, pool = iter(items), ThreadPoolExecutor(1)

@@ -37,6 +37,19 @@ class StoredClip(NamedTuple):
     num_samples: int
 
 
+class Segment(NamedTuple):
+    """A part of a recording, in seconds."""
+
+    path: Path
+    start: float
+    end: float
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        """Its first sample at 16 kHz, and the one after its last."""
+        return round(self.start * SAMPLE_RATE), round(self.end * SAMPLE_RATE)
+
+
 Recording = Path | StoredClip
 
 
@@ -83,11 +96,16 @@ def load(path: Path) -> np.ndarray:
     # Scale a clip that is too loud for 16 bits: cutting its peaks would distort it.
     peak = max(1, *(np.abs(samples).max() for samples, _ in parts))
     mono = np.concatenate([_resampled(samples / peak, rate) for samples, rate in parts])
-    scaled = np.round(mono * (_FULL_SCALE / max(1, np.abs(mono).max(initial=0))))
-    pcm = trim(np.clip(scaled, -_FULL_SCALE, _FULL_SCALE - 1).astype(np.int16))
+    pcm = trim(as_pcm(mono))
     if not len(pcm):
         raise UnusableClipError("silent clip")
     return pcm
+
+
+def as_pcm(samples: np.ndarray) -> np.ndarray:
+    """Return float samples as int16, scaled down if they are too loud for that."""
+    scaled = np.round(samples * (_FULL_SCALE / max(1, np.abs(samples).max(initial=0))))
+    return np.clip(scaled, -_FULL_SCALE, _FULL_SCALE - 1).astype(np.int16)
 
 
 def trim(samples: np.ndarray) -> np.ndarray:
@@ -150,13 +168,17 @@ def blocks(path: Recording) -> Iterator[np.ndarray]:
         raise UnusableClipError("silent clip" if low == high else "empty audio")
 
 
-def opening(path: Recording, seconds: float) -> np.ndarray:
+def opening(path: Recording | Segment, seconds: float) -> np.ndarray:
     """Return the start of a recording of any length."""
-    samples = np.zeros(0, np.float32)
+    samples, skipped, wanted = np.zeros(0, np.float32), 0, round(seconds * SAMPLE_RATE)
+    if isinstance(path, Segment):
+        skipped, stop = path.bounds
+        path, wanted = path.path, min(wanted, stop - skipped)
     for block in blocks(path):
-        if len(samples := np.concatenate([samples, block])) >= seconds * SAMPLE_RATE:
+        samples, skipped = np.concatenate([samples, block[skipped:]]), max(skipped - len(block), 0)
+        if len(samples) >= wanted:
             break
-    return samples[: round(seconds * SAMPLE_RATE)]
+    return samples[:wanted]
 
 
 def stated_samples(path: Recording) -> int:

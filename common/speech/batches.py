@@ -18,6 +18,7 @@ from common.speech import audio, reader
 from common.speech.augmentation import Augmentation
 from common.speech.mixing import Mix
 from common.speech.model import wav2vec2
+from common.speech.pipeline import rejected_rows
 from common.speech.vocabulary import Vocabulary
 
 __all__ = ["buckets", "dummy_batches", "for_training", "max_seconds", "screen", "usable"]
@@ -95,7 +96,7 @@ def screen(
 def usable(
     screened: pd.DataFrame,
     will_train: bool,
-    max_rejected: float = rejections.MAX_REJECTED,
+    max_rejected: float = rejected_rows.NO_LIMIT,
     keep: str = "",
 ) -> pd.DataFrame:
     """Return the clips to train on, and count the rest. If the run `will_train`, it needs some.

@@ -1,19 +1,23 @@
 """Run a speech model over audio files of any length, and keep its logits on disk."""
 
+import contextlib
 import functools
 import itertools
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
-from typing import IO, NamedTuple
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from common import batching, compiled, kernel, progress
 from common.data import parallel
 from common.errors import InputError
+from common.files import rejections
 from common.speech import audio, batches, windows
 from common.speech.model import wav2vec2
+from common.speech.pipeline import rejected_rows, segment_files, segment_times
 from common.speech.windows import Cutter, Window
 
 __all__ = ["average", "run"]
@@ -31,21 +35,76 @@ class Logits(NamedTuple):
 
 def run(
     model: wav2vec2.Wav2Vec2ForCTC,
-    files: Sequence[audio.Recording | None],
+    files: Sequence[audio.Recording | audio.Segment | None],
     cutter: Cutter,
     batch_size: int,
     *,
     num_buckets: int,
     normalise: bool,
     workers: int = 0,
+    max_rejected: float = rejected_rows.NO_LIMIT,
 ) -> Logits:
-    """Score every file, shortest first, so that a batch holds clips of about one length."""
+    """Score every file, shortest first, so that a batch holds clips of about one length.
+
+    Args:
+        max_rejected: The share of the files that may be unreadable.
+    """
     kernel.check()
-    config, forward = model.config, compiled.function(model, model)
+    with _cut_and_measured(files, workers) as (clips, stated):
+        reasons = {row: length for row, length in enumerate(stated) if isinstance(length, str)}
+        _check_losses(reasons, files, max_rejected, rejected_rows.MARGIN)
+        logits = _score(model, clips, stated, cutter, batch_size, num_buckets, normalise, workers)
+    _check_losses(logits.reasons, files, max_rejected, 0)
+    return logits
+
+
+@contextlib.contextmanager
+def _cut_and_measured(
+    files: Sequence[Any], workers: int
+) -> Iterator[tuple[list[audio.Recording | None], list[int | str]]]:
+    """Give a file of its own to each segment, and to each clip its length or why it has none."""
+    clips, rows = list(files), range(len(files))
+    whole = [row for row in rows if not isinstance(files[row], audio.Segment)]
     measured = parallel.ordered_map(
-        windows.length_or_reason, files, workers=workers, chunk_size=512, if_fatal=audio.CRASHED
+        windows.length_or_reason,
+        (files[row] for row in whole),
+        workers=workers,
+        chunk_size=512,
+        if_fatal=audio.CRASHED,
     )
-    stated = list(progress.track(measured, "Measuring", "files", len(files)))
+    stated = dict(
+        zip(whole, progress.track(measured, "Measuring", "files", len(whole)), strict=True)
+    )
+    stated |= {row: segment_times.fault(files[row][1:]) for row in rows if row not in stated}
+    segments = {row: files[row] for row in rows if stated[row] == ""}
+    with segment_files.SegmentFiles(segments.values(), "flac", workers) as cutting:
+        cuts = progress.track(
+            cutting.cut([*segments.values()]), "Cutting", "segments", len(segments)
+        )
+        for row, cut in zip(segments, cuts, strict=True):
+            clips[row], stated[row] = (None, cut) if isinstance(cut, str) else cut
+        yield clips, [stated[row] for row in rows]
+
+
+def _check_losses(
+    reasons: Mapping[int, str], files: Sequence[object], max_rejected: float, margin: float
+) -> None:
+    first = "".join(f"The first is input {row + 1:,}, {files[row]}." for row in list(reasons)[:1])
+    losses = Counter(reasons.values())
+    rejections.check("AUDIO_DIR or TABLE", losses, len(files), max_rejected, first, margin)
+
+
+def _score(
+    model: wav2vec2.Wav2Vec2ForCTC,
+    files: Sequence[audio.Recording | None],
+    stated: Sequence[int | str],
+    cutter: Cutter,
+    batch_size: int,
+    num_buckets: int,
+    normalise: bool,
+    workers: int,
+) -> Logits:
+    config, forward = model.config, compiled.function(model, model)
     reasons = {row: length for row, length in enumerate(stated) if isinstance(length, str)}
     lengths = {row: length for row, length in enumerate(stated) if isinstance(length, int)}
     _check_room(sum(lengths.values()) // cutter.stride * config.vocab_size * 4)

@@ -14,7 +14,7 @@ import regex
 from common import hub, parameters, paths, progress
 from common.data import record_sets
 from common.errors import InputError
-from common.files import tables, text_files
+from common.files import columns, tables, text_files
 from common.speech import decoding, lm_folder, metrics, reader, transcripts
 from common.speech.ngram import kneser_ney, ngrams
 from common.speech.pipeline import clip_tables
@@ -84,15 +84,17 @@ def read_text(
     *,
     column: str = "",
     code_page: str = "",
+    has_header: bool | None = None,
 ) -> list[str]:
     """Return the sentences of text files, tables or records, normalised as transcripts are.
 
     Args:
         column: A table's column of sentences, if it has none of the usual names.
         code_page: The encoding of the files that are not Unicode. By default it is detected.
+        has_header: For tables whose `column` is a number.
     """
     sentences, count = [], 0
-    for sentence in _lines(sources, column, code_page):
+    for sentence in _lines(sources, column, code_page, has_header):
         sentences.append(sentence)
         if (count := count + len(sentence.split())) > MAX_WORDS:
             raise InputError(
@@ -232,7 +234,9 @@ def _beyond(best: float, tried: set[float], lower: float, higher: float) -> set[
     return {lower} if best == min(tried) else {higher} if best == max(tried) else set()
 
 
-def _lines(sources: paths.Sources, column: str, code_page: str) -> Iterator[str]:
+def _lines(
+    sources: paths.Sources, column: str, code_page: str, has_header: bool | None
+) -> Iterator[str]:
     listed = paths.as_list(sources)
     stored = [
         each for each in listed if all(map(record_sets.is_one, paths.matches(each, "LM_TEXT")))
@@ -245,6 +249,8 @@ def _lines(sources: paths.Sources, column: str, code_page: str) -> Iterator[str]
             yield from file.lines()
             continue
         names = [*filter(None, [column]), *clip_tables.SENTENCE_COLUMNS]
-        table = tables.UserTable(file, [names])
+        table = tables.UserTable(
+            file, [names], has_header=has_header if columns.is_number(column) else None
+        )
         rows = table.rows(table.find({"SENTENCE_COLUMN": list(dict.fromkeys(names))}))
         yield from (row.cells["SENTENCE_COLUMN"] for row in rows)

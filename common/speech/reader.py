@@ -96,6 +96,11 @@ def index_splits(
         may_be_copy = clips["num_samples"].isin(others["num_samples"])
         clips[copies.CHECKSUM] = copies.checksums(clips, may_be_copy)
     if (is_copy := _are_copies(train, valid)).any() and not is_copy.all():
+        for name in set(train.get("record_set", ())) - set(train[~is_copy].get("record_set", ())):
+            raise InputError(
+                f"Every clip of {name} is a copy of a validation clip, so none can be trained on. "
+                "Give it 0 in TRAIN_WEIGHTS, or set VALID_DATA to other recordings."
+            )
         print(
             f"Left out of training, as copies of validation clips: {is_copy.sum():,} clips, "
             f"{audio.duration(train.loc[is_copy, 'num_samples'].sum())}."
@@ -135,6 +140,11 @@ def without(
     print(f"EXCLUDE leaves out {own.sum():,} training clips and {other.sum():,} validation clips.")
     if other.all():
         raise InputError("EXCLUDE names every validation clip. Take them out of EXCLUDE.")
+    if own.all() and (count := train.attrs.get("copies")):
+        raise InputError(
+            f"No clip is left to train on: EXCLUDE names {len(own):,}, and the other {count:,} are "
+            "copies of validation clips. Set VALID_DATA to other recordings, or check EXCLUDE."
+        )
     return train[~own].reset_index(drop=True), valid[~other].reset_index(drop=True)
 
 

@@ -1,8 +1,9 @@
 """List the audio to transcribe, from folders, a table or records: one row for each input."""
 
+import functools
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -12,7 +13,7 @@ from common.data import record_sets, records
 from common.errors import InputError
 from common.files import tables
 from common.speech import audio, corpus, reader
-from common.speech.pipeline import clip_tables, exclusions
+from common.speech.pipeline import clip_tables, exclusions, kaldi, rejected_rows, segment_times
 from common.speech.raw import decoder
 
 __all__ = ["read"]
@@ -30,39 +31,62 @@ def read(
     audio_column: str = "",
     code_page: str = "",
     vocabularies: Sequence[str] = (),
+    has_header: bool | None = None,
+    max_rejected: float = rejected_rows.NO_LIMIT,
 ) -> pd.DataFrame:
     """Return each input's `id`, `path` as named, `file` or None, and `sentence` and `locale` or "".
 
     Either source may be record sets. Their clips have a `record` too, which tells apart equal ids.
     A clip `is_scored` unless it is a training record, and validation records are given too.
+    A table's clips have their `table` and `line`, and a segment has its times as `span`.
 
     Args:
         audio_column: The name or number of the table's column of clips. By default it is chosen.
         code_page: The table's encoding if it is not Unicode. By default it is detected.
         vocabularies: For older records, as in `reader.index`.
+        max_rejected: The share of a table's rows that may lack a file, or have bad times.
     """
     if not paths.as_list(table):
         return _from_sources(audio_dir, "AUDIO_DIR", vocabularies)
     if all(map(record_sets.is_one, paths.all_matches(table, "TABLE"))):
         return _from_sources(table, "TABLE", vocabularies)
     folders = paths.all_matches(audio_dir, "AUDIO_DIR")
-    choice = clip_tables.Choice(audio_column, sentence_column, id_column, code_page)
-    others = {"id": [id_column], "locale": ["locale"]}
-    rows = []
-    for path in paths.find_tables(table, tables.SUFFIXES, "TABLE"):
-        found = clip_tables.read(path, folders, "TABLE", choice, others, needs_sentences=False)
-        for _, cells in found.rows:
-            name = cells["name"].strip()
-            own, file = cells.get("id", "").strip(), audio.find(name, found.folders)
-            stated = cells.get("sentence", ""), cells.get("locale", "")
-            rows.append((own or audio.clip_id(name), name, file, *stated))
-    clips = pd.DataFrame(rows, columns=_COLUMNS, dtype=object)
+    others = {"ID_COLUMN": [id_column], "locale": ["locale"]}
+    choice = clip_tables.Choice(
+        others, False, audio_column, sentence_column, id_column, code_page, has_header
+    )
+    files = paths.find_tables(table, (*tables.SUFFIXES, kaldi.LIBRISPEECH), "TABLE")
+    found = clip_tables.read(files, folders, "TABLE", choice)
+    rows = [row for each in found for row in _from_table(each)]
+    clips = pd.DataFrame(rows, columns=[*_COLUMNS, "span", "table", "line"], dtype=object)
+    clip_tables.check_one_sentence(clips)
+    reasons = (
+        clips["span"].map(segment_times.fault).mask(clips["file"].isna(), rejected_rows.MISSING)
+    )
+    rejected_rows.check(clips.assign(reason=reasons), "TABLE", max_rejected, rejected_rows.MARGIN)
     if len(clips) > 1 and clips["sentence"].nunique() == 1 and clips["sentence"][0]:
         print("Every row of TABLE has the same sentence, so it is taken for a placeholder.")
         clips["sentence"] = ""
     if repeated := clips["id"].duplicated().sum():
         print(f"{repeated} rows of TABLE repeat an earlier id. Each still gets a row of its own.")
     return clips.assign(is_scored=True)
+
+
+def _from_table(table: clip_tables.ClipTable) -> Iterator[tuple[object, ...]]:
+    """Yield each row. Segments keep the table's ids, unless those are their recordings'."""
+    find = functools.cache(lambda name: audio.find(name, table.folders))
+    names = [row.cells["name"].strip() for row in table.rows]
+    ids = [row.cells.get("ID_COLUMN", row.cells.get("id", "")).strip() for row in table.rows]
+    endings = list(map(segment_times.id_ending, table.spans))
+    named = {(given, name) for given, name in zip(ids, names, strict=True) if given}
+    are_own = len(named) == len({row for row in zip(ids, names, endings, strict=True) if row[0]})
+    for row, span, name, given, ending in zip(
+        table.rows, table.spans, names, ids, endings, strict=True
+    ):
+        clip_id = given if given and are_own else (given or audio.clip_id(name)) + ending
+        file = audio.Segment(path, *span) if (path := find(name)) and span else path
+        stated = row.cells.get("sentence", ""), row.cells.get("locale", "")
+        yield clip_id, name, file, *stated, span, str(table.path), row.line
 
 
 def _from_sources(

@@ -11,6 +11,7 @@ import pandas as pd
 from common import kernel, outputs, submissions
 from common.errors import InputError
 from common.speech import audio, corpus, decoding, language_model, metrics, transcripts, writer
+from common.speech.pipeline import rejected_rows, segment_times
 from common.speech.raw.spelling import DANDA
 from common.speech.vocabulary import Vocabulary
 
@@ -104,10 +105,8 @@ def write(
         planned.write(texts, folder)
     else:
         outputs.write_csv(folder / NAME, submissions.without_nulls(table, columns[0]))
-    rejected = pd.DataFrame(
-        {"path": clips["path"][list(reasons)], "reason": list(reasons.values())}
-    )
-    outputs.write_for_spreadsheet(folder / writer.REJECTED, rejected)
+    stated = pd.Series(reasons, dtype=object).reindex(clips.index, fill_value="")
+    rejected = rejected_rows.write(clips.assign(reason=stated), folder)
     print(f"{NAME} has {len(table):,} rows, and {writer.REJECTED} lists {len(rejected):,}.")
     return table
 
@@ -187,7 +186,9 @@ def write_errors(
         prediction=list(map(tokens.clean, texts)),
         confidence=np.round(confidences, 4),
     )
-    table = table.join(clips.filter(["record"]))[references != ""]
+    table = table.join([clips.filter(["record"]), segment_times.as_columns(clips)])[
+        references != ""
+    ]
     pairs = table["reference"], table["prediction"]
     table.insert(2, "cer", np.round(list(map(jiwer.cer, *pairs)), 4))
     table.insert(3, "wer", np.round(list(map(jiwer.wer, *pairs)), 4))
@@ -204,10 +205,15 @@ def write_pseudo_labels(
     folder: Path,
 ) -> pd.DataFrame:
     """Write and return the transcripts above a confidence, surest first, for `TRAIN_TABLE`."""
-    files = [str(file.absolute()) if isinstance(file, Path) else "" for file in clips["file"]]
+    files = [file.path if isinstance(file, audio.Segment) else file for file in clips["file"]]
     table = clips[["id"]].assign(
-        path=files, sentence=list(texts), confidence=np.round(confidences, 4), split=corpus.PSEUDO
+        path=[str(file.absolute()) if isinstance(file, Path) else "" for file in files],
+        sentence=list(texts),
+        confidence=np.round(confidences, 4),
+        split=corpus.PSEUDO,
     )
+    if not (times := segment_times.as_columns(clips)).empty:  # No id finds a recording that moved.
+        table = table.join(times).assign(file_name=[Path(path).name for path in table["path"]])
     is_sure = (table["confidence"] > least) & table["sentence"].map(transcripts.has_words)
     table = table[is_sure & (table["path"] != "")]
     table = table.sort_values("confidence", ascending=False, kind="stable")

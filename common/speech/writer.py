@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Collection, Generator, Iterator, Sequence
+import math
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,17 @@ from common.data import parallel, records, set_writer
 from common.errors import InputError
 from common.files import fingerprints
 from common.speech import audio, corpus, languages, transcripts, windows
-from common.speech.pipeline import copies
+from common.speech.pipeline import copies, rejected_rows, segment_files
 
 __all__ = ["OUTPUTS", "check_room", "write"]
+
+Converted = tuple[bytes, int] | str  # Encoded audio and its length, or why there is none.
 
 KIND, REJECTED, REJECTED_WORKBOOK = "speech", "rejected.csv", "rejected.xlsx"
 OUTPUTS = (*corpus.SPLITS, records.MANIFEST, REJECTED, REJECTED_WORKBOOK, outputs.UNFINISHED)
 _RECIPE = ["path", "folders", "text", "raw_text", "language", "speaker", "split", "reason"]
 _SAMPLED_CLIPS = 64
+_SEGMENT_BYTES = {"flac": 1.25, "wav": 2}  # For each sample. To measure it would decode hours.
 
 
 def check_room(
@@ -35,10 +39,14 @@ def check_room(
 
     audio_format = parameters.one_of("AUDIO_FORMAT", audio_format, ["flac", "wav"])
     kept = clips[clips["reason"] == ""]
-    sample = kept.sample(min(len(kept), _SAMPLED_CLIPS), random_state=0)
-    converted = _converted(sample, audio_format, workers)
+    whole = kept[kept["span"].isna()]
+    sample = whole.sample(min(len(whole), _SAMPLED_CLIPS), random_state=0)
+    converted = _whole_clips(sample, audio_format, workers)
     sizes = [0 if isinstance(result, str) else len(result[0]) for result in converted]
-    size = sum(sizes) * len(kept) // max(len(sizes), 1)
+    size = sum(sizes) * len(whole) // max(len(sizes), 1)
+    lengths = [end - start for start, end in kept["span"].dropna()]
+    seconds = sum(length for length in lengths if length <= audio.MAX_SECONDS)
+    size += round(seconds * audio.SAMPLE_RATE * _SEGMENT_BYTES[audio_format])
     print(f"The records will take about {size / 1e6:,.0f} MB.")
     written = sum(
         path.stat().st_size for s in corpus.SPLITS for path in folder.glob(f"{s}/shard-*")
@@ -62,6 +70,7 @@ def write(
     shard_megabytes: float = 100,
     workers: int = 0,
     part: tuple[int, int] = (1, 1),
+    max_rejected: float = rejected_rows.NO_LIMIT,
 ) -> dict[str, Any]:
     """Write the splits, `rejected.csv` and, last of all, the manifest, which is returned.
 
@@ -72,43 +81,47 @@ def write(
     Args:
         clips: From `corpus.read`, with the normalised transcripts added as `text`.
         part: Which part of a corpus these clips are, and of how many.
+        max_rejected: The share of the rows that may be lost. Writing stops as soon as more are.
     """
     audio_format = parameters.one_of("AUDIO_FORMAT", audio_format, ["flac", "wav"])
     parameters.at_least(0, WORKERS=workers, SHARD_MEGABYTES=shard_megabytes)
     clips = clips.assign(raw_text=clips.get("sentence", ""), language=languages.code_of(language))
-    reasons = clips["reason"].copy()
-    reasons[(reasons == "") & ~clips["text"].map(transcripts.has_words)] = "empty transcript"
     values = (value for column in _RECIPE for value in clips[column])
-    recipe = fingerprints.of_values(KIND, itertools.chain([audio_format], values))
+    spans = clips["span"].dropna().items()
+    recipe = fingerprints.of_values(KIND, itertools.chain([audio_format], values, spans))
     writing = set_writer.SetWriter(folder, KIND, OUTPUTS, recipe, shard_megabytes)
+    is_wordless = (clips["reason"] == "") & ~clips["text"].map(transcripts.has_words)
+    clips.loc[is_wordless, "reason"] = rejected_rows.UNLABELLED
 
     splits: dict[str, Any] = dict.fromkeys(corpus.SPLITS)
-    scored: set[int] = set()  # The checksums of the validation clips, which are written first.
-    for split in sorted(corpus.SPLITS, key=lambda name: name != "valid"):
-        own = clips[(reasons == "") & (clips["split"] == split)]
-        make = functools.partial(_records, own, audio_format, workers, scored)
-        written = writing.write(split, make)
-        reasons.loc[own.index[list(written.rejections)]] = list(written.rejections.values())
-        samples = 0
-        for shard in written.shards:
-            index = records.read_index(folder / split / shard["file"], KIND, "OUTPUT_DIR")
-            samples += int(index["num_samples"].sum())
-            scored.update(index.get(copies.CHECKSUM, ()) if split == "valid" else ())
-        seconds = samples / audio.SAMPLE_RATE
-        splits[split] = {"examples": written.examples, "seconds": seconds, "shards": written.shards}
-        others = clips[(reasons == "") & (clips["split"] != "valid")]
-        if split == "valid" and _are_all_copies(others, len(own), scored, audio_format, workers):
-            print("The validation clips are the training clips, so their scores will be of those.")
-            scored.clear()
+    with _Conversion(clips, folder, audio_format, workers, max_rejected) as conversion:
+        for split in sorted(corpus.SPLITS, key=lambda name: name != "valid"):
+            own = clips[(clips["reason"] == "") & (clips["split"] == split)]
+            written = writing.write(split, functools.partial(conversion.records, own))
+            conversion.reject({own.index[n]: reason for n, reason in written.rejections.items()})
+            samples = 0
+            for shard in written.shards:
+                index = records.read_index(folder / split / shard["file"], KIND, "OUTPUT_DIR")
+                samples += int(index["num_samples"].sum())
+                conversion.scored.update(index.get(copies.CHECKSUM, ()) if split == "valid" else ())
+            sizes = {"examples": written.examples, "seconds": samples / audio.SAMPLE_RATE}
+            splits[split] = sizes | {"shards": written.shards}
+            others = clips[(clips["reason"] == "") & (clips["split"] != "valid")]
+            if split == "valid" and 0 < len(others) <= len(own) and conversion.are_scored(others):
+                print(
+                    "The validation clips are the training clips, so their scores will be of those."
+                )
+                conversion.scored.clear()
 
-    _count_too_long(clips[reasons.str.startswith("too long")])
-    rejected = clips.assign(reason=reasons).loc[reasons != "", ["path", "reason"]]
-    outputs.write_for_spreadsheet(folder / REJECTED, rejected)
+    _count_too_long(clips[clips["reason"].str.startswith("too long")])
+    rejected = rejected_rows.write(clips, folder)
     if len(rejected) == len(clips):
         raise InputError(
             f"All {len(clips)} rows were rejected, most as {rejected['reason'].mode()[0]!r}. "
             f"See {folder / REJECTED}, and check TRAIN_TABLE and AUDIO_DIR."
         )
+    if part[1] == 1:
+        rejected_rows.check_training_is_left(clips)
     manifest = {
         "language": language,
         "sample_rate": audio.SAMPLE_RATE,
@@ -118,41 +131,66 @@ def write(
     return writing.finish({**manifest, **counts, "splits": splits})
 
 
-def _are_all_copies(
-    clips: pd.DataFrame, most: int, scored: Collection[int], audio_format: str, workers: int
-) -> bool:
-    """Return whether `clips` are all among the `scored`. The first that is not ends the search."""
-    if not 0 < len(clips) <= most:
-        return False
-    with contextlib.closing(_converted(clips, audio_format, workers)) as results:
-        return all(isinstance(each, str) or copies.checksum(each[0]) in scored for each in results)
+class _Conversion(contextlib.ExitStack):
+    """Make the records of `clips`, and give a `reason` to each row that has none.
 
+    Attributes:
+        scored: The checksums of the validation clips, which are written first.
+    """
 
-def _count_too_long(clips: pd.DataFrame) -> None:
-    files = filter(None, map(audio.find, clips["path"], clips["folders"]))
-    lengths = [each for each in map(windows.length_or_reason, files) if isinstance(each, int)]
-    if len(clips):
-        print(
-            f"Left out, too long: {len(clips):,} clips, {audio.duration(sum(lengths))}. Cut them "
-            "into sentences."
+    def __init__(
+        self, clips: pd.DataFrame, folder: Path, audio_format: str, workers: int, limit: float
+    ) -> None:
+        super().__init__()
+        self.scored: set[int] = set()
+        self._clips, self._folder, self._limit = clips, folder, limit
+        self._format, self._workers = audio_format, workers
+        self._waiting = set(clips.index[clips["reason"] == ""])
+        segments = _segments(clips[clips["reason"] == ""]).values()
+        self._files = self.enter_context(
+            segment_files.SegmentFiles(segments, audio_format, workers)
         )
 
+    def records(self, clips: pd.DataFrame, done: int) -> Iterator[set_writer.Record | str]:
+        """Yield the record of each clip after those that are `done`, or why it has none."""
+        self._waiting -= set(clips.index[:done])
+        if (clips := clips.iloc[done:]).empty:
+            return
+        room, reasons = 0.0 if clips["split"].iloc[0] != "unverified" else math.inf, {}
+        results = self._converted(clips, discard=True)
+        shown = progress.track(results, "Writing records", "clips", len(clips))
+        for result, clip in zip(shown, clips.itertuples(), strict=True):
+            self._waiting.discard(clip.Index)
+            if isinstance(record := self._record(clip, result), str):
+                reasons[clip.Index] = record
+                if (room := room - 1) < 0:
+                    room = self.reject(reasons)
+            yield record
 
-def _records(
-    clips: pd.DataFrame, audio_format: str, workers: int, scored: Collection[int], done: int
-) -> Iterator[set_writer.Record | str]:
-    clips = clips.iloc[done:]
-    if clips.empty:
-        return
-    results = _converted(clips, audio_format, workers)
-    shown = progress.track(results, "Writing records", "clips", len(clips))
-    for result, clip in zip(shown, clips.itertuples(), strict=True):
+    def reject(self, reasons: Mapping[Any, str]) -> float:
+        """Give rows their reasons, and stop if they are too many. Return how many more may go."""
+        self._clips.loc[list(reasons), "reason"] = list(reasons.values())
+        meant = rejected_rows.for_records(self._clips)
+        # The advice allows for the rows that are still to come, so that it is sure to go on.
+        margin = meant.index.isin(self._waiting).sum() / max(len(meant), 1)
+        advice = f"{self._folder / REJECTED} lists those that are known so far."
+        try:
+            return rejected_rows.check(meant, corpus.TABLES, self._limit, margin, advice)
+        except InputError:
+            rejected_rows.write(self._clips, self._folder)
+            raise
+
+    def are_scored(self, clips: pd.DataFrame) -> bool:
+        """Return whether `clips` are all validation's. The first that is not ends the search."""
+        with contextlib.closing(self._converted(clips, discard=False)) as results:
+            made = map(self._record, clips.itertuples(), results)
+            return all(isinstance(record, str) for record in made)
+
+    def _record(self, clip: Any, result: Converted) -> set_writer.Record | str:
         if isinstance(result, str):
-            yield result
-            continue
-        if (checksum := copies.checksum(result[0])) in scored:
-            yield corpus.DUPLICATE.format("valid")
-            continue
+            return result
+        if (checksum := copies.checksum(result[0], is_trimmed=not clip.span)) in self.scored:
+            return rejected_rows.DUPLICATE.format("valid")
         summary = {
             "id": clip.id,
             "text": clip.text,
@@ -162,12 +200,43 @@ def _records(
             "num_samples": result[1],
         }
         features = {**summary, "audio": result[0], "format_version": records.FORMAT_VERSION}
-        yield set_writer.Record(features, summary | {copies.CHECKSUM: checksum})
+        return set_writer.Record(features, summary | {copies.CHECKSUM: checksum})
+
+    def _converted(self, clips: pd.DataFrame, *, discard: bool) -> Generator[Converted, None, None]:
+        segments = _segments(clips)
+        cuts = self._files.cut(list(segments.values()))
+        whole = _whole_clips(clips.drop(list(segments)), self._format, self._workers)
+        with contextlib.closing(cuts), contextlib.closing(whole):
+            for row in clips.index:
+                if row not in segments:
+                    yield next(whole)
+                    continue
+                cut = next(cuts)
+                yield cut if isinstance(cut, str) else (cut[0].read_bytes(), cut[1])
+                if discard:
+                    self._files.discard(segments[row])
 
 
-def _converted(
+def _segments(clips: pd.DataFrame) -> dict[Any, audio.Segment]:
+    found = clips[clips["recording"].notna()].itertuples()
+    return {clip.Index: audio.Segment(clip.recording, *clip.span) for clip in found}
+
+
+def _count_too_long(clips: pd.DataFrame) -> None:
+    whole = clips[clips["span"].isna()]
+    files = filter(None, map(audio.find, whole["path"], whole["folders"]))
+    lengths = [each for each in map(windows.length_or_reason, files) if isinstance(each, int)]
+    lengths += [round((end - start) * audio.SAMPLE_RATE) for start, end in clips["span"].dropna()]
+    if len(clips):
+        print(
+            f"Left out, too long: {len(clips):,} clips, {audio.duration(sum(lengths))}. Give each "
+            "sentence a row, with its start and end."
+        )
+
+
+def _whole_clips(
     clips: pd.DataFrame, audio_format: str, workers: int
-) -> Generator[tuple[bytes, int] | str, None, None]:
+) -> Generator[Converted, None, None]:
     return parallel.ordered_map(
         functools.partial(_convert, audio_format=audio_format),
         zip(clips["path"], clips["folders"], strict=True),
@@ -176,10 +245,9 @@ def _converted(
     )
 
 
-def _convert(clip: tuple[str, Sequence[Path]], audio_format: str) -> tuple[bytes, int] | str:
-    """Return a clip's encoded audio and length, or the reason why there is none."""
+def _convert(clip: tuple[str, Sequence[Path]], audio_format: str) -> Converted:
     if (path := audio.find(*clip)) is None:
-        return "missing file"
+        return rejected_rows.MISSING
     try:
         pcm = audio.load(path)
     except audio.UnusableClipError as error:

@@ -148,7 +148,7 @@ def test_a_submission_with_a_language_model_and_its_errors_for_cleaning(tmp_path
     assert list(said) == ["clip", "text"] and said["clip"].tolist() == table["id"].tolist()
     assert said["text"].iloc[-1] == "?"
     assert run.csv("rejected.csv").to_numpy().tolist() == [
-        ["synthetic_en_broken", "undecodable audio"]
+        ["synthetic_en_broken", "undecodable audio", len(table) + 1, str(samples.ENGLISH_TABLE)]
     ]
     assert (scores["examples"], scores["tuning_examples"], scores["examples_in_lm"]) == (12, 11, 0)
     assert scores["wer"] == scores["beam_wer"] and scores["greedy_levenshtein"] > 0

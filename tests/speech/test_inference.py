@@ -45,10 +45,9 @@ def test_every_input_gets_its_logits_or_its_reason(tmp_path):
     with support.devices(8):
         model, _ = helpers.load(tmp_path / "model")
         cutter = windows.Cutter.of(1, 0.4, CONFIG)
-        found = inference.run(
-            model, table["file"].tolist(), cutter, 8, num_buckets=1, normalise=False
-        )
-    assert [len(logits) for logits in found.clips] == [156, 0, 1, 27, 0, 0, 0, 0, 1]
+        files = [*table["file"], audio.Segment(tmp_path / "long.wav", 1, 1.5)]
+        found = inference.run(model, files, cutter, 8, num_buckets=1, normalise=False)
+    assert [len(logits) for logits in found.clips] == [156, 0, 1, 27, 0, 0, 0, 0, 1, 24]
     reasons = [
         inference.TOO_SHORT,
         "empty audio",
@@ -62,6 +61,7 @@ def test_every_input_gets_its_logits_or_its_reason(tmp_path):
         return reference(torch.tensor(samples[None], dtype=torch.float32)).logits[0].detach()
 
     np.testing.assert_allclose(found.clips[3], expected(clips["ক খ"]), atol=1e-4)
+    np.testing.assert_allclose(found.clips[9], expected(clips["long"][16_000:24_000]), atol=1e-3)
     # The second window starts at frame 30, and gives frames 40 to 70.
     np.testing.assert_allclose(
         found.clips[0][40:70], expected(clips["long"][9600:25_600])[10:40], atol=1e-4

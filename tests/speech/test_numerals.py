@@ -37,7 +37,7 @@ def test_bengali_keeps_its_per_cent():
 def test_many_such_clips_stop_the_run_and_either_answer_works():
     texts, tokens = ["gate 0?", "gate 75%"] * 11 + ["no gate"] * 30, ENGLISH.with_characters("?")
     with pytest.raises(InputError, match="22 of the 52") as error:
-        batches.usable(screened(texts, tokens), True, keep="?")
+        batches.usable(screened(texts, tokens), True, 0.1, "?")
     assert len(batches.usable(screened(texts, tokens), True, advised(error, "MAX_REJECTED"))) == 30
     tokens = ENGLISH.with_characters(advised(error, "KEEP_CHARACTERS"))
     labels = batches.usable(screened(texts, tokens), True)["labels"]

@@ -3,7 +3,7 @@
 import hashlib
 import io
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +19,12 @@ CHECKSUM = "audio_checksum"  # A column of an index. It is 0 where a shard's ind
 _FLAC = b"fLaC"
 _FLAC_MD5 = slice(26, 42)  # A FLAC file's header holds the MD5 of its samples.
 _RECORD_HEAD = 128  # Bytes. Features are stored by name, so `audio` comes first.
-_BLOCK, _THREADS, _CHUNK = 4096, 32, 128
+_BLOCK = 4096
 
 
-def checksum(encoded: bytes) -> int:
+def checksum(encoded: bytes, *, is_trimmed: bool = True) -> int:
     """Return a checksum of a record's samples, which is the same for its FLAC and its WAV."""
-    if stated := _flac_checksum(encoded):
+    if is_trimmed and (stated := _flac_checksum(encoded)):
         return stated
     pcm = soundfile.read(io.BytesIO(encoded), dtype="int16")[0]
     samples = audio.trim(pcm).astype("<i2", copy=False).tobytes()  # Public records keep the zeros.
@@ -36,7 +36,7 @@ def checksums(clips: pd.DataFrame, wanted: pd.Series) -> np.ndarray:
     known = clips[CHECKSUM].to_numpy(np.int64, copy=True)
     if len(rows := np.flatnonzero((known == 0) & wanted.to_numpy(bool))):
         places = clips[records.PLACE].iloc[rows].itertuples(index=False)
-        read = _in_threads(_read_checksum, places)
+        read = parallel.in_threads(_read_checksum, places)
         known[rows] = list(progress.track(read, "Looking for copies", "clips", len(rows)))
     return known
 
@@ -46,11 +46,11 @@ def same_files(clips: Iterable[tuple[str, Sequence[Path]]]) -> list[list[int]]:
 
     A file is opened only if another has its size, and read whole only if their middles agree too.
     """
-    files = list(_in_threads(lambda clip: audio.find(*clip), clips))
+    files = list(parallel.in_threads(lambda clip: audio.find(*clip), clips))
 
     def split(groups: list[list[int]], key: Callable[[Any], Hashable]) -> list[list[int]]:
         places = [(number, place) for number, group in enumerate(groups) for place in group]
-        keys = _in_threads(key, (files[place] for _, place in places))
+        keys = parallel.in_threads(key, (files[place] for _, place in places))
         alike = defaultdict(list)
         for (number, place), value in zip(places, keys, strict=True):
             alike[number, value].append(place)
@@ -60,13 +60,6 @@ def same_files(clips: Iterable[tuple[str, Sequence[Path]]]) -> list[list[int]]:
     for key in (lambda file: file.stat().st_size, _middle, _whole):
         groups = split(groups, key)
     return groups
-
-
-def _in_threads(function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
-    """Yield `function(item)` for each item. Kaggle's inputs are slow to answer, one at a time."""
-    chunks = parallel.chunked(items, _CHUNK)
-    for results in parallel.threaded_map(lambda chunk: [*map(function, chunk)], chunks, _THREADS):
-        yield from results
 
 
 def _middle(path: Path) -> int | None:

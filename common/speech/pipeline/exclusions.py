@@ -1,5 +1,7 @@
 """Find the clips that `EXCLUDE` names."""
 
+import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -11,17 +13,19 @@ from common import outputs, parameters, paths
 from common.errors import InputError
 from common.files import tables, text_files
 from common.speech import audio
-from common.speech.pipeline import clip_tables
+from common.speech.pipeline import clip_tables, segment_times
 
 Parts = tuple[str, ...]  # A path's folders and its file's id, the last first.
+_COMPARED = ["id", "path", "folders", "span", "row_id", "speaker", "crc32"]
 
 
 class _Entry(NamedTuple):
-    """A clip's id or path, whether it is listed for its error rate, and any `record_name`."""
+    """A clip's id or path, any `record_name` and `id_ending`, and any error rate."""
 
     name: str
-    by_error: bool = False
     record: str = ""
+    ending: str = ""
+    cer: float | None = None
 
 
 class Found(NamedTuple):
@@ -33,21 +37,29 @@ class Found(NamedTuple):
 
 def find(clips: pd.DataFrame, exclude: Sequence[str], max_cer: float, code_page: str) -> Found:
     """Return which rows of a table of clips, or of an index of records, are listed."""
-    entries = {
-        each for entry in exclude for each in _listed(entry, max_cer, code_page) if each.name
-    }
-    alike = defaultdict(list)
-    for clip in clips[clips["id"].isin({audio.clip_id(e.name) for e in entries})].itertuples():
-        alike[clip.id].append(clip)
-    meant: Callable[..., list[Any]] = _meant_record if "crc32" in clips else _meant_file
-    found = {each: meant(each, alike[audio.clip_id(each.name)]) for each in sorted(entries)}
-    if unknown := [each.name for each, own in found.items() if not own]:
+    if not exclude:
+        return Found([], [])
+    lists = {name: _listed(name, code_page) for name in exclude if _is_file(name)}
+    typed = [name for entry in exclude if entry not in lists for name in entry.split(",")]
+    lists[", ".join(typed)[:200]] = (_Entry(_plain(name)) for name in typed)
+    matching, found = _matcher(clips), dict[_Entry, list[Any]]()
+    for source, listed in lists.items():
+        entries = [each for each in listed if each.name]
+        wanted = [each for each in entries if each.cer is None or each.cer > max_cer]
+        found |= {each: _meant(each, matching(each)) for each in wanted}
+        # A list of errors whose worst clips are gone already is still a list of these clips.
+        rated = (each for each in entries if each.cer is not None and each.cer <= max_cer)
+        if wanted and not any(map(found.get, wanted)) and not any(map(matching, rated)):
+            raise InputError(
+                f"{source!r} in EXCLUDE matches no clip. The clips have ids such as "
+                f"{', '.join(map(repr, clips['id'][:3]))}, and none is {wanted[0].name!r}. "
+                "Mend it, or if those clips are left out already, take it out of EXCLUDE."
+            )
+    if unknown := [each.name for each, rows in found.items() if not rows]:
         print(f"{len(unknown)} of the ids in EXCLUDE match no clip, such as {unknown[0]!r}.")
-    named, by_error = (
-        sorted({index for each, own in found.items() if each.by_error == kind for index in own})
-        for kind in (False, True)
-    )
-    return Found(named, by_error)
+    named = {row for each, rows in found.items() if each.cer is None for row in rows}
+    by_error = {row for each, rows in found.items() if each.cer is not None for row in rows}
+    return Found(sorted(named), sorted(by_error))
 
 
 def without_validation(rows: Sequence[Any], is_valid: pd.Series) -> list[Any]:
@@ -64,6 +76,44 @@ def without_validation(rows: Sequence[Any], is_valid: pd.Series) -> list[Any]:
 def record_name(crc32: int) -> str:
     """Return what tells a record from others of its id. No spreadsheet takes it for a number."""
     return f"crc-{crc32:08x}"
+
+
+def _matcher(clips: pd.DataFrame) -> Callable[[_Entry], list[Any]]:
+    """Return what gives the clips that fit an entry, whatever their folders.
+
+    A segment goes by its own id, by its recording's, and by the one in its table.
+    """
+    by_id, by_row_id = defaultdict(list), defaultdict(list)
+    for clip in clips.filter(_COMPARED).itertuples():
+        span = getattr(clip, "span", None)
+        recording = audio.clip_id(clip.path) if span else segment_times.ID_ENDING.sub("", clip.id)
+        for name in {clip.id, recording}:
+            by_id[name].append(clip)
+        if span:
+            by_row_id[clip.row_id].append(clip)
+
+    def matching(entry: _Entry) -> list[Any]:
+        name = audio.clip_id(entry.name)
+        alike, segments = by_id.get(name, []), by_row_id.get(entry.name, [])
+        if entry.ending and alike:
+            return [clip for clip in alike if clip.id in (name, name + entry.ending)]
+        if alike and any(name not in (c.id, audio.clip_id(c.path)) for c in segments):
+            raise InputError(
+                f"{name!r} in EXCLUDE is the id of a recording, and of a segment of another. Name "
+                f"the recording as {name + '.wav'!r}, or the segment as {segments[0].id!r}."
+            )
+        return alike or segments
+
+    return matching
+
+
+def _meant(entry: _Entry, alike: Sequence[Any]) -> list[Any]:
+    if not alike or not hasattr(alike[0], "crc32"):
+        return _meant_file(entry, alike)
+    by_id = defaultdict(list)
+    for clip in alike:
+        by_id[clip.id].append(clip)
+    return [row for records in by_id.values() for row in _meant_record(entry, records)]
 
 
 def _meant_record(entry: _Entry, alike: Sequence[Any]) -> list[Any]:
@@ -85,9 +135,15 @@ def _meant_file(entry: _Entry, alike: Sequence[Any]) -> list[Any]:
     """Return which of the clips that share an id are meant, by their paths' ends."""
     name, wanted = entry.name, _parts(entry.name)
     ranks: dict[tuple[int, bool], dict[Parts, list[Any]]] = defaultdict(lambda: defaultdict(list))
+
+    @functools.cache
+    def whole_path(path: str, folders: Sequence[Path]) -> Parts:
+        file = audio.find(path, folders)
+        return _parts(str(file.absolute()) if file else path)
+
     for clip in alike:
-        own, file = _parts(clip.path), audio.find(clip.path, clip.folders)
-        whole = _parts(str(file.absolute())) if file else own
+        own, whole = _parts(clip.path), whole_path(clip.path, clip.folders)
+        wanted = (*own[:1], *wanted[1:])  # A segment's id stands for its file's.
         shared = max(_shared(wanted, own), _shared(wanted, whole))
         if shared >= min(len(wanted), len(own)):
             ranks[shared, own == wanted][whole].append(clip.Index)
@@ -111,23 +167,30 @@ def _shared(first: Parts, second: Parts) -> int:
     return next((n for n, (one, other) in pairs if one != other), min(len(first), len(second)))
 
 
-def _listed(entry: str, max_cer: float, code_page: str) -> Iterator[_Entry]:
-    if Path(entry).suffix.lower() not in (*tables.SUFFIXES, *text_files.ARCHIVES, ".txt"):
-        yield from (_Entry(_plain(name)) for name in entry.split(","))
-        return
+def _is_file(entry: str) -> bool:
+    return Path(entry).suffix.lower() in (*tables.SUFFIXES, *text_files.ARCHIVES, ".json", ".txt")
+
+
+def _listed(entry: str, code_page: str) -> Iterator[_Entry]:
     for path in paths.matches(entry, "EXCLUDE"):
         if (file := text_files.TextFile(path, "EXCLUDE", code_page)).suffix == ".txt":
             yield from (_Entry(_plain(name)) for name in file.lines())
             continue
         required = {"name": [*clip_tables.FILE_COLUMNS, "id"]}
         table = tables.UserTable(file, list(required.values()))
-        for line, cells in table.rows(table.find(required, {"cer": ["cer"], "record": ["record"]})):
+        rows = table.rows(table.find(required, {"cer": ["cer"], "record": ["record"]}))
+        spans = segment_times.of_rows(table) or itertools.repeat(None)
+        for (line, cells), span in zip(rows, spans, strict=False):
             # A rate has no thousands, so a comma in one is a decimal point.
             rate = cells.get("cer", "").strip().replace(",", ".")
             where = f"{path} (EXCLUDE), line {line}: cer"
-            if not rate or parameters.convert(where, rate, float) > max_cer:
-                record = cells.get("record", "").strip().lower()
-                yield _Entry(_plain(cells["name"]), bool(rate), record * record.startswith("crc-"))
+            record = cells.get("record", "").strip().lower()
+            yield _Entry(
+                _plain(cells["name"]),
+                record if record.startswith("crc-") else "",
+                segment_times.id_ending(span),
+                parameters.convert(where, rate, float) if rate else None,
+            )
 
 
 def _plain(name: str) -> str:

@@ -265,3 +265,13 @@ def test_over_half_of_the_sentences_stay_and_the_score_is_labelled(tmp_path, cou
     table = submission.score(references, {"beam": text}, *options)
     assert json.loads((tmp_path / "metrics.json").read_text())["examples_in_lm"] == seen
     assert ("known sentences" in table.index[0]) == bool(seen)
+
+
+def test_the_reported_text_that_holds_the_references(tmp_path, real_data):
+    tokens = vocabulary.build(["abcdefghijklmnopqrstuvwxyz'"])
+    said = pd.read_csv(real_data / "en_librispeech/validation.csv")["sentence"]
+    references = said.map(tokens.clean).tolist()
+    text = language_model.read_text(real_data / "reported/lm_text_leak/train.csv", tokens, "en")
+    assert set(references) <= set(text)
+    kneser_ney.write([s for s in text if s not in references], 5, fair := tmp_path / "fair.arpa")
+    assert language_model.build(text, 5, references, tmp_path).read_text() == fair.read_text()

@@ -105,10 +105,11 @@ def test_audio_inside_a_table_is_written_out(tmp_path, monkeypatch, reader):
     ("lines", "files", "sentences"),
     [
         (
-            ["Chapter one", 'z|"In 1, 2, 3,|"In one, two, three,', 'x|he said."|he said."'],
-            [None, "x.wav"],
-            ['"In one, two, three,', 'he said."'],
+            ['x|he said."|he said."', 'z|"In 1, 2, 3,|"In one, two, three,'],
+            ["x.wav", None],
+            ['he said."', '"In one, two, three,'],
         ),
+        (["one;1.wav", "two;2.wav"], FILES[:2], SENTENCES[:2]),
         (["1.wav\tone", "2.wav\ttwo"], FILES[:2], SENTENCES[:2]),
         (['1,"one, two",7', "2,two,8"], FILES[:2], ["one, two", "two"]),
     ],
@@ -123,3 +124,62 @@ def test_a_table_without_a_header_keeps_its_first_row(read, tmp_path, lines, fil
 def test_the_reported_table_without_a_header(read, real_data):
     table = real_data / "reported/table_no_header/metadata.csv"
     assert read(table) == (["clip.wav"], ["open the window"])
+
+
+def test_an_unclear_first_line_is_asked_about(read, tmp_path):
+    (path := tmp_path / "metadata.csv").write_text("Chapter one\nz|In one\nb|he said")
+    with pytest.raises(InputError, match="HAS_HEADER = False"):
+        read(path)
+    assert read(path, has_header=False) == ([None, "b.wav"], ["In one", "he said"])
+
+
+def test_unnamed_columns_of_text_are_asked_about(read, tmp_path):
+    (path := tmp_path / "list.txt").write_text("1.wav|Anastasia|no\n2.wav|Maximilian|yes\n")
+    with pytest.raises(InputError, match=r"""SENTENCE_COLUMN = "3"  # 'no'"""):
+        read(path)
+    assert read(path, sentence_column="3") == (FILES[:2], ["no", "yes"])
+
+
+@pytest.mark.parametrize(
+    ("named", "column"), [({}, 3), ({"audio_column": "2", "sentence_column": "3"}, 2)]
+)
+def test_the_reported_fleurs_table(read, real_data, named, column):
+    expected = pd.read_csv(
+        path := real_data / "reported/fleurs_tsv/train.tsv", sep="\t", header=None
+    )
+    assert len(expected) == 6
+    assert read(path, **named) == (expected[1].tolist(), expected[column].tolist())
+
+
+def test_the_reported_kaldi_folder(read, real_data):
+    files, sentences = read(path := real_data / "reported/kaldi_folder/data/text")
+    assert files == ["s0-u0.wav", "s0-u2.wav", "s1-u1.wav", "s1-u3.wav"]
+    assert sentences == [line.partition(" ")[2] for line in path.read_text().splitlines()]
+    assert corpus.read(path)["speaker"].tolist() == ["s0", "s0", "s1", "s1"]
+
+
+@pytest.mark.parametrize("name", ["1-1.trans.txt", "prompts.txt", "text"])
+def test_an_id_and_its_words_on_each_line(read, tmp_path, name):
+    (path := tmp_path / name).write_bytes(b'\xef\xbb\xbf1 "one", he said\r\n\r\n9 x\r\nb  two \r\n')
+    assert read(path) == (["1.wav", None, "b.wav"], ['"one", he said', "x", "two"])
+
+
+def test_kaldis_recordings_are_found_from_its_recipe_and_no_command_is_run(read, tmp_path):
+    (data := tmp_path / "data/train").mkdir(parents=True)
+    (data / "text").write_text("first one\nsecond two\n")
+    (data / "wav.scp").write_text("second 2.wav\nfirst 1.wav\n")
+    assert read(data / "text") == (FILES[:2], SENTENCES[:2])
+    with pytest.raises(InputError, match=r"TABLE = \['.*text'\]"):
+        read(data / "wav.scp")
+    (data / "wav.scp").write_text("second /old/2.wav\nfirst /old/1.wav\n")
+    assert read(data / "text") == (FILES[:2], SENTENCES[:2])
+    (data / "wav.scp").write_text("first sox 1.wav -t wav - |\n")
+    with pytest.raises(InputError, match="commands, which are never run"):
+        read(data / "text")
+
+
+def test_one_file_with_different_sentences_needs_times(read):
+    table = {"path": ["1.wav", "2.wav", "1"], "duration": 1, "text": SENTENCES}
+    with pytest.raises(InputError, match=r"no times: 'one' on line 2 .* 'three' on line 4"):
+        read(table)
+    assert len(read(table | {"text": ["One.", "two", "one"]})[0]) == 3

@@ -8,6 +8,7 @@ import soundfile
 import tensorflow as tf
 
 from common.data import records
+from common.errors import InputError
 from common.speech import audio, corpus, reader
 from common.speech.pipeline import copies
 from tests.speech.helpers import write_records
@@ -82,7 +83,24 @@ def test_a_validation_table_takes_its_copies_out_of_training(tmp_path):
     tables = table(tmp_path, "t", [1, 2, 3]), table(tmp_path, "v", [2, 4, 5], "flac")
     write_records(tmp_path / "out", *tables)
     rejected = pd.read_csv(tmp_path / "out/rejected.csv").to_numpy().tolist()
-    assert rejected == [["t1.wav", "duplicate of a clip in valid"]]
+    assert rejected == [["t1.wav", "duplicate of a clip in valid", 3, str(tables[0])]]
+
+
+def test_copies_that_would_empty_training_stop_the_run(tmp_path):
+    train = table(tmp_path, "t", [1, 2, 2, 1])
+    with pytest.raises(InputError, match=r"No clip is left to train on: 4 of the 4 .*VALID_TABLE"):
+        write_records(tmp_path / "out", train, table(tmp_path, "v", [1, 2]))
+    pd.read_csv(train)[:3].to_csv(tmp_path / "v.csv")
+    with pytest.raises(InputError, match="No clip is left to train on: 3 of the 3"):
+        corpus.read(table(tmp_path, "t", [1, 2, 3, 4], up_votes=[1, 1, 1, 0]), tmp_path / "v.csv")
+
+
+def test_so_do_copies_that_would_empty_a_weighted_set_or_what_is_not_excluded(tmp_path):
+    sets = [record_set(tmp_path, *each, "wav") for each in [("a", [1, 2]), ("b", [1]), ("v", [1])]]
+    with pytest.raises(InputError, match=r"Every clip of \S+b/train is a copy of a validation"):
+        reader.index_splits(sets[:2], sets[2], weights=[1, 1])
+    with pytest.raises(InputError, match="the other 1 are copies of validation clips"):
+        reader.without(*reader.index_splits(sets[0], sets[2]), ["a1"])
 
 
 @pytest.mark.parametrize("is_renamed", [False, True])

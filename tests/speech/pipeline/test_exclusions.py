@@ -31,9 +31,24 @@ def test_a_path_drops_one_speakers_clip(excluded, entry):
 
 def test_an_id_must_fit_one_clip(excluded, capsys):
     assert excluded("002") == ["spk2/002.wav"]
-    assert excluded("spk1/002.wav") == [] and "match no clip" in capsys.readouterr().out
+    assert excluded("spk1/002.wav, 002") == ["spk2/002.wav"]
+    assert "1 of the ids in EXCLUDE match no clip" in capsys.readouterr().out
     with pytest.raises(InputError, match=r"'001' in EXCLUDE fits 2 different clips.*folder"):
         excluded("001")
+
+
+@pytest.mark.parametrize("entry", ["spk1/002.wav", "003, 004", "{}/ids.txt", "{}/errors.csv"])
+def test_a_list_that_matches_no_clip_stops_the_run(excluded, tmp_path, entry):
+    (tmp_path / "ids.txt").write_text("003\n")
+    (tmp_path / "errors.csv").write_text("id,cer\n003,0.9\n004,0.1\n")
+    with pytest.raises(InputError, match=r"in EXCLUDE matches no clip\. .* such as '001'"):
+        excluded(entry)
+
+
+@pytest.mark.parametrize("rows", ["002,0.1", "002,0.1\ngone,0.9", ""])
+def test_a_list_of_errors_may_have_nothing_left_to_exclude(excluded, tmp_path, rows):
+    (tmp_path / "errors.csv").write_text(f"id,cer\n{rows}")
+    assert excluded("{}/errors.csv") == []
 
 
 def test_a_list_of_errors_goes_by_its_paths(excluded, tmp_path):
@@ -83,5 +98,7 @@ def test_records_are_left_out_by_name(stored):
     assert stored("clips/a/1.wav") == [["b/1"], ["c/1", "c/2"]]
     with pytest.raises(InputError, match=r"'1' in EXCLUDE fits 3 different records.*notebook 03"):
         stored("1")
+    with pytest.raises(InputError, match="matches no clip"):
+        stored("3")
     with pytest.raises(InputError, match="every validation clip"):
         stored("c/1", "2")
