@@ -1,9 +1,10 @@
 """Fill in a competition's sample submission: its header, its ids and their order."""
 
-import contextlib
+import itertools
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,8 +18,11 @@ __all__ = ["NAME", "read_sample"]
 
 NAME = "submission.csv"
 _PARAMETER, _SHOWN = "SAMPLE_SUBMISSION", 6
+_EXAMPLE_ROWS = 1000  # These show what each column looks like.
+_ID_NAME = re.compile(r"(?i:(?:^|[\W_])(?:id|key|index)$)|[a-z]I[dD]$")
+_FRACTION = re.compile(r"-?\d*[.,]\d+(?:[eE]-?\d+)?")
 # What `pandas.read_csv` takes for a missing value, even in quotes.
-_NULLS = frozenset(
+NULLS = frozenset(
     [
         *("", "NA", "N/A", "n/a", "<NA>", "#NA", "#N/A", "#N/A N/A", "None", "NULL", "null"),
         *("NaN", "nan", "-NaN", "-nan", "1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN"),
@@ -26,27 +30,64 @@ _NULLS = frozenset(
 )
 
 
+class Column(NamedTuple):
+    """One of the sample's columns: its header, and the different cells of its first rows."""
+
+    name: str
+    examples: tuple[str, ...] = ()
+
+
 class Filling(NamedTuple):
     """What a column can hold, in words, and how to take its cells from a model's results."""
 
     description: str
-    cells: Callable[[Any], Sequence[Any]]
+    cells: Callable[[Any], Any]
 
 
-class Offer(NamedTuple):
-    """All that a model can put into a submission.
+class UnclearColumnError(Exception):
+    """The arguments are what is unclear, and then each name for `SUBMIT` that would settle it."""
 
-    Attributes:
+
+class Offer:
+    """All that a model can put into a submission. A classifier's also goes by the sample's cells.
+
+    Args:
         fillings: By the name that a column, or `SUBMIT`, has for each.
         usual: The one for a lone column of any other name. Empty if there is none.
-        for_fractions: The one that takes its place if the sample holds fractions.
         classes: These are the competition's own words, so its scorer takes even one such as `None`.
     """
 
-    fillings: Mapping[str, Filling]
-    usual: str = ""
-    for_fractions: str = ""
-    classes: tuple[str, ...] = ()
+    def __init__(
+        self, fillings: Mapping[str, Filling], usual: str = "", classes: Sequence[str] = ()
+    ) -> None:
+        self.fillings, self.usual, self.classes = fillings, usual, classes
+        self._names: dict[object, str] = {}
+        for name in fillings:
+            self._names[_key(name)] = "" if _key(name) in self._names else name
+
+    def named(self, name: str) -> str:
+        """Return the one filling of that name, in any letter case or spelling of a number."""
+        return name if name in self.fillings else self._names.get(_key(name), "")
+
+    def output_of(self, column: Column) -> str:
+        """Return the filling that a column is named after, if there is one."""
+        return self.named(column.name)
+
+    def choose(self, column: Column, *, is_alone: bool) -> Filling | None:
+        """Return what fills a column when `SUBMIT` is empty."""
+        return self.fillings.get(self.output_of(column) or (self.usual if is_alone else ""))
+
+    def as_told(self, column: Column, name: str) -> Filling | None:
+        """Return what fills a column when `SUBMIT` has `name` for it."""
+        return self.fillings.get(self.named(name))
+
+    def prepare(self, results: Any) -> Any:
+        """Return a model's results as the fillings take them."""
+        return results
+
+    def mismatch(self, column: Column, written: pd.Series) -> str:
+        """Return how the cells that are `written` differ in kind from the sample's, if they do."""
+        return ""
 
 
 @dataclass(frozen=True)
@@ -57,6 +98,7 @@ class Submission:
         rows: For each of the sample's ids, its place among the rows that are predicted.
         fillings: One for each column, with None for that of the ids.
         null_words: Words such as `None`, which this scorer is known to take.
+        like: By their places, the sample's columns that the finished ones must resemble.
     """
 
     header: Sequence[str] = ()
@@ -64,18 +106,29 @@ class Submission:
     rows: Sequence[int] = ()
     fillings: Sequence[Filling | None] = ()
     null_words: frozenset[str] = frozenset()
+    offer: Offer = field(default_factory=lambda: Offer({}))
+    like: Mapping[int, Column] = field(default_factory=dict)
 
     def write(self, results: Any, folder: Path) -> None:
-        """Write the file. With no sample, move aside any that is of an earlier model."""
+        """Check and write the file. With no sample, move aside any that is of an earlier model."""
         if not self.header:
             outputs.move_aside(folder, [NAME])
             return
+        if len(results) != len(self.rows):
+            raise InputError(
+                f"There are {len(results):,} predictions for the {len(self.rows):,} ids of "
+                f"{_PARAMETER}. Run the cell that plans the submission again."
+            )
+        results, rows = self.offer.prepare(results), pd.Index(self.rows)
         table = pd.DataFrame(
             {
-                place: pd.Series(own.cells(results)).to_numpy()[self.rows] if own else self.ids
-                for place, own in enumerate(self.fillings)
+                place: pd.Series(filling.cells(results)).to_numpy()[rows] if filling else self.ids
+                for place, filling in enumerate(self.fillings)
             }
         )
+        for place, column in self.like.items():
+            if mismatch := self.offer.mismatch(column, table[place]):
+                raise InputError(f"The sample's column {column.name!r} {mismatch}. Set SUBMIT.")
         table = without_nulls(table, self.fillings.index(None), self.null_words)
         outputs.write_csv(folder / NAME, table.set_axis(self.header, axis=1))
         print(f"Wrote {folder / NAME}, with {len(table):,} rows.")
@@ -87,23 +140,22 @@ class Sample:
 
     Attributes:
         id_column: The column that holds the ids in the data. None means the usual one.
-        has_fractions: Whether any of its other cells is a number that is not whole.
-        null_words: Those of its other cells that are words such as `None`. Its scorer takes these.
+        to_fill: Its other columns, by their places.
+        null_words: Those of their cells that are words such as `None`. Its scorer takes these.
     """
 
     id_column: str | None
     path: Path | None = None
     header: Sequence[str] = ()
-    id_place: int = 0
     ids: Sequence[str] = ()
-    has_fractions: bool = False
+    to_fill: Mapping[int, Column] = field(default_factory=dict)
     null_words: frozenset[str] = frozenset()
 
     def plan(
         self,
         ids: Iterable[str],
         offer: Offer,
-        overruled: Sequence[str] = (),
+        overruled: str | Sequence[str] = (),
         source: str = "TEST_DATA",
     ) -> Submission:
         """Check that every row and column can be filled, and print with what.
@@ -113,24 +165,24 @@ class Sample:
             overruled: `SUBMIT`: a filling's name for each column but the ids', or one for all.
             source: The parameter that gives those rows.
         """
+        told = [overruled] if overruled and isinstance(overruled, str) else list(overruled)
         if self.path is None:
-            if overruled:
+            if told:
                 raise InputError(f"SUBMIT is set, so set {_PARAMETER} too, or clear SUBMIT.")
             return Submission()
-        rows = self._rows([own.strip() for own in ids], source)
-        wanted = [name for place, name in enumerate(self.header) if place != self.id_place]
-        names = _as_told(wanted, offer, overruled) if overruled else self._by_name(wanted, offer)
-        fillings: list[Filling | None] = [offer.fillings[name] for name in names]
+        rows = self._rows([row_id.strip() for row_id in ids], source)
+        chosen = self._fillings(offer, self._one_for_each(offer, told) if told else [])
         print(f"{NAME} will have the {len(rows):,} ids of {self.path.name}, and:")
-        for column, name in list(zip(wanted, names, strict=True))[:_SHOWN]:
-            print(f"- {column!r}: {offer.fillings[name].description}")
-        if len(wanted) > _SHOWN:
-            print(f"- {len(wanted) - _SHOWN} more columns, chosen in the same way")
-        taken = {offer.fillings[name].description for name in names}
+        for place, filling in itertools.islice(chosen.items(), _SHOWN):
+            print(f"- {self.header[place]!r}: {filling.description}")
+        if len(chosen) > _SHOWN:
+            print(f"- {len(chosen) - _SHOWN} more columns, chosen in the same way")
+        taken = {filling.description for filling in chosen.values()}
         if others := [name for name, own in offer.fillings.items() if own.description not in taken]:
             print(f"For anything else, set SUBMIT. It also takes {_listed(others)}.")
-        fillings.insert(self.id_place, None)
-        return Submission(self.header, self.ids, rows, fillings, self.null_words | {*offer.classes})
+        fillings = [chosen.get(place) for place in range(len(self.header))]
+        taken_words, like = self.null_words | {*offer.classes}, {} if told else self.to_fill
+        return Submission(self.header, self.ids, rows, fillings, taken_words, offer, like)
 
     def _rows(self, ids: Sequence[str], source: str) -> list[int]:
         if not ids:
@@ -150,34 +202,70 @@ class Sample:
                 )
         return [places[own] for own in wanted]
 
-    def _by_name(self, wanted: Sequence[str], offer: Offer) -> list[str]:
-        names = [_match(column, offer) for column in wanted]
-        if len(names) == 1 and names[0] in ("", offer.usual):
-            names = [(self.has_fractions and offer.for_fractions) or offer.usual]
-        if unknown := [column for column, name in zip(wanted, names, strict=True) if not name]:
-            remedy = f"Set SUBMIT to one of those for each of the {len(wanted)} columns, or check"
+    def _one_for_each(self, offer: Offer, told: list[str]) -> list[str]:
+        wanted = self.to_fill.values()
+        if len(told) == 1 and len(wanted) > 1:  # Such as `label`, for columns named after classes.
+            names = [offer.named(f"{offer.output_of(column)} {told[0]}") for column in wanted]
+            if all(names) and all(map(offer.output_of, wanted)):
+                return names
+        if len(told) != len(wanted):
+            raise InputError(
+                f"SUBMIT has {len(told)} entries, and {_PARAMETER} has {len(wanted)} columns to "
+                f"fill: {_listed([column.name for column in wanted])}. Give SUBMIT one for each."
+            )
+        return told
+
+    def _fillings(self, offer: Offer, told: Sequence[str]) -> dict[int, Filling]:
+        chosen, is_alone = {}, len(self.to_fill) == 1
+        for number, (place, column) in enumerate(self.to_fill.items()):
+            try:
+                if told:
+                    filling = offer.as_told(column, told[number])
+                else:
+                    filling = offer.choose(column, is_alone=is_alone)
+            except UnclearColumnError as error:
+                doubt, *names = error.args
+                line = "set SUBMIT={!r}" if is_alone else "give it {!r} in SUBMIT"
+                choices = "".join(
+                    f" For {choice.description}, {line.format(name)}."
+                    for name in names
+                    if (choice := offer.as_told(column, name))
+                )
+                raise InputError(
+                    f"In {self.path}, the column {column.name!r} {doubt}.{choices}"
+                ) from None
+            if filling:
+                chosen[place] = filling
+            elif told:
+                raise InputError(
+                    f"SUBMIT has {told[number]!r}, which the model does not give."
+                    f"{parameters.suggest(told[number], offer.fillings)} Choose from "
+                    f"{_listed(list(offer.fillings))}."
+                )
+        if unknown := [self.header[place] for place in self.to_fill if place not in chosen]:
+            remedy = f"Set SUBMIT to one of those for each of the {len(self.to_fill)} columns, or"
             raise InputError(
                 f"{self.path} has columns that cannot be filled: {_listed(unknown)}. The model "
                 f"gives {_listed(list(offer.fillings))}. "
-                f"{remedy if len(offer.fillings) > 1 else 'Check'} {_PARAMETER} and ID_COLUMN."
+                f"{f'{remedy} check' if len(offer.fillings) > 1 else 'Check'} {_PARAMETER} and "
+                "ID_COLUMN."
             )
-        return names
+        return chosen
 
 
 def read_sample(source: paths.PathLike, id_column: str = "", code_page: str = "") -> Sample:
     """Return the sample submission in a table of any format. `source` may be empty.
 
     Args:
-        id_column: The column of ids in the data. It is the sample's too, if the sample has one
-            of that name. Otherwise the sample's first column is.
+        id_column: The name or number of the column of ids in the data. It is the sample's too, if
+            the sample has one of that name. Otherwise the sample's cells show which is.
     """
     if not str(source):
         return Sample(id_column or None)
     path, *more = paths.find_tables(source, tables.SUFFIXES, _PARAMETER)
     if more:
         raise InputError(f"{_PARAMETER} matches {path} and {more[0]}. Set it to one file.")
-    file = text_files.TextFile(path, _PARAMETER, code_page)
-    table = tables.UserTable(file, [], is_wide=True)
+    table = tables.UserTable(text_files.TextFile(path, _PARAMETER, code_page), [], has_header=True)
     header = list(table.header)
     while header and not header[-1].strip():  # A spreadsheet may add empty columns.
         header.pop()
@@ -186,16 +274,26 @@ def read_sample(source: paths.PathLike, id_column: str = "", code_page: str = ""
             f"{path} has the header {header}, and needs a column of ids and one to fill. Check "
             f"{_PARAMETER}."
         )
-    named = table.find({}, {"ID_COLUMN": [id_column]}) if id_column else {}
-    place, ids, has_fractions = named.get("ID_COLUMN", 0), [], False
+    places = {str(place): place for place in range(len(header))}
+    # Values, since as text a Parquet file's 0.0 would be 0.
+    first = [row.cells for row in itertools.islice(table.values(places), _EXAMPLE_ROWS)]
+    to_fill = {}
+    for key, place in places.items():
+        examples = (str(cells[key]).strip() for cells in first if cells[key] is not None)
+        to_fill[place] = Column(header[place], tuple(dict.fromkeys(filter(None, examples))))
+
+    is_name = id_column and not columns.is_number(id_column)
+    named = table.find({}, {"ID_COLUMN": [id_column]}) if is_name else {}
+    place = named.get("ID_COLUMN", max(to_fill, key=lambda at: _like_ids(to_fill[at], len(first))))
+    del to_fill[place]
+    ids: list[str] = []
     nulls: frozenset[str] = frozenset()
-    for _, cells in table.rows({str(at): at for at in range(len(header))}):
+    for _, cells in table.rows(places):
         ids.append(cells.pop(str(place)))
-        has_fractions = has_fractions or any(map(_is_fraction, cells.values()))
-        nulls |= _NULLS.intersection(cells.values())
+        nulls |= NULLS.intersection(cells.values())
     _check_ids(list(map(str.strip, ids)), path, f"Check {_PARAMETER} and ID_COLUMN.")
     in_data = header[place] if named or not id_column else id_column
-    return Sample(in_data, path, header, place, ids, has_fractions, nulls - {""})
+    return Sample(in_data, path, header, ids, to_fill, nulls - {""})
 
 
 def without_nulls(
@@ -210,7 +308,7 @@ def without_nulls(
     """
     padded, count = table.copy(), 0
     for column in table.select_dtypes(exclude=["number", "bool"]).columns.difference([id_column]):
-        is_null = table[column].isin(_NULLS - taken)
+        is_null = table[column].isin(NULLS - taken)
         padded.loc[is_null, column] += " "
         count += is_null.sum()
     if count:
@@ -221,38 +319,19 @@ def without_nulls(
     return padded
 
 
-def _as_told(wanted: Sequence[str], offer: Offer, told: Sequence[str]) -> list[str]:
-    if len(told) == 1 and len(wanted) > 1:  # Such as `label`, for columns named after classes.
-        own = [_match(f"{_match(column, offer)} {told[0]}", offer) for column in wanted]
-        if all(own):
-            return own
-    if len(told) != len(wanted):
-        raise InputError(
-            f"SUBMIT has {len(told)} entries, and {_PARAMETER} has {len(wanted)} columns to fill: "
-            f"{_listed(wanted)}. Give SUBMIT one for each."
-        )
-    for name in told:
-        if not _match(name, offer):
-            raise InputError(
-                f"SUBMIT has {name!r}, which the model does not give."
-                f"{parameters.suggest(name, offer.fillings)} Choose from "
-                f"{_listed(list(offer.fillings))}."
-            )
-    return [_match(name, offer) for name in told]
+def _like_ids(column: Column, rows: int) -> tuple[bool, ...]:
+    """Return the signs that a column holds the ids, strongest first."""
+    is_varied = len(column.examples) > rows / 2
+    are_fractions = bool(column.examples) and all(map(_FRACTION.fullmatch, column.examples))
+    is_named = bool(_ID_NAME.search(column.name.strip()))
+    return is_varied and is_named, is_varied and not are_fractions, is_named, is_varied
 
 
-def _match(name: str, offer: Offer) -> str:
-    """Return the one filling of that name, in any letter case or spelling of a number."""
-
-    def compared(text: str) -> object:
-        with contextlib.suppress(ValueError):
-            return float(text)
-        return columns.plain(text)
-
-    if name in offer.fillings:
-        return name
-    found = [own for own in offer.fillings if compared(own) == compared(name)]
-    return found[0] if len(found) == 1 else ""
+def _key(name: str) -> object:
+    try:
+        return float(name) if any(map(str.isdigit, name)) else columns.plain(name)
+    except ValueError:
+        return columns.plain(name)
 
 
 def _check_ids(ids: Sequence[str], holder: object, remedy: str) -> None:
@@ -264,12 +343,6 @@ def _check_ids(ids: Sequence[str], holder: object, remedy: str) -> None:
         raise InputError(f"{holder} repeats {len(repeated):,} ids: {_listed(repeated)}. {remedy}")
 
 
-def _is_fraction(cell: str) -> bool:
-    with contextlib.suppress(ValueError):
-        return float(cell.replace(",", ".")) % 1 > 0
-    return False
-
-
 def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _SHOWN:,} more" * (len(names) > _SHOWN)
+    more = f" and {len(names) - _SHOWN:,} more" if len(names) > _SHOWN else ""
     return ", ".join(repr(name[:40]) for name in names[:_SHOWN]) + more

@@ -13,7 +13,7 @@ import pandas as pd
 
 from common import callbacks, checkpoints, hub, outputs, planning, progress, runs
 from common.errors import InputError
-from common.files import claims, fingerprints
+from common.files import claims, fingerprints, rejections
 from common.runtime import processes
 from common.text import ensembles, evaluation
 from common.text.corpus import Corpus
@@ -33,7 +33,7 @@ __all__ = ["Folds", "Training"]
 
 SCORES, HELD_OUT = "fold_scores.csv", "valid_predictions.csv"
 # All that notebook 05 may write beside a training run's own outputs.
-OUTPUTS = (*evaluation.TEST_OUTPUTS, claims.FOLDS, SCORES, HELD_OUT)
+OUTPUTS = (*evaluation.TEST_OUTPUTS, claims.FOLDS, SCORES, HELD_OUT, rejections.NAME)
 _JOINT = ("metrics.json", "predictions.csv", "history.csv", pace.NAME, outputs.PARAMETERS, *OUTPUTS)
 # A single run may go on with other values of these, but all folds must have the same.
 _SHARED = ("EPOCHS", "PATIENCE", "EVALUATE_EVERY")

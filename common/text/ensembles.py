@@ -10,6 +10,7 @@ import pandas as pd
 
 from common import callbacks, hub, kernel, outputs, paths, submissions
 from common.errors import InputError
+from common.files import rejections
 from common.models import keras_internals
 from common.runtime import processes
 from common.text import encoding, evaluation, recall, roberta_pretrained, survey
@@ -18,7 +19,7 @@ from common.text.evaluation import ClassificationEvaluator
 
 __all__ = ["Ensemble", "members"]
 
-_SCORED = ("metrics.json", "predictions.csv")
+_SCORED = ("metrics.json", "predictions.csv", rejections.NAME)
 
 
 def members(model: str | Sequence[str], *, is_training: bool = False) -> dict[str, float]:
@@ -98,14 +99,20 @@ class Ensemble:
         found, ids = self.predict(test), [example.id for example in test]
         if not np.isfinite(found).all():
             raise InputError("MODEL gives numbers that are not finite. Set PRECISION='float32'.")
-        table = self._first.targets.table(ids, found, probabilities=bool(self._orders))
+        table = self._first.targets.table(ids, found, probabilities=True)
         outputs.write_csv(folder / evaluation.TEST_PREDICTIONS, table)
         submission.write(found, folder)
         return table
 
-    def finish(self, valid: Corpus, test: Corpus, submission: submissions.Submission) -> None:
+    def finish(
+        self,
+        valid: Corpus,
+        test: Corpus,
+        submission: submissions.Submission,
+        valid_survey: survey.Survey | None = None,
+    ) -> None:
         """Score any `valid`, predict any `test`, and end a notebook that trains nothing."""
-        names = [*evaluation.TEST_OUTPUTS * bool(test), *_SCORED * bool(valid)]
+        names = [*(evaluation.TEST_OUTPUTS if test else ()), *(_SCORED if valid else ())]
         read = [*self._shares, self._settings["SAMPLE_SUBMISSION"]]
         folder = outputs.prepare(self._settings["OUTPUT_DIR"], names, read)
         if valid:
@@ -113,6 +120,8 @@ class Ensemble:
             outputs.write_json(folder / _SCORED[0], scored.metrics)
             outputs.write_csv(folder / _SCORED[1], scored.predictions)
             print(*(f"{name} {value:.6g}" for name, value in scored.metrics.items()), sep="  ")
+            if valid_survey:
+                survey.write_rejected(folder, valid_survey)
         if test:
             self.write(test, submission, folder)
         outputs.end_notebook(f"The predictions are in {folder}. Nothing was trained.")

@@ -4,15 +4,14 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import scipy.special
 
-from common.submissions import Filling, Offer
-from common.text.pipeline import cells, scores
+from common.submissions import Offer
+from common.text.pipeline import cells, offers, scores
 from common.text.tasks import JOINER
 
 __all__ = ["Targets"]
@@ -36,6 +35,8 @@ class Targets:
         scales: The unit in which each of a regression's targets is learned, unless all are 1.
         is_from_checkpoint: Its names are as a run, perhaps an earlier release's, read them.
             Training on from it reads them again.
+        is_from_run: This notebook trained its head, so data with fewer labels is a later stage.
+        top_ks: The k of each MAP@k to score. Planning a submission of ranked labels adds its own.
     """
 
     problem: str
@@ -46,6 +47,8 @@ class Targets:
     means: tuple[float, ...] = ()
     scales: tuple[float, ...] = ()
     is_from_checkpoint: bool = field(default=False, compare=False)
+    is_from_run: bool = field(default=False, compare=False, repr=False)
+    top_ks: set[int] = field(default_factory=set, compare=False, repr=False)
 
     @classmethod
     def of(cls, labels: "Sequence[str] | Targets") -> "Targets":
@@ -109,6 +112,8 @@ class Targets:
             own = scores.multi_label(truth, found)
         else:
             own = scores.regression(truth, found, self.grades)
+        for k in sorted(self.top_ks):
+            own |= scores.map_at(k, truth, found)
         return own if is_sound else {name: type(value)(math.nan) for name, value in own.items()}
 
     def table(
@@ -140,43 +145,9 @@ class Targets:
     @property
     def offer(self) -> Offer:
         """What a submission's columns can hold, from what `activate` gives."""
-        return self._offer()._replace(classes=self.names)
-
-    def _offer(self) -> Offer:
-        kind = "the value of" if self.problem == REGRESSION else "the probability of"
-        whole = "{!r}, rounded" if self.problem == REGRESSION else "1 for {!r}, and otherwise 0"
-        soft, hard = {}, {}
-        for at, name in enumerate(self.names):
-            soft[name] = Filling(f"{kind} {name!r}", partial(_column, at))
-            hard[f"{name} label"] = Filling(whole.format(name), partial(self._decided, at))
-        last = self.names[-1]
-        if self.problem == SINGLE:
-            label = Filling("the predicted label", lambda found: self._as_cells(found.argmax(1)))
-            if len(self.names) > 2:
-                return Offer({"label": label} | soft | hard, "label")
-            general = {"label": label, "probability": soft[last]}
-            return Offer(general | soft | hard, "label", "probability")
-        if len(self.names) == 1:
-            general = {"label": hard[f"{last} label"]}
-            if self.problem == REGRESSION:
-                return Offer({"value": soft[last], "rounded": general["label"]} | soft, "value")
-            return Offer(general | {"probability": soft[last]} | soft, "label", "probability")
         if self.problem == REGRESSION:
-            rounded = {f"{name} rounded": hard[f"{name} label"] for name in self.names}
-            return Offer(soft | rounded)
-        between = self.separator or " "
-        listed = Filling(
-            f"the labels that have a probability of a half, joined by {between!r}",
-            lambda found: list(map(between.join, self._present(found))),
-        )
-        return Offer({"label": listed} | soft | hard, "label")
-
-    def _decided(self, at: int, found: np.ndarray) -> Any:
-        if self.problem == REGRESSION:
-            return scores.rounded(found[:, at], self.grades)
-        return (found.argmax(1) == at if self.problem == SINGLE else found[:, at] >= 0.5).astype(
-            int
-        )
+            return offers.Values(self.names, self.grades)
+        return offers.Labels(self.names, self.problem == SINGLE, self.separator, self.top_ks)
 
     def _present(self, rows: np.ndarray) -> list[list[str]]:
         return [[self.names[at] for at in np.flatnonzero(row >= 0.5)] for row in rows]
@@ -190,7 +161,3 @@ class Targets:
         if len(names) == 1:
             return rows[:, 0]
         return [json.dumps(row) for row in rows.tolist()]
-
-
-def _column(at: int, found: np.ndarray) -> Any:
-    return found[:, at]

@@ -61,6 +61,20 @@ def regression(truth: np.ndarray, found: np.ndarray, grades: Sequence[int]) -> d
     return scores | lower(validation_loss=metrics.mean_squared_error(truth, found))
 
 
+def map_at(k: int, truth: np.ndarray, probabilities: np.ndarray) -> dict[str, float]:
+    """Return the mean average precision of each row's `k` likeliest labels, as Kaggle has it."""
+    present = truth >= 0.5 if truth.ndim > 1 else truth[:, None] == range(probabilities.shape[1])
+    hits = np.take_along_axis(present, ranked(probabilities, k), axis=1)
+    precisions = hits * hits.cumsum(axis=1) / np.arange(1, hits.shape[1] + 1)
+    averages = precisions.sum(axis=1) / np.clip(present.sum(axis=1), 1, k)
+    return higher(**{f"map_at_{k}": averages.mean()})
+
+
+def ranked(probabilities: np.ndarray, k: int) -> np.ndarray:
+    """Return the places of each row's `k` likeliest labels, likeliest first."""
+    return np.argsort(-probabilities, axis=1, kind="stable")[:, :k]
+
+
 def rounded(values: np.ndarray, grades: Sequence[int]) -> np.ndarray:
     """Return the nearest whole numbers, within the lowest and highest of any `grades`."""
     return np.rint(np.clip(values, grades[0], grades[1]) if grades else values).astype(np.int64)

@@ -38,6 +38,17 @@ def test_several_labels():
     )
 
 
+def test_mean_average_precision():
+    probabilities = np.tile([0.4, 0.3, 0.2, 0.1], (4, 1))
+    scores = Targets("single_label", tuple("abcd"), top_ks={3, 5}).score("abcd", probabilities)
+    assert scores["map_at_3"] == pytest.approx((1 + 1 / 2 + 1 / 3 + 0) / 4)
+    assert scores["map_at_5"] == pytest.approx((1 + 1 / 2 + 1 / 3 + 1 / 4) / 4)
+    places = {name: place for place, name in enumerate("abcd")}
+    several = Targets("multi_label", tuple("abcd"), ";", outputs_of=places, top_ks={3})
+    scores = several.score(["a;c", "b;d", "a;b;c;d", ""], probabilities)
+    assert scores["map_at_3"] == pytest.approx(((1 + 2 / 3) / 2 + (1 / 2) / 2 + 1 + 0) / 4)
+
+
 def test_one_soft_label():
     scores = Targets("multi_label", ("y",)).score(["0.75", "0", "0"], np.array([[0.5], [0.5], [0]]))
     assert (scores["micro_f1"], scores["log_loss"]) == pytest.approx((2 / 3, 2 * math.log(2) / 3))
