@@ -1,29 +1,32 @@
 """Tell from the label columns which problem they pose, and what the head's outputs must be."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import NoReturn
 
 import numpy as np
+import regex
 
 from common import parameters, paths, progress
 from common.errors import InputError
 from common.text.corpus import Corpus
 from common.text.pipeline import cells, scores, spellings
+from common.text.pipeline.label_columns import LabelColumns
 from common.text.targets import MULTI, PROBLEMS, REGRESSION, SINGLE, Targets
 from common.text.tasks import JOINER
 
 __all__ = ["choose"]
 
 _MAX_LABELS = 100_000
-_NONE_OF_ITS_OWN = (
-    "This MODEL has no labels of its own. Set TRAIN_DATA, which supplies them, or set MODEL to the "
-    "model folder of a run."
-)
 _FEW_VALUES = 10  # So few different fractions may as well be the names of classes.
+_FEW_GRADES, _MOST_NUMBERED = 20, 200  # Between these, classes are numbered from 0 or 1.
 _FAR_FROM_ONE = 5  # Targets whose standard deviation is this many times off 1 are rescaled.
 _LARGEST = 1e18  # Above this, float32 cannot hold a square.
+_MEANINGS = {
+    SINGLE: "each row has one class",
+    MULTI: "a row can have several labels",
+    REGRESSION: "they measure something",
+}
 
 
 @progress.waiting("Finding the labels")
@@ -34,20 +37,29 @@ def choose(
     problem: str = "auto",
     known: Targets | None = None,
     no_label: Sequence[str] = (),
+    keep_labels: Sequence[str] = (),
+    decimal_mark: str = "",
 ) -> Targets:
     """Return the targets, having printed the choice. Rows with no label are skipped from now on.
 
     Args:
         columns: `LABEL_COLUMN`: one or several.
         problem: `auto` decides where the data is clear, and otherwise raises an error that asks.
-        known: Those of the checkpoint's own head, which are kept if they suit the data.
+        known: Those of the checkpoint's own head, which are kept if they are the data's.
         no_label: The markers for no label. By default, the usual ones.
+        keep_labels: Labels to take just as they are written.
+        decimal_mark: A point or a comma. By default, the numbers show which.
     """
     problem = parameters.one_of("PROBLEM", problem, ["auto", *PROBLEMS])
     if not (train or known):
-        raise InputError(_NONE_OF_ITS_OWN)
-    rows = _Rows(train, valid, paths.as_list(columns), no_label)
-    rows.is_auto = problem == "auto"
+        raise InputError(
+            "This MODEL has no labels of its own. Set TRAIN_DATA, which supplies them, or set "
+            "MODEL to the model folder of a run."
+        )
+    is_read_again = known and known.is_from_checkpoint and train
+    head = known.names if known and not is_read_again else ()
+    rows = LabelColumns(train, valid, paths.as_list(columns), problem, head, no_label, keep_labels)
+    rows.read_numbers(decimal_mark and parameters.one_of("DECIMAL_MARK", decimal_mark, ".,"))
     if known and not train:
         if problem not in ("auto", known.problem):
             raise InputError(f"MODEL was trained for {known.problem}. Set PROBLEM='auto'.")
@@ -56,268 +68,256 @@ def choose(
         problem, reason = _decide(rows, known)
     else:
         reason = "you set it"
+        if problem == SINGLE and 0 in rows.numbers and max(rows.numbers) > 1:
+            _check_negatives(rows)  # Unlike -1, 0 and 1, these are no scale.
     known = known if known and known.problem == problem else None
 
     if known and not (train or valid):
-        found = known
+        targets = known
     elif problem == SINGLE:
-        found = _classes(rows, known)
-    elif problem == MULTI and len(rows.columns) == 1 and rows.are_lists(known):
-        found = _listed(rows, known)
+        targets = _classes(rows, known) if len(rows.columns) == 1 else _one_hot(rows, known)
+    elif problem == MULTI and len(rows.columns) == 1 and _are_lists(rows, known):
+        targets = _listed(rows, known)
     else:
-        found = _numbers(rows, problem, known)
-    names = ", ".join(found.names[:20]) + " …" * (len(found.names) > 20)
-    print(f"PROBLEM is {problem}, because {reason}.")
-    kind = ("target" if problem == REGRESSION else "label") + "s" * (len(found.names) > 1)
-    print(f"{len(found.names)} {kind}: {names}")
-    return found
+        targets = _numbers(rows, problem, known)
+    names = ", ".join(targets.names[:20]) + (" …" if targets.names[20:] else "")
+    kind = ("target" if problem == REGRESSION else "label") + ("s" if targets.names[1:] else "")
+    print(f"PROBLEM is {problem}, because {reason}.\n{len(targets.names)} {kind}: {names}")
+    return targets
 
 
-class _Rows:
-    """The different contents of the label columns, with how many rows have each.
-
-    Attributes:
-        counts: Those of training, and those of validation.
-        labelled: Both together, less the rows that have a marker for no label in any column.
-        cells: The same, a cell at a time.
-        is_auto: The user has not said which problem they pose.
-    """
-
-    is_auto = False
-
-    def __init__(
-        self, train: Corpus, valid: Corpus, columns: list[str], no_label: Sequence[str]
-    ) -> None:
-        self.train, self.valid, self.columns, self.no_label = train, valid, columns, no_label
-        self.counts = _count(train), _count(valid)
-        every = self.counts[0] + self.counts[1]
-        found = {cell for row in every for cell in row.split(JOINER)}
-        self.markers = {"", *spellings.markers_among(list(found), found - {""}, no_label)}
-        self.labelled = Counter(
-            {row: n for row, n in every.items() if self.markers.isdisjoint(row.split(JOINER))}
-        )
-        self.cells = {cell for row in self.labelled for cell in row.split(JOINER)}
-        self.values = {cells.value(cell) for cell in self.cells}
-
-    def __str__(self) -> str:
-        return repr(self.columns[0]) if len(self.columns) == 1 else f"{len(self.columns)} columns"
-
-    def are_lists(self, known: Targets | None) -> bool:
-        """Return whether a multi-label problem's one column names labels, and is not one."""
-        if known and not self.train:
-            return bool(known.separator) or len(known.names) > 1
-        are_shares = all(value is not None and 0 <= value <= 1 for value in self.values)
-        return not are_shares or bool(cells.combination(self.labelled))
-
-    def are_one_hot(self) -> bool:
-        """Return whether every row has a 1 in just one of its columns, and a 0 in the others."""
-        ones = (list(map(cells.value, row.split(JOINER))).count(1) for row in self.labelled)
-        return self.values <= {0, 1} and all(count == 1 for count in ones)
-
-    def skip(self, unlabelled: Collection[str]) -> None:
-        """Have both corpora skip the rows with these contents."""
-        for data in (self.train, self.valid):
-            data.classes.update(dict.fromkeys(unlabelled))
-
-    def skip_unlabelled(self) -> None:
-        """Have both corpora skip all but the `labelled` rows."""
-        self.skip({*self.counts[0], *self.counts[1]} - self.labelled.keys())
-
-    def refuse(self, odd: Collection[str], complaint: str) -> NoReturn:
-        """Raise an error about the first row that has one of the `odd` cells or labels."""
-        for data in (self.train, self.valid):
-            for example in data:
-                parts = example.targets[0].split(JOINER)
-                for column, cell in zip(self.columns, parts, strict=False):
-                    if cell in odd:
-                        where = f"{data}, row {example.id}, has {cell[:60]!r} in {column!r}"
-                        raise InputError(f"{where}, {complaint}")
-        raise InputError(f"{self.train or self.valid} has no labelled row. Check LABEL_COLUMN.")
-
-
-def _decide(rows: _Rows, known: Targets | None) -> tuple[str, str]:
+def _decide(rows: LabelColumns, known: Targets | None) -> tuple[str, str]:
     """Return the problem, and the reason for it."""
     if known and known.problem != SINGLE and set(known.names) == set(rows.columns):
         return known.problem, f"MODEL was trained for it, on {rows}"
-    numbers = {value for value in rows.values if value is not None}
-    words = {cell for cell in rows.cells if cells.value(cell) is None}
-    if len(rows.columns) > 1:
-        if words or not numbers:
-            rows.refuse(words, "and several label columns must hold numbers. Check LABEL_COLUMN.")
-        if rows.are_one_hot():
-            _ask(rows, "has a 1 in exactly one of its label columns in every row", SINGLE, MULTI)
-        if numbers == {-1, 0, 1}:
-            rows.refuse(
-                {cell for cell in rows.cells if cells.value(cell) == -1},
-                "beside 0 and 1. If it means no label, put it in NO_LABEL. If it is a quantity, "
-                "set PROBLEM='regression'.",
-            )
-        if numbers <= {0, 1}:
-            return MULTI, f"the {rows} hold only 0 and 1"
-        return REGRESSION, f"the {rows} hold numbers other than 0 and 1"
-
-    if rows.cells and all(cells.as_list(cell) is not None for cell in rows.cells):
-        return MULTI, f"{rows} holds lists"
-    if example := cells.combination(rows.labelled):
-        choices = [MULTI, SINGLE, *[REGRESSION] * (not words)]
-        _ask(rows, f"has cells such as {example[:60]!r} in {rows}, which may be lists", *choices)
-    are_whole = all(number.is_integer() for number in numbers)
-    if are_whole and not cells.in_thousands(rows.cells - words):
-        if words or len(numbers) <= 2:
-            return SINGLE, f"{rows} holds {'names' if words else 'two values'}"
-        return SINGLE, f"{rows} holds whole numbers. If they measure something, set 'regression'"
-    if len(words) > len(numbers):
-        return SINGLE, f"{rows} holds mostly names"
-    if words:
-        rows.refuse(
-            words,
-            "among fractions. Mend it, or if it means no label, put it in NO_LABEL. If all are "
-            "the names of classes, set PROBLEM='single_label'.",
-        )
-    if len(numbers) <= min(_FEW_VALUES, sum(rows.counts[0][row] for row in rows.labelled) / 2):
-        shown = ", ".join(f"{number:g}" for number in sorted(numbers))
-        _ask(rows, f"has only the values {shown} in {rows}", REGRESSION, SINGLE)
-    return REGRESSION, f"{rows} holds {len(numbers):,} different numbers, fractions among them"
-
-
-def _ask(rows: _Rows, finding: str, *choices: str) -> NoReturn:
-    meanings = {
-        SINGLE: "each row has one class",
-        MULTI: "a row can have several labels",
-        REGRESSION: "they measure something",
-    }
-    options = ", or ".join(f"{choice!r} if {meanings[choice]}" for choice in choices)
-    raise InputError(f"{rows.train} {finding}. Set PROBLEM to {options}.")
-
-
-def _classes(rows: _Rows, known: Targets | None) -> Targets:
+    _check_negatives(rows)
     if len(rows.columns) == 1:
-        return Targets.of(_class_names(rows, known))
-    if not rows.are_one_hot():
-        raise InputError(
-            f"With PROBLEM='single_label' and {rows}, each row of {rows.train or rows.valid} needs "
-            "a 1 in one of them and a 0 in the others. Set PROBLEM='multi_label', or check "
-            "LABEL_COLUMN."
-        )
-    rows.skip_unlabelled()
-    for row in rows.labelled:
-        place = [cells.value(cell) for cell in row.split(JOINER)].index(1)
-        rows.train.classes[row] = rows.valid.classes[row] = rows.columns[place]
-    return Targets.of(_own_if_same(rows, known))
+        return _decide_for_one_column(rows)
+    if rows.words or not rows.labelled:
+        advice = f"Check LABEL_COLUMN. {rows.if_unlabelled(rows.words)}"
+        rows.refuse(rows.words, f"and each must hold numbers, or one kind of tick. {advice}")
+    if rows.are_one_hot():
+        rows.ask(f"has a 1 in exactly one of its {rows} in every row.{_offers(SINGLE, MULTI)}")
+    if rows.numbers <= {0, 1}:
+        return MULTI, f"the {rows} hold only 0 and 1"
+    return REGRESSION, f"the {rows} hold numbers other than 0 and 1"
 
 
-def _class_names(rows: _Rows, head: Targets | None) -> list[str]:
-    """Return the classes of one column: those of the `head`, if they cover the training data's.
-
-    From then on, both corpora give each label one spelling, and skip the rows that have none.
-    """
-    train, valid, (in_train, in_valid) = rows.train, rows.valid, rows.counts
-    for data, counts in ((train, in_train), (valid, in_valid)):
-        if len(counts) > _MAX_LABELS:
-            raise InputError(f"{data} has over {_MAX_LABELS:,} labels. Check LABEL_COLUMN.")
-    known = head.names if head else ()
-    is_read_again = head and head.is_from_checkpoint and train
-    kept, source = () if is_read_again else known, str(train) if rows.is_auto and train else ""
-    classes = spellings.resolve(in_train + in_valid, kept, rows.no_label, source)
-    known = tuple(label for label in known if classes.get(label, label) == label)
-    for data in (train, valid):
-        data.classes.update({typed: own for typed, own in classes.items() if own != typed})
-    found, validated = (
-        {own for typed in counts if (own := classes.get(typed, typed))}
-        for counts in (in_train, in_valid)
-    )
-    if valid.sources == train.sources:  # Holding out may have taken all of a rare label.
-        if only_held := sorted(validated - found):
-            print(f"These labels have no training row left: {', '.join(only_held)}")
-        found |= validated
-    if known and found <= set(known):
-        labels = list(known)
-    elif not train:
-        raise InputError(_NONE_OF_ITS_OWN)
-    else:
-        labels = _ordered(found)
-    if len(labels) < 2:
-        raise InputError(f"{train} has the labels {labels}, and needs two. Check LABEL_COLUMN.")
-
-    if unseen := sorted(validated - set(labels)):
-        example = next(example for example in valid if example.targets[0] in unseen)
-        raise InputError(
-            f"{valid}, row {example.id}, has the label {example.targets[0]!r}, which training "
-            f"never shows.{parameters.suggest(example.targets[0], labels)} The unseen labels are "
-            f"{unseen[:20]}. Add such rows to TRAIN_DATA, or take them out of VALID_DATA. If they "
-            "mean no label, put them in NO_LABEL."
-        )
-    return labels
-
-
-def _listed(rows: _Rows, known: Targets | None) -> Targets:
-    """Return the targets of one column that lists each row's labels. An empty cell lists none."""
-    rows.skip(rows.markers - {""})
-    separator = cells.separator_of(rows.cells)
-    split = {row: cells.labels(row, separator) for row in rows.labelled}
-    are_flags = {row for row, parts in split.items() if set(parts) <= {"0", "1"}}
-    if odd := {row for row in are_flags if len(set(split[row])) < len(split[row])}:
-        rows.refuse(odd, "which does not name labels. Give LABEL_COLUMN a column for each label.")
-    in_train: Counter[str] = Counter()
-    every: Counter[str] = Counter()
-    for row, parts in split.items():
-        in_train.update(dict.fromkeys(parts, rows.counts[0][row]))
-        every.update(dict.fromkeys(parts, rows.labelled[row]))
-    own = known.names if known else ()
-    spelled = spellings.resolve(every, own, rows.no_label)
-    is_one_file = rows.train.sources == rows.valid.sources
-    found = {name for part in (every if is_one_file else +in_train) if (name := spelled[part])}
-    names = list(own) if own and found <= set(own) else _ordered(found)
-    if not 0 < len(names) <= _MAX_LABELS:
-        raise InputError(f"{rows.train} has {len(names):,} labels in {rows}. Check LABEL_COLUMN.")
-    places = {name: place for place, name in enumerate(names)}
-    if unseen := {part for part in every if spelled[part] and spelled[part] not in places}:
+def _check_negatives(rows: LabelColumns) -> None:
+    """Ask about a lone negative number, with which many datasets mark unlabelled rows."""
+    negatives = {cell for read in rows.values for cell, number in read.items() if number < 0}
+    is_lone = [number for number in rows.numbers if number < 0] in ([-1], [-99], [-100], [-999])
+    if is_lone and len(rows.numbers) + len(rows.words) > 2 and not negatives <= rows.kept:
         rows.refuse(
-            {row for row, parts in split.items() if unseen.intersection(parts)},
-            f"and training never shows {sorted(unseen)[:20]}. Add such rows to TRAIN_DATA, or put "
-            "those labels in NO_LABEL.",
+            negatives,
+            f"and no other number is negative. {rows.if_unlabelled(negatives)} If it is a class or "
+            f"a value like the others, set KEEP_LABELS={[*rows.keep_labels, *sorted(negatives)]}.",
         )
-    outputs_of = {part: places[name] for part in sorted(every) if (name := spelled[part])}
-    totals = np.bincount(list(outputs_of.values()), [in_train[p] for p in outputs_of], len(names))
-    means = totals / max(sum(rows.counts[0][row] for row in {*split, ""}), 1)
+
+
+def _decide_for_one_column(rows: LabelColumns) -> tuple[str, str]:
+    amounts = {cell: n for cell, n in rows.values[0].items() if cells.amount(cell)[1]}  # No ticks.
+    numbers, words, count = set(amounts.values()), rows.cells - amounts.keys(), len(rows.cells)
+    lists = cells.lists_among(rows.cells)
+    if lists and all(cells.inside(cell) is not None for cell in rows.cells):
+        return MULTI, f"{rows} holds lists"
+    if example := min(lists, default="") or cells.combination(rows.cells):
+        offers = _offers(MULTI, SINGLE) if words else _offers(MULTI, SINGLE, REGRESSION)
+        rows.ask(f"has cells such as {example[:60]!r} in {rows}, which may be lists.{offers}")
+    if not words:
+        rows.check_decimal_mark()
+    are_whole, has_many = all(number.is_integer() for number in numbers), count > _FEW_GRADES
+    total = rows.total(rows.labelled)
+    are_codes = are_whole and not has_many and all(regex.search(r"\p{L}", c) for c in amounts)
+    if len(words) > len(numbers) or are_codes:  # Such as 4G, or 2 stars.
+        are_numeric = count > _MOST_NUMBERED and all(regex.search(r"\d", cell) for cell in words)
+        if has_many and (count > total / 2 or are_numeric) and not rows.cells <= rows.kept:
+            finding = f"has {count:,} different labels in {total:,} rows of {rows}"
+            rows.ask(f"{finding}. Check LABEL_COLUMN.{_offers(SINGLE)}")
+        return SINGLE, f"{rows} holds names"
+    if words - rows.kept and (not are_whole or len(words) < len(numbers)):
+        advice = f"Mend it, or check LABEL_COLUMN. {rows.if_unlabelled(words)}{_offers(SINGLE)}"
+        rows.refuse(words - rows.kept, f"among numbers. {advice}")
+    if not are_whole:
+        if len(numbers) <= min(_FEW_VALUES, total / 2):
+            shown = ", ".join(f"{number:g}" for number in sorted(numbers))
+            rows.ask(f"has only the values {shown} in {rows}.{_offers(REGRESSION, SINGLE)}")
+        return REGRESSION, f"{rows} holds {len(numbers):,} different numbers, fractions among them"
+    if has_many and any(regex.search(r"[\p{Sc}%]", cell) for cell in rows.cells):
+        return REGRESSION, f"{rows} holds prices or percentages"
+    if len(numbers) > _FEW_VALUES and not rows.cells <= rows.kept:
+        low, high = min(numbers), max(numbers)
+        is_numbering = low in (0, 1) and 0.9 * high <= len(numbers) < _MOST_NUMBERED
+        if total < 2 * len(numbers) or (has_many and not is_numbering) or (low, high) == (0, 100):
+            finding = f"has {len(numbers):,} different whole numbers in {total:,} rows of {rows}"
+            rows.ask(f"{finding}, from {low:g} to {high:g}.{_offers(REGRESSION, SINGLE)}")
+    return SINGLE, f"{rows} holds {'whole numbers' if len(numbers) > 2 else 'two values'}"
+
+
+def _offers(*problems: str) -> str:
+    return "".join(f" Set PROBLEM={problem!r} if {_MEANINGS[problem]}." for problem in problems)
+
+
+def _one_hot(rows: LabelColumns, known: Targets | None) -> Targets:
+    """Return the classes of columns that each stand for one."""
+    if not rows.are_one_hot():
+        rows.ask(
+            f"needs a 1 in one of its {rows} and a 0 in the others, in every row, with "
+            f"PROBLEM='single_label'. Check LABEL_COLUMN.{_offers(MULTI)}"
+        )
+    places = zip(rows.labelled, rows.table().argmax(axis=1), strict=True)
+    rows.read_as({row: rows.columns[place] for row, place in places})
+    return Targets.of(_column_names(rows, known))
+
+
+def _classes(rows: LabelColumns, known: Targets | None) -> Targets:
+    """Return the classes of one column. From then on, the corpora give each one spelling."""
+    names, spelled = _label_names(rows, {row: [row] for row in rows.labelled}, known)
+    if len(names) < 2:
+        rows.ask(
+            f"has the labels {names}, and needs two. Check LABEL_COLUMN. If an empty cell means "
+            "no, set PROBLEM='multi_label'."
+        )
+    rows.read_as(spelled)
+    return Targets.of(names)
+
+
+def _are_lists(rows: LabelColumns, known: Targets | None) -> bool:
+    """Return whether a multi-label problem's one column names labels, and is not one."""
+    if known and not rows.train:
+        return bool(known.separator) or len(known.names) > 1
+    are_shares = not rows.words and all(0 <= number <= 1 for number in rows.numbers)
+    return not are_shares or bool(cells.combination(rows.cells))
+
+
+def _listed(rows: LabelColumns, known: Targets | None) -> Targets:
+    """Return the targets of one column that lists each row's labels. An empty cell lists none."""
+    separator, doubtful = cells.separator_of(rows.cells, rows.kept)
+    if doubtful:
+        rows.ask(
+            f"has {doubtful!r} in {rows}. If that is one label, set KEEP_LABELS={[doubtful]}. If "
+            f"it is several, set KEEP_LABELS={cells.labels(doubtful, separator)}."
+        )
+    used = [*rows.cells] if "" in rows.no_label else [*rows.cells, ""]
+    split = {row: cells.labels(row, separator) for row in used}
+    if odd := {row for row, parts in split.items() if cells.are_values(parts)}:
+        rows.refuse(odd, "which does not name labels. Give LABEL_COLUMN a column for each label.")
+    listed = {part for parts in split.values() for part in parts}
+    if odd := cells.still_joined(listed) - rows.kept:
+        rows.ask(
+            f"separates labels by {separator!r} in {rows}, and also has {min(odd)!r}. Use one "
+            f"separator. If it is one label, set KEEP_LABELS={[*rows.keep_labels, *sorted(odd)]}."
+        )
+    markers = rows.markers_among(listed)
+    split = {row: [part for part in parts if part not in markers] for row, parts in split.items()}
+    names, spelled = _label_names(rows, split, known)
+    rows.read_as({row: row for row in used})
+    places = {name: place for place, name in enumerate(names)}
+    outputs_of = {part: places[spelled[part]] for part in sorted(spelled)}
+    totals = np.zeros(len(names))
+    for row, parts in split.items():
+        totals[[outputs_of[part] for part in parts]] += rows.in_train[row]
+    means = totals / max(sum(rows.in_train[row] for row in used), 1)
     return Targets(MULTI, tuple(names), separator, (), outputs_of, tuple(means.tolist()))
 
 
-def _numbers(rows: _Rows, problem: str, known: Targets | None) -> Targets:
-    """Return the targets of columns that each hold one output's number."""
-    rows.skip_unlabelled()
-    low, high = (0, 1) if problem == MULTI else (-_LARGEST, _LARGEST)
-    odd = {c for c in rows.cells if (value := cells.value(c)) is None or not low <= value <= high}
-    if odd or not rows.cells:
-        wanted = "a number from 0 to 1" if problem == MULTI else "a usable number"
-        rows.refuse(odd, f"which is not {wanted}. Mend it, put it in NO_LABEL, or check PROBLEM.")
-    if cell := cells.in_thousands(rows.cells):
-        rows.refuse(
-            {cell},
-            "where the comma may mark thousands or decimals. Save LABEL_COLUMN with no mark for "
-            "thousands, and a point for decimals.",
-        )
-    names = _own_if_same(rows, known)
-    places = [names.index(column) for column in rows.columns] if len(names) > 1 else [0]
-    found = Targets(problem, names, outputs_of=dict(enumerate(places)))
-    if not (trained := [row for row in rows.counts[0] if row in rows.labelled]):
-        return replace(found, grades=known.grades if known else ())
+def _label_names(
+    rows: LabelColumns, split: dict[str, list[str]], head: Targets | None
+) -> tuple[list[str], dict[str, str]]:
+    """Return the labels in the order of the outputs, and the label of each spelling.
 
-    table, repeats = (
-        np.array(list(map(found.numbers, trained))),
-        [rows.counts[0][r] for r in trained],
-    )
+    Args:
+        split: The labels of each content, as they are spelled there.
+    """
+    counts: Counter[str] = Counter()
+    for row, parts in split.items():
+        counts.update(dict.fromkeys(parts, rows.counts[row]))
+    if not 0 < len(counts) <= _MAX_LABELS:
+        rows.ask(f"has {len(counts):,} labels in {rows}. Check LABEL_COLUMN.")
+    spelled = spellings.merge(counts, rows.kept)
+    is_one_file = rows.train.sources == rows.valid.sources  # Holding out may take a rare label.
+    trained = {
+        spelled[part] for row in split if is_one_file or rows.in_train[row] for part in split[row]
+    }
+    every = set(spelled.values())
+    if rows.train and rows.problem != SINGLE and (doubt := spellings.doubt(every, rows.kept)):
+        finding, labels = doubt
+        advice = "" if labels[1:] else rows.if_unlabelled(labels) + " "
+        line = "PROBLEM='single_label'"
+        if rows.problem == MULTI or cells.lists_among(rows.cells):
+            line = f"KEEP_LABELS={[*rows.keep_labels, *labels]}"
+        rows.ask(f"has {finding} {advice}To take the labels as they are written, set {line}.")
+
+    own = [name for name in head.names if spelled.get(name, name) == name] if head else []
+    is_kept = head and every <= set(own) and _is_kept(head, every, trained, rows.keep_labels)
+    if rows.train and not is_kept and rows.kept != set(rows.keep_labels):
+        rows.kept = set(rows.keep_labels)  # A new head takes the data's own spellings.
+        return _label_names(rows, split, None)
+    if merged := [f"{label!r} as {name!r}" for label, name in spelled.items() if label != name]:
+        shown = ", ".join(merged[:5]) + (f" and {len(merged) - 5} more" if merged[5:] else "")
+        print(f"Reading {shown}. To keep labels apart, list them in KEEP_LABELS.")
+    if is_kept:
+        return own, spelled
+    if unseen := sorted(every - (trained if rows.train else set(own))):
+        if rows.train:
+            known, advice = sorted(trained), "Add such rows to TRAIN_DATA"
+        else:
+            known, advice = own, "Write the labels of VALID_DATA as those are"
+        rows.refuse(
+            {row for row in split if unseen[0] in map(spelled.get, split[row])},
+            f"and {'training never shows' if rows.train else 'MODEL does not know'} "
+            f"{unseen[:20]}.{parameters.suggest(unseen[0], known)} Its labels are {known[:100]}. "
+            f"{advice}, or check LABEL_COLUMN."
+            + (f" {rows.if_unlabelled(unseen)}" if len(unseen) < len(every) else ""),
+        )
+    try:
+        return sorted(sorted(trained), key=float), spelled
+    except ValueError:
+        return sorted(trained), spelled
+
+
+def _is_kept(head: Targets, labels: set[str], trained: set[str], keep: Sequence[str]) -> bool:
+    """Return whether the data's labels, which are among those of a head, are really the head's."""
+    if labels | set(keep) >= set(head.names) or not trained:
+        return True
+    if all(name.isdigit() for name in head.names):  # Any task has a class 0 and a class 1.
+        return False
+    # A head of this notebook's is in a later stage. One class alone cannot train a new head.
+    return head.is_from_run or head.is_from_checkpoint or len(trained) < 2 or trained < labels
+
+
+def _numbers(rows: LabelColumns, problem: str, known: Targets | None) -> Targets:
+    """Return the targets of columns that each hold one output's number."""
+    low, high = (0, 1) if problem == MULTI else (-_LARGEST, _LARGEST)
+    odd = {cell for read in rows.values for cell in read if not low <= read[cell] <= high}
+    if (odd := odd | rows.words) or not rows.labelled:
+        wanted = "a number from 0 to 1" if problem == MULTI else "a usable number"
+        advice = f"Mend it, or check PROBLEM. {rows.if_unlabelled(odd)}"
+        rows.refuse(odd, f"which is not {wanted} in the unit of the others. {advice}")
+    rows.check_decimal_mark()
+    names, table = _column_names(rows, known), rows.table()
+    plain = {}
+    for row, numbers in zip(rows.labelled, table.tolist(), strict=True):
+        is_plain = [cells.value(cell) or 0 for cell in row.split(JOINER)] == numbers
+        plain[row] = row if is_plain else JOINER.join(map(str, numbers))
+    rows.read_as(plain)
+    places = [names.index(column) for column in rows.columns] if len(names) > 1 else [0]
+    targets = Targets(problem, names, outputs_of=dict(enumerate(places)))
+    if not (repeats := np.array([rows.in_train[row] for row in rows.labelled])).any():
+        return replace(targets, grades=known.grades if known else ())
+
+    table, repeats = table[repeats > 0][:, np.argsort(places)], repeats[repeats > 0]
     means = np.average(table, 0, repeats)
     spreads = np.sqrt(np.average((table - means) ** 2, 0, repeats))
     is_far = (spreads > _FAR_FROM_ONE) | ((spreads < 1 / _FAR_FROM_ONE) & (np.ptp(table, 0) > 0))
     if problem == REGRESSION and is_far.any():
-        found = replace(found, scales=tuple(np.where(is_far, spreads, 1).tolist()))
+        targets = replace(targets, scales=tuple(np.where(is_far, spreads, 1).tolist()))
     is_scale = problem == REGRESSION and not (table % 1).any() and np.ptp(table) < scores.MAX_GRADES
     grades = (int(table.min()), int(table.max())) if is_scale else ()
-    return replace(found, grades=grades, means=tuple(means.tolist()))
+    return replace(targets, grades=grades, means=tuple(means.tolist()))
 
 
-def _own_if_same(rows: _Rows, known: Targets | None) -> tuple[str, ...]:
+def _column_names(rows: LabelColumns, known: Targets | None) -> tuple[str, ...]:
     """Return the columns' names, in the order of a head that has the same ones."""
     if known and set(known.names) == set(rows.columns):
         return known.names
@@ -326,17 +326,3 @@ def _own_if_same(rows: _Rows, known: Targets | None) -> tuple[str, ...]:
             return known.names
         raise InputError(f"MODEL predicts {list(known.names)}. Set LABEL_COLUMN to that list.")
     return tuple(rows.columns)
-
-
-def _count(data: Corpus) -> Counter[str]:
-    """Return the rows of each label as it was typed, having undone what `choose` did."""
-    data.classes.clear()
-    return Counter(example.targets[0] for example in data)
-
-
-def _ordered(labels: Collection[str]) -> list[str]:
-    """Return numbers by value, and names by spelling."""
-    try:
-        return sorted(sorted(labels), key=float)
-    except ValueError:
-        return sorted(labels)

@@ -1,7 +1,7 @@
 import pytest
 
 from common.errors import InputError
-from common.text import corpus, problems, tasks
+from common.text import corpus, problems, roberta_pretrained, tasks
 from common.text.targets import Targets
 from tests.text import helpers
 
@@ -13,9 +13,9 @@ def labelled(path, names):
     return helpers.write_lines(path, rows)
 
 
-def classes_of(train, valid, known=(), no_label=()):
+def classes_of(train, valid, known=(), no_label=(), keep=()):
     head = Targets.of(known) if known else None
-    return list(problems.choose(train, valid, "label", "single_label", head, no_label).names)
+    return list(problems.choose(train, valid, "label", "single_label", head, no_label, keep).names)
 
 
 def chosen(folder, names, *more):
@@ -34,7 +34,11 @@ def chosen(folder, names, *more):
     [
         ([10, 9, -1], (), ["-1", "9", "10"]),
         (["b", "10", "9"], (), ["10", "9", "b"]),
-        (["a", "b"], ("c", "b", "a"), ["c", "b", "a"]),
+        (["a", "b", "c"], ("c", "b", "a"), ["c", "b", "a"]),
+        (["a", "b"], ("C", "B", "A"), ["a", "b"]),
+        (["no", "yes"], ("YES", "MAYBE", "NO"), ["no", "yes"]),
+        (["a", "b"], Targets("single_label", ("c", "b", "a"), is_from_run=True), ["c", "b", "a"]),
+        ([0, 1], Targets("single_label", ("0", "1", "2"), is_from_run=True), ["0", "1"]),
         (["a", "d"], ("c", "b", "a"), ["a", "d"]),
         (["1.0", "0.0"], ("1", "0"), ["1", "0"]),
         (["positive"], ("NEGATIVE", "POSITIVE"), ["NEGATIVE", "POSITIVE"]),
@@ -72,29 +76,46 @@ def test_what_is_surely_the_same_is_merged_and_the_unlabelled_skipped(
 
 
 @pytest.mark.parametrize(
-    ("names", "shown"),
+    "names",
     [
-        (["a", "A"], "'A' and 'a'"),
-        (["01", "1"], "'01' and '1'"),
-        (["1.1", "1.10"], "'1.1' and '1.10'"),
-        (["not spam", "not_spam"], "'not spam' and 'not_spam'"),
-        (["cafe", "café"], "'cafe' and 'café'"),
-        (["1", "True"], "'1' and 'True'"),
-        (["0", "1", "about 1"], "['about 1'] count as classes"),
-        (["NA", "EU"], "['NA'] count as classes"),
-        (["-1", "0", "1"], "['-1'] count as classes"),
+        ["a", "A"],
+        ["CO", "Co", "Fe"],
+        ["01", "1"],
+        ["not spam", "not_spam"],
+        ["cafe", "café"],
+        ["1", "True"],
+        ["0", "1", "about 1"],
+        ["spam", "ham", "NA"],
     ],
 )
-def test_what_is_unclear_stays_apart_with_a_warning(tmp_path, capsys, names, shown):
-    assert chosen(tmp_path, names)[1] == names
-    assert shown in capsys.readouterr().out.partition("WARNING")[2]
-
-
-@pytest.mark.parametrize("names", [["not spam", "not_spam"], ["0", "1", "about 1"]])
-def test_a_likely_slip_stops_the_run_until_the_problem_is_named(tmp_path, names):
+def test_what_is_unclear_stops_the_run_and_stays_apart_once_the_problem_is_named(tmp_path, names):
     path = labelled(tmp_path / "a.jsonl", names)
-    with pytest.raises(InputError, match=rf"a.jsonl.*{names[-1]}.*PROBLEM='single_label'"):
+    with pytest.raises(InputError, match=r"a.jsonl.*PROBLEM='single_label'"):
         problems.choose(*corpus.splits(path, path, TASK), "label")
+    assert chosen(tmp_path, names)[1] == names
+
+
+def test_labels_can_be_kept_apart_kept_from_being_markers_or_kept_in_a_head(tmp_path):
+    names = ["Polish", "polish", "polish", "nan", "wax"]
+    assert chosen(tmp_path, names)[1] == [*["polish"] * 3, None, "wax"]
+    assert chosen(tmp_path, names, (), (), ["Polish", "polish", "nan"])[1] == names
+    assert chosen(tmp_path, [0, 1], ("0", "1", "2"), (), ["2"])[0] == ["0", "1", "2"]
+
+
+def test_minus_one_below_numbered_classes_asks_even_if_the_problem_is_named(tmp_path):
+    with pytest.raises(InputError, match=r"row 3, has '-1'.*NO_LABEL=\['-1'\].*KEEP_LABELS"):
+        chosen(tmp_path, [0, 1, 2, -1])
+    assert chosen(tmp_path, [0, 1, 2, -1], (), (), ["-1"])[0] == ["-1", "0", "1", "2"]
+    assert chosen(tmp_path, [0, 1, -1])[0] == ["-1", "0", "1"]
+
+
+def test_numbers_for_a_models_named_labels_list_those_labels(real_data):
+    folder = real_data / "reported/nli_number_labels"
+    task = tasks.classification("premise", "label", "hypothesis")
+    head = roberta_pretrained.targets_of(str(folder / "model"))
+    with pytest.raises(InputError, match="'CONTRADICTION', 'NEUTRAL', 'ENTAILMENT'") as stopped:
+        problems.choose(*corpus.splits([], folder / "valid.csv", task), "label", known=head)
+    assert "TRAIN_DATA" not in str(stopped.value)
 
 
 def test_the_markers_can_be_named(tmp_path):
