@@ -108,7 +108,11 @@ def test_regression_on_two_targets_and_the_mean_of_two_kinds_of_model(tmp_path):
     values = TINY | files | {"LABEL_COLUMN": '["low", "high"]', "STEPS": 40, "MONITOR": "rmse"}
     values |= {"VALID_DATA": files["TRAIN_DATA"], "CPU_DEVICES": 2}
     run = tmp_path / "run"
+    with open(files["TRAIN_DATA"], "a") as table:
+        table.write("half,2.5,\nunlabelled,,\n")
     assert "PROBLEM is regression" in cells.Run("05", run, values).finish()
+    rejected = pd.read_csv(run / "rejected.csv")[["line", "reason"]].drop_duplicates()
+    assert rejected.to_numpy().tolist() == [[42, "some labels are missing"], [43, "no label"]]
     history, alone = pd.read_csv(run / "history.csv"), read(run / "submission.csv")
     assert history["rmse"][0] == pytest.approx(np.std(train["low"]) / 2, abs=0.02)  # At the means.
     np.testing.assert_allclose(alone[["high", "low"]], [[100.5, 3.05], [100.5, 2.05]], atol=0.15)

@@ -95,7 +95,8 @@ def test_the_classifier_learns_pairs_and_labels_every_test_row(tmp_path):
     classify = transformers.pipeline("text-classification", str(run.output / "model"))
     verdict = classify({"text": "1", "text_pair": "b" * 9})
     assert verdict["label"] == labelled["prediction"][0] == "10"
-    assert verdict["score"] == pytest.approx(float(labelled["confidence"][0]), abs=1e-4)
+    for column in ("confidence", "probability_10"):
+        assert verdict["score"] == pytest.approx(float(labelled[column][0]), abs=1e-4)
 
 
 def test_a_missing_column_stops_the_classifier_before_any_weights_are_opened(tmp_path):
