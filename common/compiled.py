@@ -37,8 +37,13 @@ class Program(NamedTuple):
 class Function:
     """A compiled step: see `function`."""
 
-    def __init__(self, model: keras.Model, step: Callable[[Any], Any]) -> None:
+    def __init__(
+        self, model: keras.Model, step: Callable[[Any], Any], *, may_overflow: bool = False
+    ) -> None:
         self._variables, self._step = model.variables, step
+        self._in_float32: Function | None = None
+        if may_overflow:
+            self._in_float32 = Function(model, _in_float32(model, step))
         self._shapes: set[tuple[Any, ...]] = set()
         self._jitted: Any = None
         if keras.backend.backend() == "tensorflow":
@@ -61,7 +66,12 @@ class Function:
                 first_call.enter_context(progress.waiting("Compiling a new shape"))
                 if self._jitted is None:
                     first_call.enter_context(compilations.timing())
-            return keras.tree.map_structure(keras.ops.convert_to_numpy, self._run(batch))
+            results = keras.tree.map_structure(keras.ops.convert_to_numpy, self._run(batch))
+        if not self._in_float32 or all(np.isfinite(r).all() for r in keras.tree.flatten(results)):
+            return results
+        if not self._in_float32._shapes:
+            print("A batch overflowed in float16. Any that does is predicted again in float32.")
+        return self._in_float32(batch)
 
     def program(self, name: str, batch: Any) -> Program:
         """Return what a call on `batch` would compile."""
@@ -81,12 +91,26 @@ def function(model: keras.Model, step: Callable[[Any], Any]) -> Function:
 
     Unlike `model.predict`, this takes batches of several lengths, can reduce its result
     on the device, and works across processes. Each new shape compiles once. The weights are
-    read afresh on every call.
+    read afresh on every call. A batch that overflows in float16 is run again in float32.
 
     Returns:
         A function from a nest of arrays to a nest of NumPy arrays, all rows first.
     """
-    return Function(model, step)
+    return Function(model, step, may_overflow=model.compute_dtype == "float16")
+
+
+def _in_float32(model: keras.Model, step: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def traced(batch: Any) -> Any:
+        policies = [(layer, layer.dtype_policy) for layer in keras_internals.all_layers(model)]
+        try:
+            for layer, _ in policies:
+                layer.dtype_policy = "float32"
+            return step(batch)
+        finally:
+            for layer, policy in policies:
+                layer.dtype_policy = policy
+
+    return traced
 
 
 class TrainingStep:

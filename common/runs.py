@@ -29,7 +29,7 @@ from common.errors import InputError
 from common.models import sharding
 from common.models.steps import Model
 from common.planning import count_steps, plan_steps
-from common.runtime import processes
+from common.runtime import precisions, processes
 from common.training import (
     averaging,
     checkpoint_format,
@@ -144,6 +144,8 @@ class Run:
 
         sizes = {"rows": rows, "batch_size": batch_size}
         steps, every = planning.steps_and_interval(model, settings, **sizes)
+        if steps:
+            precisions.check_trainable(model.compute_dtype)
         self.steps, self.every, self.first_step, self.patience = steps, every, 0, 0
         parameters.at_least(1, EVALUATE_EVERY=self.every)
         self.peak_rate = rates.of(model.optimizer, steps).peak

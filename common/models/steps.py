@@ -173,7 +173,9 @@ class Model(keras_internals.BuiltModel):
                 layer.rematerialise = rematerialise
         if backends.replicas() > 1:
             jit_compile = False  # XLA cannot span replicas: see `_tensorflow_step`.
-        super().compile(optimizer, jit_compile=jit_compile, run_eagerly=run_eagerly)
+        super().compile(
+            optimizer, jit_compile=jit_compile, run_eagerly=run_eagerly, auto_scale_loss=False
+        )
         self.custom_loss, self.compiled_step = loss, None
         caller = traceback.extract_stack(limit=2)[0]
         self.compiled_in += (kernel.present_cell() or f"{caller.filename}:{caller.lineno}",)
@@ -229,6 +231,8 @@ class Model(keras_internals.BuiltModel):
 
     def train_step(self, *arguments: Any) -> Any:
         """Make one update from one global batch."""
+        if self.compute_dtype == "float16":
+            raise InputError("These models only predict in float16. Set PRECISION='auto' to train.")
         if keras.backend.backend() == "tensorflow":
             return self._tensorflow_step(*arguments)
         if self.accumulation_steps == 1:

@@ -17,6 +17,7 @@ from common.runtime import (
     hardware,
     jax_devices,
     libtpu,
+    precisions,
     processes,
     session,
     tensorflow_devices,
@@ -122,8 +123,8 @@ def setup(
         backend: `jax` or `tensorflow`.
         accelerator: `auto` takes the best there is; `tpu`, `gpu` and `cpu` insist.
         cpu_devices: How many devices to simulate when running on the CPU.
-        precision: `auto` is `bfloat16` on a TPU and `float32` elsewhere. Weights
-            and losses are float32 in both.
+        precision: `auto` is `bfloat16` on a TPU, or a GPU that has it, and `float32` elsewhere.
+            `float16` is only for predicting. Weights and losses are float32 in all.
         seed: Seeds Python, NumPy and the backend.
         preflight: `v5e-8` or `v5e-1` builds the model on the CPU as that TPU would have
             it, for `common.preflight`.
@@ -133,14 +134,7 @@ def setup(
     global active
     backend = parameters.one_of("BACKEND", backend, ["jax", "tensorflow"])
     accelerator = parameters.one_of("ACCELERATOR", accelerator, ["auto", "tpu", "gpu", "cpu"])
-    if precision in ("float16", "mixed_float16"):
-        raise InputError(
-            f"PRECISION={precision!r} overflows in these models, and a TPU has no use for it. "
-            "Set PRECISION='bfloat16': the same size, with the range of float32."
-        )
-    precision = parameters.one_of(
-        "PRECISION", precision.removeprefix("mixed_"), ["auto", "float32", "bfloat16"]
-    )
+    precision = precisions.parse(precision)
     parameters.at_least(0, CPU_DEVICES=cpu_devices, SEED=seed)
     if shard_weights and backend != "jax":
         raise InputError(
@@ -166,9 +160,7 @@ def setup(
 
     import keras
 
-    if precision == "auto":
-        precision = "bfloat16" if found == "tpu" or preflight else "float32"
-    keras.config.set_dtype_policy("mixed_bfloat16" if precision == "bfloat16" else "float32")
+    precision = precisions.use(precision, "tpu" if preflight else found, backend)
     keras.utils.set_random_seed(seed)
     if backend == "jax":
         kind = keras.distribution.DataParallel
@@ -200,6 +192,9 @@ def setup(
 
 def from_parameters(settings: Mapping[str, Any]) -> Runtime:
     """Call `setup` with those of its arguments that a notebook has, as `BACKEND` for `backend`."""
+    is_half = precisions.parse(settings.get("PRECISION", "auto")) == "float16"
+    if is_half and settings.get("TRAIN_DATA") and (settings["STEPS"] != 0 or settings["EPOCHS"]):
+        precisions.check_trainable("float16")  # `runs.Run` would, but after reading the data.
     return setup(
         **{name.lower(): settings[name] for name in parameters.MACHINE if name in settings}
     )

@@ -3,7 +3,6 @@ import pytest
 from common import runtime
 from common.errors import InputError
 from common.runtime import hardware, jax_devices
-from tests import support
 
 
 @pytest.fixture
@@ -50,18 +49,6 @@ def test_a_tpu_that_jax_cannot_see_is_not_swapped_for_the_cpu(machine):
         runtime.setup(cpu_devices=8)
 
 
-@pytest.mark.parametrize(("found", "expected"), [("tpu", "bfloat16"), ("gpu", "float32")])
-def test_default_precision_follows_the_accelerator(monkeypatch, capsys, found, expected):
-    import keras
-
-    monkeypatch.setattr(jax_devices, "start", lambda *_: (found, "Mock chip", 1))
-    with support.bfloat16():  # Restores the policy afterwards.
-        assert runtime.setup().precision == expected
-        assert keras.config.dtype_policy().compute_dtype == expected
-        assert keras.config.dtype_policy().variable_dtype == "float32"
-    assert "1 x Mock chip" in capsys.readouterr().out
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -70,7 +57,7 @@ def test_default_precision_follows_the_accelerator(monkeypatch, capsys, found, e
             "ACCELERATOR='gpu', but jax is running on a CPU",
         ),
         ({"accelerator": "tpus"}, "Did you mean tpu"),
-        ({"precision": "float16"}, "PRECISION='bfloat16'"),
+        ({"precision": "float61"}, "Did you mean float16"),
         ({"backend": "tensorflow"}, "Restart the kernel"),
         ({"cpu_devices": 4}, "already started with 8"),
     ],

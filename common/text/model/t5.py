@@ -10,6 +10,7 @@ import numpy as np
 from keras import ops
 
 from common import weights
+from common.errors import InputError
 from common.models import backends, layers, losses, randomness, sharding, steps
 from common.weights import Link
 
@@ -321,6 +322,8 @@ class T5(steps.Model):
         new_tokens: range = range(0),
     ) -> None:
         super().__init__("t5", for_cpu=for_cpu)
+        if self.compute_dtype == "float16":
+            raise InputError("T5's activations overflow in float16. Set PRECISION='auto'.")
         self.config, self.scaled = config, scaled
         shape = config.vocab_size, config.d_model
         self.embedding = layers.Embedding(*shape, "embedding", new_tokens)
