@@ -25,7 +25,10 @@ def start(namespace: dict[str, Any]) -> Mapping[str, Any]:
     Returns:
         The parameters, from `common.kernel.watch`.
     """
-    _put_first(_unpacked(Path(__file__).absolute().parent))
+    root = _unpacked(Path(__file__).absolute().parent)
+    if not (root / "common").is_dir():  # The copy of this file that lies among a kit's wheels.
+        root = _unpacked(max(root.glob("tpu_notebooks-*.whl")))
+    _put_first(root)
     from common import install
 
     install.missing(str(namespace.get("INSTALL_FROM") or ""))
@@ -38,14 +41,16 @@ def _unpacked(root: Path) -> Path:
     """Return the project as a real folder: its samples cannot be read inside an archive."""
     if not (archive := next(filter(Path.is_file, [root, *root.parents]), None)):
         return root
-    checksum = hashlib.sha256(archive.read_bytes()).hexdigest()[:16]
-    folder = Path("~/.cache/tpu-notebooks/unpacked", checksum).expanduser()
-    if not folder.is_dir():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with zipfile.ZipFile(archive) as packed:
-            packed.extractall(partial := tempfile.mkdtemp(dir=folder.parent))
-        Path(partial).rename(folder)
-    return folder / root.relative_to(archive)
+    inner = root.relative_to(archive)
+    with zipfile.ZipFile(archive) as packed:  # A run's output may hold gigabytes besides.
+        ours = [each for each in packed.infolist() if Path(each.filename).is_relative_to(inner)]
+        checksum = hashlib.sha256(str([(each.filename, each.CRC) for each in ours]).encode())
+        folder = Path("~/.cache/tpu-notebooks/unpacked", checksum.hexdigest()[:16]).expanduser()
+        if not folder.is_dir():
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            packed.extractall(partial := tempfile.mkdtemp(dir=folder.parent), ours)
+            Path(partial).rename(folder)
+    return folder / inner
 
 
 def _put_first(root: Path) -> None:

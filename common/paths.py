@@ -36,7 +36,7 @@ def local(source: PathLike, parameter: str) -> Path:
         raise InputError(
             f"{parameter}={source!r} is a URL. Set it to a path, an attached input or gs://."
         )
-    path = Path(source.removeprefix("kaggle://")).expanduser()
+    path = kaggle_mounts.unpacked(Path(source.removeprefix("kaggle://")).expanduser())
     return path if _existing(path) else kaggle_mounts.find(source, parameter) or path
 
 

@@ -3,6 +3,7 @@
 import os
 import sys
 import types
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -51,6 +52,38 @@ def test_any_name_finds_either_layout(mount, layout, name):
 @pytest.mark.parametrize("name", ["xls-r", "owner/xls-r", "owner/xls-r/pyTorch/bn/2"])
 def test_an_attached_model_is_found_without_the_hub(mount, layout, name):
     assert mount(f"{layout}/pytorch/bn/2/config.json").parent == hub.locate(name)
+
+
+@pytest.fixture
+def zipped(mount, tmp_path, monkeypatch):
+    """Mount a notebook's output as Kaggle does one of very many files."""
+    (tmp_path / "scratch").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "scratch"))
+    with zipfile.ZipFile(path := mount("notebooks/me/first/_output_.zip"), "w") as archive:
+        archive.writestr("out/a.csv", "text")
+        archive.writestr(f"kit/{hub.KIT}", '{"format_version": 1}')
+        archive.writestr("kit/models/owner--name/config.json", "{}")
+    return path
+
+
+@pytest.mark.parametrize(
+    "name", ["first", "me/first", "/kaggle/input/first", "{}", "{}/_output_.zip"]
+)
+def test_a_path_leads_into_an_output_that_kaggle_zipped(zipped, name):
+    for ending in ("", "/out", "/out/a.csv", "/*/*.csv"):
+        (found,) = paths.find(name.format(zipped.parent) + ending, [".csv"], "DATA")
+        assert found.read_text() == "text"
+    assert list(zipped.parent.iterdir()) == [zipped]
+    with pytest.raises(InputError, match="Did you mean out"):
+        paths.matches(name.format(zipped.parent) + "/outt", "DATA")
+
+
+def test_a_zipped_output_is_unpacked_only_for_what_it_holds(zipped, tmp_path):
+    assert not list(kaggle_mounts.search("*.whl")) and not list(tmp_path.glob("scratch/*"))
+    assert (hub.locate("owner/name") / "config.json").read_text() == "{}"
+    zipped.write_bytes(zipped.read_bytes()[:50])
+    with pytest.raises(InputError, match=r"very many files into .*_output_\.zip.*Make a dataset"):
+        paths.matches("first/out", "RESUME_FROM")
 
 
 def test_two_owners_are_told_apart_or_named(mount):
