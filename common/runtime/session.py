@@ -1,4 +1,4 @@
-"""Tell when the host's session began. A restarted kernel does not get Kaggle's nine hours anew."""
+"""Tell when the host's session began. A restarted kernel does not get Kaggle's hours anew."""
 
 import contextlib
 import os
@@ -6,7 +6,12 @@ import tempfile
 import time
 from pathlib import Path
 
-_LONGEST_SECONDS = 9 * 3600
+from common.runtime import hardware
+
+
+def kaggle_hours() -> int:
+    """Return how long Kaggle lets a session like this one run."""
+    return 9 if hardware.has_tpu() else 12
 
 
 def began() -> float:
@@ -18,7 +23,7 @@ def began() -> float:
     with contextlib.suppress(OSError):
         if (
             marker.exists()
-            and 0 <= (age := time.time() - marker.stat().st_mtime) < _LONGEST_SECONDS
+            and 0 <= (age := time.time() - marker.stat().st_mtime) < 3600 * kaggle_hours()
         ):
             return now - age
         marker.touch()

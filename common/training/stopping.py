@@ -9,9 +9,9 @@ import time
 from collections.abc import Callable, Iterator
 
 from common import runtime
-from common.runtime import hardware
+from common.runtime import hardware, session
 
-KAGGLE_HOURS = 8.5  # Kaggle ends a session at 9, and starting one takes some of that.
+_STARTING_HOURS = 0.5  # What starting a session on Kaggle may take of its limit.
 _ANSWER = (
     "Stopping after this step, to save, validate and export. Press stop again to give up the "
     "steps since the last checkpoint."
@@ -29,7 +29,8 @@ class Deadline:
     """
 
     def __init__(self, hours: float, stored_bytes: int) -> None:
-        self.hours = hours or (KAGGLE_HOURS if hardware.host() == "kaggle" else math.inf)
+        limit = session.kaggle_hours() if hardware.host() == "kaggle" else math.inf
+        self.hours = hours or limit - _STARTING_HOURS
         self._guess = stored_bytes / _SLOW_DISK_BYTES_A_SECOND
         self.longest: dict[str, float] = {}
 

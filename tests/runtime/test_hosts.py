@@ -9,6 +9,7 @@ import pytest
 from common import runtime
 from common.errors import InputError
 from common.runtime import hardware, jax_devices, libtpu, processes, session, tpu_compiler
+from common.training import stopping
 from tests import resumable, support
 
 WARNING = "WARNING: could not determine TPU worker hostnames or IP addresses, please set it"
@@ -86,11 +87,16 @@ def test_torch_xla_and_xet_are_off_before_their_libraries_look(monkeypatch):
     assert result.stdout == "0 True\n"
 
 
-def test_a_restarted_kernel_on_kaggle_keeps_the_sessions_clock(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("has_tpu", "limit"), [(True, 9), (False, 12)])
+def test_a_restarted_kernel_on_kaggle_keeps_the_sessions_clock(
+    tmp_path, monkeypatch, has_tpu, limit
+):
+    monkeypatch.setattr(hardware, "has_tpu", lambda: has_tpu)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Interactive")
     session.began()
-    for hours, counted in [(5, 5), (10, 0)]:  # No session lasts ten.
+    assert stopping.Deadline(0, 0).hours == limit - 0.5
+    for hours, counted in [(limit - 1, limit - 1), (limit + 1, 0)]:
         os.utime(*tmp_path.iterdir(), (time.time() - 3600 * hours,) * 2)
         assert round((time.monotonic() - session.began()) / 3600) == counted
 
