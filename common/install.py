@@ -97,11 +97,13 @@ def _install(needed: list[Requirement], source: str) -> None:
             f"{old[0].specifier}. Replacing it could break the TPU: choose a newer image."
         )
     print("Installing", ", ".join(each.name for each in wanted))
-    links = [f"--find-links={folder}" for folder in _wheel_folders(source)]
+    folders = _wheel_folders(source)
+    links = [f"--find-links={folder}" for folder in folders]
     upgraded = {canonicalize_name(each.name) for each in wanted}
     untouched = {name: version for name, version in present.items() if name not in upgraded}
     protected = {name: present[name] for name in _PROTECTED if name in present}
     names = [f"{each.name}{each.specifier}" for each in wanted]
+    failures = []
     # Attached wheels come before the package index, and changing nothing before changing little.
     for options in (
         [[*links, "--no-index"], [*links, "--retries=1"]] if links else [["--retries=1"]]
@@ -111,10 +113,28 @@ def _install(needed: list[Requirement], source: str) -> None:
                 importlib.invalidate_caches()
                 _forget(upgraded.intersection(_LOADED_EARLY))
                 return
-    said = credentials.redact(result.stderr)[-1500:]  # The cut could halve a URL.
-    raise InputError(
-        f"pip could not install {', '.join(names)}:\n{said}\nTurn the internet "
-        "on, or attach the output of 08_offline_kit, or set INSTALL_FROM to a folder of wheels."
+            failures.append(result)
+    # The second says what attached wheels lack. Any later one says only that there is no internet.
+    said = credentials.redact(failures[1].stderr)[-1500:]  # The cut could halve a URL.
+    raise InputError(f"pip could not install {', '.join(names)}:\n{said}\n{_advice(folders)}")
+
+
+def _advice(folders: list[Path]) -> str:
+    """Say why the wheels in `folders` did not do, and what will."""
+    if not folders:
+        return (
+            "Turn the internet on, or attach the output of 08_offline_kit, or set INSTALL_FROM to "
+            "a folder of wheels."
+        )
+    names = " ".join(wheel.name for folder in folders for wheel in folder.glob("*.whl"))
+    pythons = sorted({f"3.{minor}" for minor in re.findall(r"-cp3\d+-cp3(\d+)-", names)})
+    here, cause = f"3.{sys.version_info[1]}", "lack a library, or do not suit this machine's"
+    if pythons and here not in pythons:
+        cause = f"are for Python {' and '.join(pythons)}, and this is Python {here}"
+    return (
+        f"The wheels in {' and '.join(map(str, folders))} {cause}. Turn the internet on, or make "
+        "them again: run 08_offline_kit on a session like this one and attach its output, or give "
+        f"`tpu-notebooks kaggle` --python {here}."
     )
 
 

@@ -1,4 +1,5 @@
 import importlib.metadata
+import sys
 import types
 
 import pytest
@@ -45,3 +46,21 @@ def test_an_old_chardet_that_the_kernel_has_loaded_gives_way_to_the_new_one(monk
     monkeypatch.setattr(install, "sys", types.SimpleNamespace(modules=loaded))
     install.missing()
     assert list(loaded) == ["requests"]
+
+
+@pytest.mark.parametrize("minor", [9, sys.version_info.minor])
+def test_wheels_that_do_not_fit_are_explained(tmp_path, monkeypatch, minor):
+    for tags in (f"cp3{minor}-cp3{minor}-linux_x86_64", "cp38-abi3-linux_x86_64", "py3-none-any"):
+        (tmp_path / f"some-1-{tags}.whl").touch()
+    present = {name: version for name, version in install._installed().items() if name != "soxr"}
+    monkeypatch.setattr(install, "_installed", lambda: present)
+
+    def pip(arguments, pins):
+        said = "No soxr" if "--no-index" in arguments else "No network"
+        return types.SimpleNamespace(returncode=1, stderr=said)
+
+    monkeypatch.setattr(install, "_pip", pip)
+    here = f"3.{sys.version_info.minor}"
+    cause = f"are for Python 3.9, and this is Python {here}." if minor == 9 else "lack a library"
+    with pytest.raises(InputError, match=f"No soxr\\n.* {cause}.*08_offline_kit.*--python {here}"):
+        install.missing(str(tmp_path))
