@@ -1,12 +1,15 @@
 """The pictures that every training notebook draws."""
 
+import io
 from collections.abc import Sequence
 
 import matplotlib.pyplot as plt
 import pandas as pd
+from IPython import display, get_ipython
 from matplotlib.ticker import MaxNLocator
+from PIL import Image
 
-__all__ = ["curves", "plain_tables"]
+__all__ = ["curves", "plain_tables", "show_compact"]
 
 
 def curves(history: pd.DataFrame, metrics: Sequence[str]) -> None:
@@ -30,7 +33,28 @@ def curves(history: pd.DataFrame, metrics: Sequence[str]) -> None:
         axes.set(xlabel="Step")
         axes.set_ylim(bottom=0 if axes.dataLim.ymin >= 0 else None)  # A correlation may be below.
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-    plt.show()
+    show_compact()
+
+
+def show_compact(max_bytes: int = 90_000) -> None:
+    """Show a figure whose detail grows with the data. Kaggle takes no notebook over 1 MB."""
+    if not get_ipython():
+        plt.show()
+        return
+    plt.savefig(drawn := io.BytesIO(), format="png", bbox_inches="tight")
+    plt.close()
+    display.display(display.Image(compact_png(drawn.getvalue(), max_bytes)))
+
+
+def compact_png(png: bytes, max_bytes: int) -> bytes:
+    """Return a picture in 256 colours, and with fewer pixels if it is still too large."""
+    image = Image.open(io.BytesIO(png)).convert("RGB")
+    while True:
+        few = image.quantize(256, Image.Quantize.FASTOCTREE)
+        few.save(small := io.BytesIO(), "PNG", optimize=True)
+        if small.tell() <= max_bytes:
+            return small.getvalue()
+        image.thumbnail((0.85 * image.width, image.height))
 
 
 def plain_tables() -> None:

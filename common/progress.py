@@ -19,6 +19,7 @@ Item = TypeVar("Item")
 MARK = "... "  # Starts each plain line.
 _TICK_SECONDS, _BAR_AFTER_SECONDS = 1.0, 2.0
 _LINE_AFTER_SECONDS, _MOST_SECONDS_BETWEEN_LINES = 5.0, 600.0
+_MOST_PARTS_LOGGED = 50  # A long run may have thousands of validations.
 
 
 @dataclass(eq=False)
@@ -156,6 +157,7 @@ class _Display(threading.Thread):
             self._draw([self.outermost], is_over=True)
 
     def _print(self, tasks: list[Activity]) -> None:
+        tasks = tasks if len(self._due) <= _MOST_PARTS_LOGGED else tasks[:1]
         lines = [task.line() for task in tasks]
         for task, line in zip(tasks, lines, strict=True):
             if (seconds := task.seconds) >= self._due.get(task, _LINE_AFTER_SECONDS):

@@ -412,6 +412,8 @@ class Run:
             f"{steps:,} steps make {passes:g} {'pass' if passes == 1 else 'passes'} over the "
             f"{self._rows:,} training rows, with a validation every {self.every:,}."
         )
+        if (logged := self._loop.logged_every) > self.every:
+            print(f"One is printed every {logged:,} steps, and history.csv has them all.")
 
     def _plan_disk(self, is_new: bool, earlier: Description | None) -> None:
         has_room = disk.plan(self.folder, self._sizes, is_new=is_new)
@@ -470,7 +472,9 @@ class Run:
                 self._export_best()
                 scores += "  (best)"
         self._writer.history(state)
-        print(f"step {self.step:>6}  validation  {scores}")
+        is_on_time = (self.step - self.first_step) % self.every == 0
+        if self._loop.is_logged(self.step) or not is_on_time:
+            print(f"step {self.step:>6}  validation  {scores}")
 
     def _export_best(self) -> None:
         self._writer.best(self.state, self._past.best_weights)

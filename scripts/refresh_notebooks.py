@@ -6,6 +6,7 @@ python scripts/refresh_notebooks.py [NUMBER ...]
 import base64
 import io
 import os
+import re
 import sys
 import tempfile
 import time
@@ -16,13 +17,14 @@ import nbformat
 import papermill
 from PIL import Image
 
-from common import progress
+from common import plots, progress
 from common.runtime import hardware
 
 NOTEBOOKS = Path(__file__).absolute().parent.parent / "notebooks"
 # The README's pictures, each by the call that draws it.
 PICTURES = {"speech_plots.alignment(": "ctc_alignment.png", "evaluator(shown)": "three_modes.png"}
 COVER_PIXELS = 760, 300  # So that the picture and the introduction share the first screen.
+COVER_BYTES = 25_000
 # The last three fold the set-up cell: in Jupyter, on Colab and on Kaggle.
 KEPT_METADATA = ("tags", "jupyter", "cellView", "_kg_hide-input")
 
@@ -54,14 +56,18 @@ def picture_of(cell: Any) -> bytes:
     return base64.b64decode(drawn["image/png"])
 
 
-def attach_cover(notebook: Any) -> None:
-    """Give the first cell a small copy of the picture that the cell tagged `cover` drew."""
+def embed_cover(notebook: Any) -> None:
+    """Give the first cell a small copy of the picture that the cell tagged `cover` drew.
+
+    It goes in the link itself, since Colab draws no attachments and a notebook may travel alone.
+    """
     (cell,) = (cell for cell in notebook.cells if "cover" in cell.metadata.get("tags", []))
     image = Image.open(io.BytesIO(picture_of(cell))).convert("RGB")
     image.thumbnail(COVER_PIXELS, Image.Resampling.LANCZOS)
-    image.save(small := io.BytesIO(), "PNG", optimize=True)
-    encoded = base64.b64encode(small.getvalue()).decode()
-    notebook.cells[0].attachments = {"result.png": {"image/png": encoded}}
+    image.save(small := io.BytesIO(), "PNG")
+    encoded = base64.b64encode(plots.compact_png(small.getvalue(), COVER_BYTES)).decode()
+    first = notebook.cells[0]
+    first.source = re.sub(r"(?<=data:image/png;base64,)[^)]*", encoded, first.source)
 
 
 def save_pictures(notebook: Any) -> None:
@@ -80,7 +86,7 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as scratch:
                 notebook = papermill.execute_notebook(path, None, cwd=scratch, progress_bar=False)
             tidy(notebook)
-            attach_cover(notebook)
+            embed_cover(notebook)
             nbformat.write(notebook, path)
             save_pictures(notebook)
             print(f"{path.name}: {time.monotonic() - started:.0f} s")

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import keras
+import nbformat
 import numpy as np
 import pandas as pd
 import papermill
@@ -106,6 +107,8 @@ class NotebookRun:
         self.notebook = papermill.execute_notebook(
             path, None, parameters, cwd=folder, progress_bar=False
         )
+        if path.parent == ROOT / "notebooks":
+            assert len(nbformat.writes(self.notebook).encode()) < 10**6, "Kaggle would refuse it."
         shown = [output for cell in self.notebook.cells for output in cell.get("outputs", [])]
         self.printed = "".join(output.get("text", "") for output in shown)
         self.pictures = sum("image/png" in output.get("data", {}) for output in shown)

@@ -6,6 +6,7 @@ from typing import Any
 import matplotlib.pyplot as plt
 import numpy as np
 
+from common import plots
 from common.motion.examples import Arrays
 from common.motion.raster import Geometry
 
@@ -29,7 +30,7 @@ def channels(image: np.ndarray) -> None:
     for number, (axes, channel, title) in enumerate(zip(grid.flat, image, titles, strict=False)):
         axes.imshow(channel, cmap="gray", vmin=0, vmax=255)
         axes.set_title(f"{number}: {title}", fontsize=8)
-    plt.show()
+    plots.show_compact(300_000)
 
 
 def compose(image: np.ndarray) -> np.ndarray:
@@ -73,4 +74,4 @@ def paths(shown: Sequence[Arrays], geometry: Geometry) -> None:
             confidence, colour = example["confidences"][mode], _MODE_COLOURS[mode % 6]
             draw(axes, path, color=colour, lw=1 + 3 * confidence, label=f"{confidence:.0%}")
         axes.legend(loc="lower left", fontsize=8)
-    plt.show()
+    plots.show_compact(75_000 * rows)

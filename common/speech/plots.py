@@ -3,6 +3,7 @@
 Matplotlib may lack a font for the language, so characters appear by their Unicode names.
 """
 
+import io
 import unicodedata
 from collections.abc import Sequence
 from typing import Any
@@ -10,14 +11,17 @@ from typing import Any
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+import soundfile
 from IPython.display import Audio, display
 
+from common import plots
 from common.speech import audio, metrics, reader
 from common.speech.vocabulary import Vocabulary
 
-__all__ = ["alignment", "play_worst", "timeline", "tuning", "waveform"]
+__all__ = ["alignment", "play", "play_worst", "timeline", "tuning", "waveform"]
 
-_MAX_TOKENS, _MAX_PLAYED_SECONDS = 25, 30
+_MAX_TOKENS, _MAX_CHARACTERS = 25, 1000
+_WORST_SECONDS = 60  # For all of those clips together.
 
 
 def waveform(samples: np.ndarray) -> None:
@@ -25,7 +29,28 @@ def waveform(samples: np.ndarray) -> None:
     _, axes = plt.subplots(figsize=(8, 1.8), layout="constrained")
     axes.plot(np.arange(len(samples)) / audio.SAMPLE_RATE, samples, linewidth=0.4)
     axes.set(xlabel="Seconds", ylabel="Amplitude")
-    plt.show()
+    plots.show_compact()
+
+
+def play(samples: np.ndarray, seconds: float = 30) -> None:
+    """Give a player for the start of a clip. It adds 4 kB a second to the notebook.
+
+    Kaggle takes no notebook over 1 MB. MP3 is a tenth the size of WAV, and every browser plays it.
+    """
+    played = np.nan_to_num(samples[: round(seconds * audio.SAMPLE_RATE)])
+    if len(played) < len(samples):
+        print(f"The first {seconds:.0f} s, of {len(samples) / audio.SAMPLE_RATE:,.0f}:")
+    soundfile.write(
+        encoded := io.BytesIO(),
+        played / np.abs(played).max(initial=1),
+        audio.SAMPLE_RATE,
+        format="MP3",
+        bitrate_mode="CONSTANT",
+        compression_level=0.9,  # 24 kbit/s.
+    )
+    player = Audio(encoded.getvalue())
+    player.mimetype = "audio/mpeg"
+    display(player)
 
 
 def play_worst(predictions: pd.DataFrame, clips: pd.DataFrame, count: int = 3) -> None:
@@ -35,9 +60,9 @@ def play_worst(predictions: pd.DataFrame, clips: pd.DataFrame, count: int = 3) -
         predictions: From an evaluation of those clips.
     """
     for row in metrics.worst(predictions.reset_index(drop=True), count).itertuples():
-        print(f"{row.id}, CER {row.cer:.2f}\n  said:  {row.reference}\n  heard: {row.prediction}")
-        samples = reader.waveform(clips.iloc[row.Index])[: _MAX_PLAYED_SECONDS * audio.SAMPLE_RATE]
-        display(Audio(samples, rate=audio.SAMPLE_RATE, normalize=False))
+        said, heard = row.reference[:_MAX_CHARACTERS], row.prediction[:_MAX_CHARACTERS]
+        print(f"{row.id}, CER {row.cer:.2f}\n  said:  {said}\n  heard: {heard}")
+        play(reader.waveform(clips.iloc[row.Index]), _WORST_SECONDS / count)
 
 
 def alignment(logits: np.ndarray, tokens: Vocabulary) -> None:
@@ -55,7 +80,7 @@ def alignment(logits: np.ndarray, tokens: Vocabulary) -> None:
     )
     axes.set(xlabel="Frame (20 ms each)")
     plt.colorbar(image, label="Probability")
-    plt.show()
+    plots.show_compact()
 
 
 def tuning(grid: pd.DataFrame) -> None:
@@ -92,7 +117,7 @@ def timeline(samples: np.ndarray, words: Sequence[Any], frame_seconds: float) ->
         }
         axes.text((start + end) / 2, 1.03, label, parse_math=False, **place)
     axes.set(xlabel="Seconds", yticks=[])
-    plt.show()
+    plots.show_compact()
     if not all(word.text.isascii() for word in shown):
         print(*(f"{number}: {word.text}" for number, word in enumerate(shown, 1)), sep="  ")
 

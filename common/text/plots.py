@@ -7,6 +7,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 
+from common import plots
 from common.text import metrics, survey
 from common.text.pipeline import padding
 from common.text.targets import MULTI, SINGLE, Targets
@@ -35,7 +36,7 @@ def lengths(found: survey.Survey, shapes: padding.Shapes) -> None:
             axes.axvline(tokens + 0.5, color="red")
         axes.set(ylabel="Rows", title="Buckets in red")
     axes.set(xlabel="Input tokens")
-    plt.show()
+    plots.show_compact()
 
 
 def teacher_forcing(pieces: Sequence[str]) -> None:
@@ -106,12 +107,12 @@ def _against_truth(predictions: pd.DataFrame, names: Sequence[str], *, has_sever
         axes.plot(*[[true.min(), true.max()]] * 2, color="red")
         axes.set(xlabel="True", ylabel="Predicted")
         axes.set_title(title, parse_math=False)
-    plt.show()
+    plots.show_compact()
 
 
 def _drawable(names: Sequence[str]) -> list[str]:
     """The default font has only some scripts, so other labels go by number, and are printed."""
     for number, name in enumerate(names):
         if not name.isascii():
-            print(f"label {number}: {name}")
+            print(f"label {number}: {name[:100]}")
     return [name[:30] if name.isascii() else f"label {n}" for n, name in enumerate(names)]

@@ -17,6 +17,7 @@ from common.training.in_flight import InFlight, Logs, Signals
 from common.training.writer import CheckpointWriter
 
 MAX_UNSAVED_SECONDS = 1800
+_MOST_LOGGED = 50  # Validations.
 
 
 class Loop:
@@ -133,8 +134,18 @@ class Loop:
                 run.state.step = step
                 self._writer.history(run.state)
                 raise model_state.diverged(f"The loss is {loss} at step {step}")
-            if self._is_due(step) or step == 1 or step % max(run.steps // 10, 1) == 0:
+            if self.is_logged(step) or step == 1 or step % max(run.steps // 10, 1) == 0:
                 print(f"step {step:>6}  loss {loss:.4f}  rate {rate:.1e}  {seconds:.0f} s")
+
+    @property
+    def logged_every(self) -> int:
+        """The steps between the validations that are printed, so that a notebook stays small."""
+        steps, every = self._run.steps - self._run.first_step, self._run.every
+        return every * max(math.ceil(steps / every / _MOST_LOGGED), 1)
+
+    def is_logged(self, step: int) -> bool:
+        """Return whether a validation at that step is printed."""
+        return (step - self._run.first_step) % self.logged_every == 0 or step == self._run.steps
 
     def reason_to_stop(self) -> str:
         """Return why this session should train no more, if the user or the clock says so."""

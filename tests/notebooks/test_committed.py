@@ -1,8 +1,10 @@
 """Checks on the notebooks as they are committed."""
 
 import ast
+import base64
 import collections
 import inspect
+import io
 import re
 import shutil
 import subprocess
@@ -11,12 +13,13 @@ import sys
 import nbformat
 import papermill
 import pytest
+from PIL import Image
 
 from common.notebook import statements
 from tests import support
 
 NOTEBOOKS = sorted((support.ROOT / "notebooks").glob("*.ipynb"))
-DEBRIS = "\r", "Warning", "/tmp/", "site-packages", "/data_samples/"
+DEBRIS = "\r", "Warning", "Error", "Traceback", "/tmp/", "site-packages", "/data_samples/"
 pytestmark = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
 
@@ -79,7 +82,9 @@ def test_it_opens_with_its_result_and_ends_with_sources(path):
     first, *_, last = cells = nbformat.read(path, 4).cells
     (drawing,) = (cell for cell in cells if "cover" in cell.metadata.get("tags", []))
     assert any("image/png" in output.get("data", {}) for output in drawing.outputs)
-    assert "(attachment:result.png)" in first.source and "result.png" in first.attachments
+    (encoded,) = re.findall(r"!\[.+\]\(data:image/png;base64,(.+)\)", first.source)
+    assert Image.open(io.BytesIO(base64.b64decode(encoded))).width >= 300
+    assert not any(cell.get("attachments") for cell in cells)  # Colab does not draw those.
     to_set = cells[1].source.partition("# Set these first")[2].partition("\n\n")[0]
     assert 1 <= to_set.count("\n") <= 6
     assert "## Things to try" in last.source and "](https://" in last.source
