@@ -4,14 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from common import hub, install, kernel, outputs, paths, progress
 from common.errors import InputError
 from common.files import claims, fold_runs
 from common.files.fingerprints import Fingerprint
 from common.runtime import processes
-from common.training import checkpoint_format, disk, divergence, fold_state, model_state
+from common.training import checkpoint_format, disk, divergence, fold_state
 from common.training.checkpoint_format import DamagedCheckpointError
 from common.training.description import Description
 
@@ -118,16 +116,6 @@ def earlier_folds(resume_from: paths.PathLike) -> Path | None:
             "run's OUTPUT_DIR, or clear it."
         )
     return found
-
-
-def read_model(path: Path) -> dict[str, np.ndarray]:
-    """Return a checkpoint's model variables by path, having checked that the file is whole."""
-    try:
-        checkpoint_format.describe(path)
-        arrays, _ = checkpoint_format.read(path)
-    except DamagedCheckpointError as error:
-        raise InputError(f"{error}. Copy it again, or choose another MODEL.") from None
-    return model_state.group(arrays, model_state.MODEL)
 
 
 def _matches(resume_from: paths.PathLike) -> list[Path]:

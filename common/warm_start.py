@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from common import checkpoints, hub
+from common import hub
 from common.errors import InputError
 from common.models import keras_internals
-from common.training import checkpoint_format
+from common.training import checkpoint_format, model_state
 
 __all__ = ["find"]
 
@@ -133,7 +133,9 @@ class SavedStep:
     def _read_for(self, model: keras.Model) -> dict[str, np.ndarray]:
         if unknown := sorted(self.shapes.keys() - {variable.path for variable in model.variables}):
             raise self._of_another_model(f"that has no {unknown[0]}")
-        return checkpoints.read_model(self.path)
+        _read(self.path, verify=True)
+        arrays, _ = checkpoint_format.read(self.path)
+        return model_state.group(arrays, model_state.MODEL)
 
     def _frozen_source(self) -> BaseModel:
         # An export has LoRA's best updates merged in, and a later stage may have trained the rest.
@@ -181,10 +183,10 @@ def find(model: str, *, pretrained: bool = True) -> SavedStep | None:
     return _read(path)
 
 
-def _read(path: Path) -> SavedStep:
-    """Read no tensor yet. They are verified when the model takes them."""
+def _read(path: Path, *, verify: bool = False) -> SavedStep:
+    """Describe a checkpoint. Only `verify` reads its tensors, to check that they are whole."""
     try:
-        run = checkpoint_format.describe(path, verify=False)
+        run = checkpoint_format.describe(path, verify=verify)
     except checkpoint_format.DamagedCheckpointError as error:
         raise InputError(f"{error}. Copy it again, or choose another MODEL.") from None
     # `MODEL` is taken as it is shown, since that has both its name and its checksum.

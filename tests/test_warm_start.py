@@ -197,6 +197,20 @@ def test_a_checkpoint_of_another_notebook_is_refused(tmp_path, notebook):
         load(notebook, shutil.copy(saved, tmp_path))
 
 
+@pytest.mark.parametrize("keeps_size", [False, True])
+def test_a_damaged_checkpoint_is_named_once(tmp_path, keeps_size):
+    run = support.ROOT / "tests/stored/releases/29f687f/runs/05_roberta_classifier"
+    path = max((shutil.copytree(run, tmp_path / "run") / "checkpoints").glob("step-*"))
+    whole = bytearray(path.read_bytes())
+    whole[len(whole) // 2] ^= 1
+    path.write_bytes(whole if keeps_size else whole[:-9])
+    with pytest.raises(InputError) as refusal:
+        checkpoint = roberta.open_checkpoint(str(path))
+        roberta.build_model(checkpoint, checkpoint.targets)
+    assert str(refusal.value).startswith(f"{path} is damaged")
+    assert str(refusal.value).count("Copy it again, or choose another MODEL.") == 1
+
+
 def test_a_motion_checkpoint_alone_knows_its_channels_and_asks_for_the_rest(tmp_path):
     checkpoint = motion.open_checkpoint(shutil.copy(RELEASED / "07_lyft_resnet" / SAVED, tmp_path))
     assert checkpoint.modes == 3
