@@ -8,7 +8,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Sequence
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,8 @@ KIT, KIT_MODELS, KIT_VERSION = "offline_kit.json", "models", 1
 CHECKPOINT_PATTERN = "step-" + "[0-9]" * 9 + ".safetensors"
 LANGUAGE_MODEL = "language_model"  # The folder in a speech model's that holds one.
 ADAPTER = "adapter.{}.safetensors"  # What transformers' `load_adapter` reads for a language.
+PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.*"
+COPY = "my-model"  # The folder that an error's advice writes.
 _SMALL_FILES = ("*.json", "*.model", "merges.txt", "vocab.txt", "bpe.codes")
 _TOKEN_FILES = ("tokenizer_config.json", "special_tokens_map.json")
 _DEEPEST = 4  # An attached notebook's output holds its OUTPUT_DIR a few folders down.
@@ -44,7 +46,7 @@ def locate(model: str, *, with_weights: bool = True, parameter: str = "MODEL") -
         return export_beside(saved) or _stand_in(saved)
     folder = paths.local(model, parameter)
     if model and folder.is_dir():
-        return _within(folder, parameter)
+        return _within(model, folder, parameter)
     if not model or folder.exists() or model.startswith(("/", ".", "~")) or model.count("/") > 1:
         raise InputError(
             f"{parameter}={model!r} is not a folder. Set it to the folder that holds "
@@ -56,6 +58,9 @@ def locate(model: str, *, with_weights: bool = True, parameter: str = "MODEL") -
         if (folder := kit.with_name(KIT_MODELS) / kit_name(model)).is_dir():
             return folder
     folder = _download(model, _SMALL_FILES, parameter)
+    if parameter == "MODEL" and not (folder / "config.json").is_file():
+        refuse_peft_adapter(model, folder)
+        raise _no_model_on_hub(model)
     if with_weights:
         for name in _WEIGHT_FILES:
             # The star takes in the parts of a sharded checkpoint.
@@ -63,6 +68,45 @@ def locate(model: str, *, with_weights: bool = True, parameter: str = "MODEL") -
             if weight_files(folder):
                 break
     return folder
+
+
+def locate_peft_adapter(adapter: str) -> Path:
+    """Return the folder of a PEFT adapter, which needs no config. A hub name is downloaded."""
+    folder = paths.local(adapter, "MODEL")
+    return folder if folder.is_dir() else _download(adapter, (*_SMALL_FILES, PEFT_WEIGHTS), "MODEL")
+
+
+def refuse_peft_adapter(model: str, folder: Path) -> None:
+    """Refuse a model's `folder` if transformers would apply a PEFT adapter that lies in it."""
+    settings = json_files.read_object(path) if (path := folder / PEFT_CONFIG).is_file() else {}
+    is_local = paths.local(model, "MODEL").exists()
+    if "peft_type" not in settings or (is_local and not list(folder.glob(PEFT_WEIGHTS))):
+        return
+    adapter = str(folder) if is_local else model
+    base = settings.get("base_model_name_or_path")
+    if (folder / "config.json").is_file() and (weight_files(folder) if is_local else not base):
+        base = adapter
+    raise InputError(
+        f"{path} describes a PEFT adapter ({settings['peft_type']}), which must first be merged "
+        "into the model that it was trained from, by peft's merge_and_unload. Check that `base` "
+        "below is that model. "
+        + how_to_copy(
+            "%pip install peft",
+            "from common import model_folders",
+            f"model_folders.merge_adapter({adapter!r}, {COPY!r}, base={base or ''!r})",
+        )
+    )
+
+
+def how_to_copy(*lines: str, folder: str = COPY) -> str:
+    """Return the advice to run `lines`, which write a model into `folder`."""
+    return "\n    ".join([f"Run this in a new cell, and then set MODEL={folder!r}:", *lines])
+
+
+def one_folder_down(folder: Path) -> str:
+    """Return the sentence that names a model in a subfolder, if there is one."""
+    inner = [path.parent for path in sorted(folder.glob("*/config.json"))]
+    return next((f" There is a model in {path}." for path in inner if weight_files(path)), "")
 
 
 def download_part(name: str, part: str, parameter: str) -> Path:
@@ -144,6 +188,12 @@ def copy_files(model: str, folder: Path, *, with_weights: bool = True) -> None:
         shutil.copytree(source / LANGUAGE_MODEL, folder / LANGUAGE_MODEL)
 
 
+def copy_small_files(source: Path, folder: Path) -> None:
+    """Copy a model's configs and tokenizer into a folder that exists."""
+    for path in (path for pattern in _SMALL_FILES for path in source.glob(pattern)):
+        shutil.copyfile(path, folder / path.name)
+
+
 def fingerprint(model: str, *, pretrained: bool = True) -> fingerprints.Fingerprint:
     """Return what identifies a `MODEL`: its config and the weights that a run starts from."""
     if model == "tiny":
@@ -155,19 +205,6 @@ def fingerprint(model: str, *, pretrained: bool = True) -> fingerprints.Fingerpr
     return fingerprints.of_files(model if pretrained else f"{model} with random weights", files)
 
 
-def read_config(folder: Path, model_types: Sequence[str]) -> Any:
-    """Return the transformers config in `folder`, which must be of one of `model_types`."""
-    settings = json_files.read_object(folder / "config.json")
-    if (model_type := settings.get("model_type")) not in model_types:
-        raise InputError(
-            f"{folder / 'config.json'} describes a {model_type} model, but this notebook trains "
-            f"{' or '.join(model_types)}. Choose another MODEL."
-        )
-    import transformers
-
-    return transformers.CONFIG_MAPPING[model_type].from_dict(settings)
-
-
 def read_tokenizer(folder: Path, kind: Any, **options: Any) -> Any:
     """Return the transformers tokenizer of class `kind` in `folder`, with remote code off."""
     stored = {n: json_files.read_object(folder / n) for n in _TOKEN_FILES if (folder / n).is_file()}
@@ -176,9 +213,7 @@ def read_tokenizer(folder: Path, kind: Any, **options: Any) -> Any:
         for name, settings in stored.items()
     }
     if marked != stored:  # The folder may be read-only, so transformers is shown a mended copy.
-        copy_of = _temporary_folder()
-        for path in (path for pattern in _SMALL_FILES for path in folder.glob(pattern)):
-            shutil.copyfile(path, copy_of / path.name)
+        copy_small_files(folder, copy_of := _temporary_folder())
         for name, settings in marked.items():
             (copy_of / name).write_text(json.dumps(settings))
         folder = copy_of
@@ -214,8 +249,8 @@ def read_tensors(folder: Path) -> dict[str, np.ndarray]:
     files = weight_files(folder)
     if not files:
         raise InputError(
-            f"{folder} holds neither {' nor '.join(_WEIGHT_FILES)}. Choose another MODEL, or "
-            "set PRETRAINED=False to start from random weights."
+            f"{folder} holds neither {' nor '.join(_WEIGHT_FILES)}.{one_folder_down(folder)} "
+            "Choose another MODEL, or set PRETRAINED=False to start from random weights."
         )
     return {name: tensor for path in files for name, tensor in read_file(path).items()}
 
@@ -247,9 +282,14 @@ def _marked(value: Any, key: str, name: str) -> Any:
     return {**value, "__type": "AddedToken"} if is_token else value
 
 
-def _within(folder: Path, parameter: str) -> Path:
+def _within(model: str, folder: Path, parameter: str) -> Path:
     """Return the one model in `folder`: Kaggle puts it under a framework, variation and version."""
     found = [path.parent for path in paths.nearest(folder, "config.json")]
+    if parameter == "MODEL" and found != [folder]:
+        # An adapter that lies above the model, or has none, is what the folder is for.
+        for adapter in reversed(paths.nearest(folder, PEFT_CONFIG)):
+            if not found or adapter.parent in found[0].parents:
+                refuse_peft_adapter(model, adapter.parent)
     if len(found) > 1:
         raise InputError(
             f"{folder} holds several models, such as {found[0]} and {found[1]}. Set "
@@ -276,6 +316,26 @@ def _no_model(folder: Path) -> InputError:
     return InputError(
         f"MODEL: {folder} holds no model, since there is no config.json. Set MODEL to "
         f"{', or to '.join(choices)}."
+    )
+
+
+def _no_model_on_hub(model: str) -> InputError:
+    """Return the error for a repository with no config at its top, which names those below."""
+    snapshot = _download(model, ("*/config.json", f"*/{PEFT_CONFIG}"), "MODEL")
+    inner = sorted(
+        {path.parent.relative_to(snapshot) for path in snapshot.glob("*/**/*config.json")}
+    )
+    if not inner:
+        return InputError(f"{model} on the hub has no config.json. Choose another MODEL.")
+    pattern = f"{inner[0]}/*"
+    return InputError(
+        f"{model} on the hub has no config.json at its top, but has one in each of these folders: "
+        f"{', '.join(map(str, inner[:8]))}. "
+        + how_to_copy(
+            "from huggingface_hub import snapshot_download",
+            f"snapshot_download({model!r}, allow_patterns={pattern!r}, local_dir={COPY!r})",
+            folder=f"{COPY}/{inner[0]}",
+        )
     )
 
 
@@ -311,9 +371,28 @@ def _download(name: str, patterns: tuple[str, ...], parameter: str) -> Path:
     except Exception as error:  # The hub's client, its HTTP library and the disk all raise.
         raise InputError(
             f"{parameter}={name!r} is not a folder here, and the hub did not supply it "
-            f"({type(error).__name__}). Check the spelling and that the internet is on, or "
-            f"attach an 08_offline_kit that holds it, or set {parameter} to an attached folder."
+            f"({type(error).__name__}). {_download_advice(error)}. Or attach an 08_offline_kit "
+            f"that holds it, or set {parameter} to an attached folder."
         ) from error
+
+
+def _download_advice(error: Any) -> str:
+    """Say what to do about the client's `error`, which may wrap the hub's answer."""
+    import huggingface_hub.errors
+
+    while error and not isinstance(error, huggingface_hub.errors.HfHubHTTPError):
+        error = error.__cause__
+    status = error.response.status_code if error else None
+    token = "put a Hugging Face token in os.environ['HF_TOKEN'], from a secret"
+    if status == HTTPStatus.TOO_MANY_REQUESTS:
+        return f"The hub is limiting the rate of requests. Wait a few minutes, or {token}"
+    if isinstance(error, huggingface_hub.errors.GatedRepoError):
+        return f"It is gated. Accept its terms on its page, and {token}"
+    if isinstance(error, huggingface_hub.errors.RepositoryNotFoundError):
+        return f"Check the spelling. If it is private, {token}"
+    if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+        return f"Access was refused. If it is gated or private, {token}"
+    return "Check the spelling and that the internet is on"
 
 
 def _megabytes(cache: Path) -> int:

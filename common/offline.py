@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from common import hub, install, outputs, paths, progress
+from common import hub, install, model_folders, outputs, paths, progress
 from common.cli import wheels
 from common.errors import InputError
 
@@ -30,6 +30,8 @@ def write_kit(models: Sequence[str], folder: Path, adapters: Sequence[str] = ())
             "and attach that folder to the offline run itself."
         )
     for name in names:  # First, since a mistyped name is the likeliest mistake.
+        model_folders.read_config(name)
+    for name in names:
         hub.locate(name)
     for code in adapters:
         if not [n for n in names if hub.adapter_file(n, hub.locate(n), code.strip().lower())]:

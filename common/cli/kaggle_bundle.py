@@ -12,7 +12,7 @@ from typing import Any
 
 import nbformat
 
-from common import hub, outputs, paths
+from common import hub, model_folders, outputs, paths
 from common.cli import catalogue, wheels
 from common.errors import InputError
 from common.files import json_files, kaggle_mounts
@@ -78,6 +78,8 @@ def write(
         models = [] if is_kit else paths.as_list(settings.get("MODEL", "tiny"))
         for number, model in enumerate(models):
             if _must_travel(model, attached, internet):
+                if not Path(model).expanduser().exists():  # Before its weights are downloaded.
+                    model_folders.read_config(model, pretrained=settings.get("PRETRAINED", True))
                 name = f"model-{number + 1}" if number else "model"
                 model_slug = _slug(f"{name}-{'-'.join(Path(model).absolute().parts[-2:])}"[:50])
                 if adapter := settings.get("ADAPTER", "").strip().lower():

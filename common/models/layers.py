@@ -13,7 +13,6 @@ import keras
 import numpy as np
 from keras import ops
 
-from common.errors import InputError
 from common.models import keras_internals, randomness, steps
 
 Tensor = Any
@@ -34,11 +33,6 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 def activation(name: str) -> Callable[[Tensor], Tensor]:
     """Return the activation that a transformers config calls `name`."""
-    if name not in _ACTIVATIONS:
-        raise InputError(
-            f"config.json asks for the activation {name!r}, which is not one of "
-            f"{', '.join(_ACTIVATIONS)}. Choose another MODEL."
-        )
     return _ACTIVATIONS[name]
 
 

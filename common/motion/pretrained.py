@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 import transformers
 
-from common import hub, parameters, paths, progress, runtime, warm_start, weights
+from common import hub, model_folders, parameters, paths, progress, runtime, warm_start, weights
 from common.errors import InputError
-from common.files import json_files
 from common.motion.model import mapping, resnet
 from common.motion.raster import Geometry, UnknownScale
 
@@ -25,12 +24,6 @@ __all__ = [
 ]
 
 DEFAULT_MODES = 3
-_BASIC = {"layer_type": "basic", "hidden_sizes": [64, 128, 256, 512]}
-_TIMM = {
-    "resnet18": {**_BASIC, "depths": [2, 2, 2, 2]},
-    "resnet34": {**_BASIC, "depths": [3, 4, 6, 3]},
-    "resnet50": {},  # The defaults of transformers.
-}
 _TINY = {"layer_type": "basic", "embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1]}
 
 
@@ -63,23 +56,12 @@ def open_checkpoint(model: str, *, pretrained: bool = True) -> PretrainedResNet:
         return PretrainedResNet(model, None, transformers.ResNetConfig(**_TINY))
     if saved := warm_start.find(model, pretrained=pretrained):
         return _open_saved(model, saved)
-    folder = hub.locate(model, with_weights=pretrained)
-    settings = json_files.read_object(folder / "config.json")
-    if "model_type" in settings:
-        config = hub.read_config(folder, ["resnet"])
-    elif (architecture := settings.get("architecture")) in _TIMM:
-        config = transformers.ResNetConfig(**_TIMM[architecture])
-    else:
-        raise InputError(
-            f"{folder / 'config.json'} describes {architecture}, and of timm's models this "
-            f"notebook builds {', '.join(_TIMM)}. Choose another MODEL."
-        )
-    if config.hidden_act != "relu":
-        raise InputError(f"{model} uses {config.hidden_act}, not ReLU. Choose another MODEL.")
-    if not pretrained or "motion" not in settings:
-        return PretrainedResNet(model, folder if pretrained else None, config)
-    own = settings["motion"]
-    return PretrainedResNet(model, folder, config, Geometry(**own["geometry"]), own["modes"])
+    _, config = model_folders.read_config(model, ["resnet"], pretrained=pretrained)
+    folder = hub.locate(model) if pretrained else None
+    if not (folder and (trained := getattr(config, "motion", None))):
+        return PretrainedResNet(model, folder, config)
+    geometry = Geometry(**trained["geometry"])
+    return PretrainedResNet(model, folder, config, geometry, trained["modes"])
 
 
 def open_ensemble(

@@ -14,10 +14,20 @@ from typing import Any
 import numpy as np
 import transformers
 
-from common import checkpoints, hub, parameters, paths, progress, runtime, warm_start, weights
+from common import (
+    checkpoints,
+    hub,
+    model_folders,
+    parameters,
+    paths,
+    progress,
+    runtime,
+    warm_start,
+    weights,
+)
 from common.errors import InputError
 from common.files import json_files
-from common.models import keras_internals, lora
+from common.models import configs, keras_internals, lora
 from common.speech import audio, languages, vocabulary
 from common.speech.model import conventions, head, mapping
 from common.speech.model.wav2vec2 import Wav2Vec2ForCTC
@@ -42,6 +52,12 @@ MIN_COVERAGE = 0.98
 _COVERAGE_SAMPLE = 50_000
 _HEAD = ("lm_head.weight", "lm_head.bias")
 _DROPOUTS = ("hidden", "attention", "activation", "feat_proj", "final")
+_PROCESSOR: configs.Supported = {
+    "sampling_rate": [audio.SAMPLE_RATE],
+    "feature_size": [1],
+    "feature_extractor_type": ["Wav2Vec2FeatureExtractor"],
+    "replace_word_delimiter_char": [" "],
+}
 _TINY = {
     "hidden_size": 32,
     "num_hidden_layers": 2,
@@ -109,20 +125,14 @@ def open_checkpoint(
         return _without_weights(model, config, adapter)
     if saved := warm_start.find(model, pretrained=pretrained):
         return _open_saved(model, saved, adapter)
-    folder = hub.locate(model, with_weights=pretrained)
-    config = hub.read_config(folder, ["wav2vec2"])
+    folder, config = model_folders.read_config(model, ["wav2vec2"], pretrained=pretrained)
     if not pretrained:
         return _without_weights(model, config, adapter)
+    normalises = _processor_settings(folder).get("do_normalize", True)
     choice = adapters.choose(model, folder, adapter)
     config = adapters.configured(config, model, folder, choice)
-    settings = _audio_settings(folder)
-    if (rate := settings.get("sampling_rate", audio.SAMPLE_RATE)) != audio.SAMPLE_RATE:
-        raise InputError(
-            f"{model} expects {rate} Hz, and records are 16 kHz. Choose another MODEL."
-        )
     own = vocabulary_files.load(folder, config, choice.start)
-    normalises = settings.get("do_normalize", True)
-    return PretrainedWav2Vec2(model, folder, config, own, normalises, adapter=choice)
+    return PretrainedWav2Vec2(model, hub.locate(model), config, own, normalises, adapter=choice)
 
 
 def open_ensemble(models: paths.Sources, adapter: str = "") -> list[PretrainedWav2Vec2]:
@@ -448,9 +458,18 @@ def _saved_tensors(
     return saved.tensors(make, rebuild, optional=["masked_spec_embed", ".adapter_layer."])
 
 
-def _audio_settings(folder: Path) -> dict[str, Any]:
-    if (path := folder / "preprocessor_config.json").is_file():
-        return json_files.read_object(path)
-    if (path := folder / "processor_config.json").is_file():
-        return json_files.read_object(path).get("feature_extractor", {})
-    return {}
+def _processor_settings(folder: Path) -> dict[str, Any]:
+    """Return the feature extractor's settings, from the file that transformers prefers."""
+
+    def read(name: str) -> dict[str, Any]:
+        return json_files.read_object(folder / name) if (folder / name).is_file() else {}
+
+    nested = read("processor_config.json")
+    settings = nested.get("feature_extractor") or nested.get("audio_processor")
+    settings = settings or read("preprocessor_config.json")
+    if refused := configs.unsupported(read("tokenizer_config.json") | settings, _PROCESSOR):
+        raise InputError(
+            f"The processor in {folder} has {configs.listed(refused)}, but these notebooks turn "
+            "waveforms at 16 kHz into words with spaces between them. Choose another MODEL."
+        )
+    return settings

@@ -40,7 +40,7 @@ class _Identified:
 
 def _identified(encode: Encoder, tokenizer: Tokenizer, *settings: object) -> _Identified:
     own = tokenizer.identity()
-    return _Identified(encode, own and repr((own, *settings)))
+    return _Identified(encode, own and repr((own, tokenizer.cuts_left, *settings)))
 
 
 def targets_of(encode: Encoder) -> Targets | None:
@@ -57,20 +57,24 @@ def for_t5(tokenizer: Tokenizer, config: Any, max_input: int, max_target: int) -
     room, unknown = max_input - len(start) - len(end), tokenizer.original.unk_token_id
     stop = end or [config.eos_token_id]  # Without one, the model would never learn to stop.
 
+    def loses_answer(example: Example) -> bool:
+        if not example.needed:
+            return False
+        # A cut from the left takes the question.
+        return tokenizer.cuts_left or example.needed > tokenizer.characters_kept(example.text, room)
+
     def encode(examples: Sequence[Example]) -> list[Encoded]:
-        inputs = tokenizer.encode_starts([example.text for example in examples], room)
+        inputs = tokenizer.encode_inputs([example.text for example in examples], room)
         wanted = ["".join(example.targets[:1]) for example in examples]
-        targets = [start + ids + stop for ids in tokenizer.encode_starts(wanted, max_target)]
+        targets = [start + ids + stop for ids in tokenizer.encode_inputs(wanted, max_target)]
         return [
             Encoded(
-                start + tokens[:room] + end,
+                start + tokenizer.cut(tokens, room) + end,
                 target[:max_target],
                 input_cut=len(tokens) > room or len(example.text) > MAX_CHARACTERS,
                 target_cut=len(target) > max_target,
-                answer_lost=len(tokens) > room
-                and example.needed > 0
-                and example.needed > tokenizer.characters_kept(example.text, room),
-                unknown=tokens[:room].count(unknown),
+                answer_lost=len(tokens) > room and loses_answer(example),
+                unknown=tokenizer.cut(tokens, room).count(unknown),
                 uncut=(len(tokens) + max_input - room, len(target)),
             )
             for example, tokens, target in zip(examples, inputs, targets, strict=True)
@@ -79,10 +83,11 @@ def for_t5(tokenizer: Tokenizer, config: Any, max_input: int, max_target: int) -
     return _identified(encode, tokenizer, "t5", start, end, stop, room, unknown, max_target)
 
 
-def longest_input(config: Any) -> int:
-    """Return the most tokens that a classifier takes by default: all that it was pretrained for."""
+def longest_input(config: Any, tokenizer: Tokenizer) -> int:
+    """Return the most tokens that a classifier takes by default: where transformers would cut."""
     kind, _ = model.ENCODERS[config.model_type]
-    return min(kind.max_tokens(config) or config.max_position_embeddings, MOST_TOKENS)
+    positions = kind.max_tokens(config) or config.max_position_embeddings
+    return int(min(positions, tokenizer.original.model_max_length, MOST_TOKENS))
 
 
 def for_roberta(
@@ -98,7 +103,7 @@ def for_roberta(
     Args:
         max_input: It counts the special tokens. 0 is the model's `longest_input`.
     """
-    max_input = max_input or longest_input(config)
+    max_input = max_input or longest_input(config, tokenizer)
     parameters.at_least(MIN_INPUT_TOKENS, MAX_INPUT_TOKENS=max_input)
     kind, _ = model.ENCODERS[config.model_type]
     if (most := kind.max_tokens(config)) and max_input > most:
@@ -113,16 +118,16 @@ def for_roberta(
     before, between, after = frame
 
     def encode(examples: Sequence[Example]) -> list[Encoded]:
-        firsts = tokenizer.encode_starts([example.text for example in examples], room)
+        firsts = tokenizer.encode_inputs([example.text for example in examples], room)
         seconds: list[list[int]] = [[]] * len(examples)
         if paired:
-            seconds = tokenizer.encode_starts([example.pair for example in examples], room)
+            seconds = tokenizer.encode_inputs([example.pair for example in examples], room)
         encoded = []
         for example, first, second in zip(examples, firsts, seconds, strict=True):
             uncut = len(first) + len(second) + max_input - room, 0
             if is_cut := uncut[0] > max_input:
                 kept_first, kept_second = share(len(first), len(second), room)
-                first, second = first[:kept_first], second[:kept_second]
+                first, second = tokenizer.cut(first, kept_first), tokenizer.cut(second, kept_second)
             is_cut |= len(example.text) > MAX_CHARACTERS or len(example.pair) > MAX_CHARACTERS
             tokens = [*before, *first, *between, *second, *after]
             unread = tokens.count(unknown)

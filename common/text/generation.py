@@ -5,7 +5,7 @@ ends as soon as every row of the batch has. When most rows have ended they are r
 rest go on as a smaller batch.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from keras import ops
 
 from common import compiled, parameters
 from common.errors import InputError
+from common.models import configs
 from common.text.model import t5
 
 __all__ = ["Decoding"]
@@ -24,6 +25,23 @@ _NEVER = -1e9
 _SHRINK, _FEWEST_ROWS = 4, 8  # A device with fewer rows would gain little by retiring any.
 State = dict[str, Any]
 Advance = Callable[[State, State], State]  # From the state, and what no step changes.
+# What else changes the text of transformers' `generate`, with the values that change nothing.
+_UNBUILT: configs.Supported = {
+    **dict.fromkeys(("repetition_penalty", "encoder_repetition_penalty", "guidance_scale"), (1,)),
+    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), (0,)),
+    **dict.fromkeys(("min_new_tokens", "penalty_alpha", "token_healing"), (0,)),
+    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids"), ([],)),
+    **dict.fromkeys(("force_words_ids", "constraints", "sequence_bias", "stop_strings"), ([],)),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "dola_layers", "max_time"), ()),
+    **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config"), ()),
+    "min_length": (0, 1),  # It counts the start token.
+    "num_beam_groups": (1,),
+    "early_stopping": (False, True),
+}
+_UNBUILT_IN_SAMPLING: configs.Supported = {
+    **dict.fromkeys(("num_beams", "typical_p"), (1,)),
+    **dict.fromkeys(("min_p", "top_h", "epsilon_cutoff", "eta_cutoff"), (0,)),
+}
 
 
 @dataclass(frozen=True)
@@ -36,6 +54,7 @@ class Decoding:
         top_k: Sample from this many of the likeliest tokens. 0 means all.
         top_p: Of those, sample from the fewest whose probabilities add up to this.
         samples: How many attempts to make at each row that is predicted.
+        early_stopping: Whether a beam search ends as soon as `beams` texts have.
     """
 
     method: str = "greedy"
@@ -46,6 +65,7 @@ class Decoding:
     top_p: float = 1.0
     seed: int = 0
     samples: int = 1
+    early_stopping: bool = False
 
     def __post_init__(self) -> None:
         method = parameters.one_of("DECODING", self.method, ["greedy", "beam", "sample"])
@@ -67,8 +87,31 @@ class Decoding:
             cuts = {"top_k": self.top_k, "top_p": self.top_p}
             return {"do_sample": True, "temperature": self.temperature, **cuts}
         if self.method == "beam" and self.beams > 1:
-            return {"num_beams": self.beams, "length_penalty": self.length_penalty}
+            early = {"early_stopping": True} if self.early_stopping else {}
+            return {"num_beams": self.beams, "length_penalty": self.length_penalty, **early}
         return {}
+
+
+def fields_of(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the fields of `Decoding` that a transformers generation config sets."""
+    given = {name: value for name, value in settings.items() if value is not None}
+    if given.get("do_sample"):
+        cuts = {name: given[name] for name in given if name in ("temperature", "top_k", "top_p")}
+        return {"method": "sample", "top_p": 1.0, **cuts}
+    if given.get("num_beams", 1) > 1:
+        return {
+            "method": "beam",
+            "beams": given["num_beams"],
+            "length_penalty": given.get("length_penalty", 1.0),
+            "early_stopping": given.get("early_stopping") is True,
+        }
+    return {"method": "greedy"}
+
+
+def unbuilt(settings: Mapping[str, Any], end: int) -> dict[str, Any]:
+    """Return what a generation config sets and `Generator` lacks, for a model with this `end`."""
+    sampling = _UNBUILT_IN_SAMPLING if settings.get("do_sample") else {}
+    return configs.unsupported(settings, {**_UNBUILT, **sampling, "eos_token_id": (end, [end])})
 
 
 class Generator:
@@ -231,6 +274,8 @@ class Generator:
                 return _pick(ops.reshape(part, (rows, beams, *part.shape[1:])), parents)
 
             may_improve = scores[:, 0] / divisor > finished_scores[:, -1]
+            if self._decoding.early_stopping:
+                may_improve = ops.logical_and(may_improve, finished_scores[:, -1] <= _NEVER)
             return {
                 "open": ops.logical_and(state["open"], may_improve),
                 "last": _pick(tokens, kept),

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import transformers
 
-from common import hub, progress, runtime, warm_start, weights
+from common import hub, model_folders, progress, runtime, warm_start, weights
 from common.models import lora
 from common.runtime import processes
 from common.text import encoding, lossless, recall
@@ -78,20 +78,18 @@ def open_checkpoint(model: str, *, pretrained: bool = True) -> PretrainedRoberta
         return PretrainedRoberta(model, None, config, lossless.for_tiny_roberta())
     if saved := warm_start.find(model, pretrained=pretrained):
         return _open_saved(model, saved)
-    folder = hub.locate(model, with_weights=pretrained)
-    config = hub.read_config(folder, list(ENCODERS))
-    ENCODERS[config.model_type][0].check(config)
+    folder, config = model_folders.read_config(model, ENCODERS, pretrained=pretrained)
     own = tokenizer.load(folder, config, None if pretrained else lossless.for_tiny_roberta)
     if not pretrained:
         return PretrainedRoberta(model, None, config, own)
-    return PretrainedRoberta(model, folder, config, own, _targets_if_any(config))
+    return PretrainedRoberta(model, hub.locate(model), config, own, _targets_if_any(config))
 
 
 def targets_of(model: str) -> Targets | None:
     """Return the `targets` of a checkpoint, from its config alone."""
     if hub.checkpoint_file(model):
         return open_checkpoint(model).targets
-    return _targets_if_any(hub.read_config(hub.locate(model, with_weights=False), list(ENCODERS)))
+    return _targets_if_any(model_folders.read_config(model, ENCODERS)[1])
 
 
 def head_of(config: Any) -> Targets:
@@ -102,9 +100,8 @@ def head_of(config: Any) -> Targets:
     problems = {theirs: ours for ours, theirs in PROBLEM_TYPES.items()}
     problem = problems.get(config.problem_type, SINGLE if len(names) > 1 else REGRESSION)
     stored = getattr(config, recall.KEY, {})
-    return Targets(
-        problem, tuple(names), stored.get("separator", ""), tuple(stored.get("grades", ()))
-    )
+    separator, grades = stored.get("separator", ""), tuple(stored.get("grades", ()))
+    return Targets(problem, tuple(names), separator, grades, is_from_run=bool(stored))
 
 
 @progress.waiting("Building the model")
@@ -185,7 +182,7 @@ def export(
     """
     config, inputs = copy.copy(model.config), dict(inputs or {})
     if inputs and not inputs.get("MAX_INPUT_TOKENS"):
-        inputs["MAX_INPUT_TOKENS"] = encoding.longest_input(config)
+        inputs["MAX_INPUT_TOKENS"] = encoding.longest_input(config, own)
     setattr(config, recall.KEY, getattr(config, recall.KEY, {}) | recall.to_store(inputs))
     hub.write_config(config, ENCODERS[config.model_type][1], folder)
     weights.save(model.weight_links(), folder)

@@ -9,23 +9,31 @@ from typing import Any
 import numpy as np
 import transformers
 
-from common import hub, outputs, progress, runtime, warm_start, weights
+from common import hub, model_folders, outputs, progress, runtime, warm_start, weights
 from common.errors import InputError
 from common.files import json_files
-from common.models import lora
+from common.models import configs, lora
 from common.text import encoding, generation, lossless, recall
 from common.text.model import t5
 from common.text.pipeline import tokenizer
 from common.text.pipeline.tokenizer import Tokenizer
 from common.training import capacity
 
-__all__ = ["build_model", "export", "generation_limit", "load_export", "open_checkpoint"]
+__all__ = [
+    "build_model",
+    "choose_decoding",
+    "export",
+    "generation_limit",
+    "load_export",
+    "open_checkpoint",
+]
 
 _ARCHITECTURES = {"t5": "T5ForConditionalGeneration", "mt5": "MT5ForConditionalGeneration"}
 _COPIES = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
 _LEFT_OUT = {"decoder.*.EncDecAttention.relative_attention_bias.weight": "T5 never uses it"}
 _USUAL_LIMIT = 512  # The tokens that a model may write, if nothing says.
-_ROW_MULTIPLE = 128  # A TPU's tile.
+_DEFAULT_MAX_LENGTH = 20  # Older configs list transformers' default, which nobody chose.
+_USUAL_TOP_P = 0.95
 _TINY = {"vocab_size": 384, "d_model": 32, "d_kv": 16, "d_ff": 64, "num_layers": 2, "num_heads": 2}
 
 
@@ -60,8 +68,9 @@ def open_checkpoint(model: str, *, pretrained: bool = True) -> PretrainedT5:
         return PretrainedT5(model, None, config, lossless.for_tiny_t5())
     if saved := warm_start.find(model, pretrained=pretrained):
         return _open_saved(model, saved)
-    folder = hub.locate(model, with_weights=pretrained)
-    config = hub.read_config(folder, list(_ARCHITECTURES))
+    folder, config = model_folders.read_config(model, _ARCHITECTURES, pretrained=pretrained)
+    if (start := _generation_settings(folder)[1].get("decoder_start_token_id")) is not None:
+        config.decoder_start_token_id = start
     if getattr(config, "decoder_start_token_id", None) is None:
         config.decoder_start_token_id = config.pad_token_id
     # transformers 5 overwrites the first of these settings, and transformers 4 lacks the second.
@@ -72,7 +81,41 @@ def open_checkpoint(model: str, *, pretrained: bool = True) -> PretrainedT5:
     if (end := own.frame().after) and config.eos_token_id not in end:
         print(f"The tokenizer ends a text with id {end[-1]}, so that is where generation stops.")
         config.eos_token_id = end[-1]
-    return PretrainedT5(model, folder if pretrained else None, config, own, tied, scaled)
+    return PretrainedT5(model, hub.locate(model) if pretrained else None, config, own, tied, scaled)
+
+
+def choose_decoding(
+    model: str,
+    method: str | None = None,
+    *,
+    resumed: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> generation.Decoding:
+    """Return how to decode: as asked, or else as in the resumed run, or else as `model` says.
+
+    Args:
+        method: If it is given, the model's settings that are not built go unused, and no error.
+        resumed: The stored parameters of the run that is being resumed.
+        options: Fields of `generation.Decoding`. One that is None is not given.
+    """
+    resumed, chosen = resumed or {}, dict[str, Any](top_p=_USUAL_TOP_P)
+    method = method or resumed.get("DECODING")
+    if model != "tiny" and (not (saved := hub.checkpoint_file(model)) or hub.export_beside(saved)):
+        folder, config = model_folders.read_config(model, _ARCHITECTURES, pretrained=False)
+        path, settings = _generation_settings(folder)
+        chosen |= generation.fields_of(settings)
+        if unbuilt := configs.listed(generation.unbuilt(settings, config.eos_token_id)):
+            cause = f"{path} has {unbuilt}, which would change the text in transformers"
+            if not method:
+                raise InputError(
+                    f"{cause}, and is not built here. To decode without that, set "
+                    f"DECODING={chosen['method']!r}."
+                )
+            print(f"{cause}. DECODING={method!r} decodes without that.")
+    for name, value in {"method": method, **options}.items():
+        if (value := resumed.get(name.upper()) if value is None else value) is not None:
+            chosen[name] = value
+    return generation.Decoding(**chosen)
 
 
 @progress.waiting("Building the model")
@@ -95,7 +138,7 @@ def build_model(
     """
     config = copy.deepcopy(checkpoint.config)
     if len(chosen) > config.vocab_size:
-        config.vocab_size = len(chosen) + -len(chosen) % _ROW_MULTIPLE
+        config.vocab_size = len(chosen) + -len(chosen) % lossless.ROW_MULTIPLE
     if dropout is not None:
         config.dropout_rate = dropout
     new_tokens = range(len(checkpoint.tokenizer), len(chosen)) if lora_rank else range(0)
@@ -186,9 +229,18 @@ def load_export(folder: Path) -> t5.T5:
 def generation_limit(checkpoint: PretrainedT5) -> int:
     """Return how many tokens to let a model write where there are no targets to go by."""
     folder = checkpoint.saved.export if checkpoint.saved else checkpoint.folder
-    if not (folder and (path := folder / "generation_config.json").is_file()):
-        return _USUAL_LIMIT
-    return json_files.read_object(path).get("max_new_tokens") or _USUAL_LIMIT
+    settings = _generation_settings(folder)[1] if folder else {}
+    if limit := settings.get("max_new_tokens"):
+        return limit
+    length = settings.get("max_length") or _DEFAULT_MAX_LENGTH  # It counts the start token.
+    return _USUAL_LIMIT if length == _DEFAULT_MAX_LENGTH else length - 1
+
+
+def _generation_settings(folder: Path) -> tuple[Path, dict[str, Any]]:
+    """Return the file that transformers' `generate` goes by, and what is in it."""
+    if not (path := folder / "generation_config.json").is_file():
+        path = folder / "config.json"
+    return path, json_files.read_object(path)
 
 
 def _open_saved(model: str, saved: warm_start.SavedStep) -> PretrainedT5:

@@ -141,6 +141,14 @@ def test_a_bundle_for_a_tpu(tmp_path, bundle):
     assert "exists" in bundle("00")[1]
 
 
+def test_a_hub_model_that_no_notebook_takes_does_not_travel(tmp_path, bundle, monkeypatch):
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    asked = []
+    monkeypatch.setattr(hub, "_download", lambda name, files, _: asked.extend(files) or tmp_path)
+    assert "describes a llama" in bundle("05", "-p", "MODEL", "owner/model")[1]
+    assert "*.json" in asked and "model*.safetensors" not in asked
+
+
 def test_each_model_of_a_list_travels_and_a_run_takes_all_its_folds(tmp_path, bundle):
     for name in ("single", "run/folds/1/model", "run/folds/2/model"):
         (tmp_path / name).mkdir(parents=True)

@@ -19,6 +19,12 @@ def write_lines(path, rows):
     return path
 
 
+def edit(path, **settings):
+    """Change or add settings in a JSON file, which may be new."""
+    stored = json.loads(path.read_text()) if path.exists() else {}
+    path.write_text(json.dumps(stored | settings))
+
+
 def pairs(folder, rows):
     path = write_lines(folder / "pairs.jsonl", [{"input": a, "target": b} for a, b in rows])
     return corpus.read(path, tasks.pairs("input", "target"), "TRAIN_DATA")

@@ -1,5 +1,7 @@
 """With no arguments, transformers treats an export as the notebooks treat the model."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -56,7 +58,7 @@ def test_no_target_is_cut_by_default_and_none_is_half_learned(real_data):
     sizes = np.array([len(row.targets[0].encode()) + 2 for row in data])  # A space, the end.
     for typed, limit in ((0, 1024), (300, 300)):
         encode = encoding.for_t5(checkpoint.tokenizer, checkpoint.config, 0, typed)
-        found = survey.of(data, encode, training=True)
+        found = survey.of(data, encode, training=True, max_rejected=1)
         assert found.rows == (sizes <= limit).sum()
         assert found.events["skipped: target over MAX_TARGET_TOKENS"] == (sizes > limit).sum()
         assert survey.generation_limit(found) >= sizes[sizes <= limit].max()
@@ -118,3 +120,58 @@ def test_an_export_that_is_another_model_is_refused(tmp_path, monkeypatch, edite
         export_check.check(model, load, BATCH, tmp_path)
     assert (tmp_path / "model").exists() != (tmp_path / "outdated/model").exists() == bool(edited)
     assert all(hasattr(weight.value, "devices") for weight in model.weights)
+
+
+def with_generation(folder, file="generation_config.json", **settings):
+    helpers.save_t5(folder)
+    if file == "config.json":
+        (folder / "generation_config.json").unlink()
+    helpers.edit(folder / file, **settings)
+    return str(folder)
+
+
+def test_a_models_own_way_of_decoding_is_used_and_exported(tmp_path):
+    settings = {"num_beams": 3, "length_penalty": 2.0, "early_stopping": True, "max_length": 13}
+    folder = with_generation(tmp_path / "in", decoder_start_token_id=7, **settings)
+    reference = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
+    with torch.no_grad():  # So that beams end at different lengths.
+        reference.shared.weight[1] = 0.9 * reference.shared.weight[265]
+    reference.save_pretrained(folder)
+    (model, checkpoint), decoding = helpers.load_t5(folder), t5_pretrained.choose_decoding(folder)
+    limit, rows = t5_pretrained.generation_limit(checkpoint), helpers.random_ids(5, 9, 7, 3)
+    ours = generation.Generator(model, limit, decoding)(**BATCH)
+    t5_pretrained.export(model, checkpoint.tokenizer, tmp_path, max_tokens=limit, decoding=decoding)
+    exported = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path)
+    for theirs in (reference, exported):
+        assert [theirs.generate(torch.tensor([row]))[0, 1:].tolist() for row in rows] == ours
+    assert helpers.generate(reference, rows, limit, early_stopping=False) != ours
+    assert t5_pretrained.choose_decoding(str(tmp_path)) == decoding
+    assert t5_pretrained.choose_decoding(folder, beams=2).beams == 2
+    assert t5_pretrained.choose_decoding(folder, resumed={"DECODING": "greedy"}).method == "greedy"
+
+
+@pytest.mark.parametrize(
+    ("file", "settings"),
+    [
+        ("generation_config.json", {"repetition_penalty": 2.5}),
+        ("generation_config.json", {"forced_bos_token_id": 0}),
+        ("generation_config.json", {"suppress_tokens": [5]}),
+        ("generation_config.json", {"eos_token_id": [1, 5]}),
+        ("generation_config.json", {"typical_p": 0.5, "do_sample": True}),
+        ("config.json", {"no_repeat_ngram_size": 2, "num_beams": 4}),
+    ],
+)
+def test_a_way_of_decoding_that_is_not_built_is_named(tmp_path, file, settings):
+    folder = with_generation(tmp_path, file, **settings)
+    with pytest.raises(InputError, match=f"/{file} has {next(iter(settings))}=") as refusal:
+        t5_pretrained.choose_decoding(folder)
+    method = re.search(r"DECODING='(\w+)'", str(refusal.value))[1]
+    assert t5_pretrained.choose_decoding(folder, method).method == method
+
+
+def test_defaults_and_the_settings_of_pipelines_change_no_decoding(tmp_path):
+    defaults = {"min_length": 0, "repetition_penalty": 1.0, "bad_words_ids": None, "max_length": 20}
+    folder = with_generation(tmp_path, "config.json", num_beams=1, top_p=1.0, **defaults)
+    for model in (folder, "google-t5/t5-small", "tiny"):
+        assert t5_pretrained.choose_decoding(model) == generation.Decoding(top_p=0.95)
+    assert t5_pretrained.generation_limit(t5_pretrained.open_checkpoint(folder)) == 512

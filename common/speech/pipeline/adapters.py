@@ -74,11 +74,6 @@ def choose(model: str, folder: Path | None, asked: str) -> Selection:
 
 def configured(config: Any, model: str, folder: Path | None, choice: Selection) -> Any:
     """Return the config with adapter layers if they are asked for, and the starting head's size."""
-    if config.add_adapter:
-        raise InputError(
-            f"{model} shortens its frames with convolutions (add_adapter), which are not built. "
-            "Choose another MODEL."
-        )
     if not choice.name:
         return config
     if not config.do_stable_layer_norm:

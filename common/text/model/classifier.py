@@ -7,8 +7,7 @@ import numpy as np
 from keras import ops
 
 from common import training, weights
-from common.errors import InputError
-from common.models import layers, losses, randomness, steps
+from common.models import configs, layers, losses, randomness, steps
 from common.weights import Link
 
 Tensor = Any
@@ -84,6 +83,7 @@ class Classifier(steps.Model):
         self, config: Any, seed: int = 0, *, initialise: bool = True, for_cpu: bool = False
     ) -> None:
         super().__init__(self.prefix, for_cpu=for_cpu)
+        self.check(config)
         self.config, width = config, config.hidden_size
         self.add_encoder()
         self.pooler = layers.dense(width, width, "pooler", for_cpu=for_cpu)
@@ -99,12 +99,7 @@ class Classifier(steps.Model):
     @classmethod
     def check(cls, config: Any) -> None:
         """Refuse the settings with which transformers would compute another function."""
-        kind = getattr(config, "position_embedding_type", None) or "absolute"
-        if kind != "absolute" or getattr(config, "is_decoder", False):
-            raise InputError(
-                f"config.json describes a decoder, or positions that are not absolute ({kind}), "
-                f"and this {config.model_type} has neither. Choose another MODEL."
-            )
+        configs.check(config)
 
     @classmethod
     def max_tokens(cls, config: Any) -> int | None:

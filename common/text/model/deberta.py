@@ -11,7 +11,6 @@ import numpy as np
 from keras import ops
 
 from common import weights
-from common.errors import InputError
 from common.models import layers, randomness, sharding
 from common.text.model import classifier
 from common.weights import Link
@@ -21,15 +20,6 @@ _PARTS = (
     *(f"attention.self.{name}_proj" for name in ("query", "key", "value")),
     *classifier.BLOCK_PARTS[3:],
 )
-# Each setting's published value, and transformers' default for it.
-_PUBLISHED = {
-    "relative_attention": (True, False),
-    "share_att_key": (True, False),
-    "position_biased_input": (False, True),
-    "norm_rel_ebd": ("layer_norm", "none"),
-    "type_vocab_size": (0, 0),
-    "conv_groups": (1, 1),
-}
 
 
 def distance_rows(config: Any) -> np.ndarray:
@@ -102,19 +92,6 @@ class DebertaClassifier(classifier.Classifier):
         **dict.fromkeys(("*_predictions.*", "cls.*", "*._weight"), "used only in pretraining"),
         "deberta.embeddings.position_embeddings.weight": "used only in pretraining",
     }
-
-    @classmethod
-    def check(cls, config: Any) -> None:
-        """Refuse a form that differs from the published one."""
-        width, head_size = config.hidden_size, config.hidden_size // config.num_attention_heads
-        wanted = _PUBLISHED | {"embedding_size": (width, width)}
-        wanted |= {"attention_head_size": (head_size, head_size)}
-        odd = [n for n, (ours, usual) in wanted.items() if getattr(config, n, usual) != ours]
-        if odd := odd + ["pos_att_type"] * (set(config.pos_att_type or ()) != {"c2p", "p2c"}):
-            raise InputError(
-                f"config.json differs from the published DeBERTa-v2 and v3 in {', '.join(odd)}. "
-                "Choose another MODEL."
-            )
 
     @classmethod
     def max_tokens(cls, config: Any) -> None:

@@ -38,11 +38,6 @@ class RobertaClassifier(classifier.Classifier):
         """Positions are numbered from just past the padding id, so 514 of them hold 512 tokens."""
         return config.max_position_embeddings - config.pad_token_id - 1
 
-    @classmethod
-    def has_segments(cls, config: Any) -> bool:
-        """Return False: it was pretrained with one segment."""
-        return False
-
     def add_encoder(self) -> None:
         """Make the embeddings and the blocks."""
         self.add_bert_layers(self.config.hidden_size)
@@ -52,9 +47,12 @@ class RobertaClassifier(classifier.Classifier):
         """Return the logits."""
         config, key, tokens = self.config, self.keys.draw(training, inputs), inputs["tokens"]
         real = layers.length_mask(inputs["num_tokens"], ops.shape(tokens)[1])
+        segments = ops.zeros((1, 1), "int32")
+        if self.has_segments(config):
+            tokens, segments = tokens % classifier.SECOND_TEXT, tokens // classifier.SECOND_TEXT
         counted = ops.cast(ops.logical_and(real, tokens != config.pad_token_id), "int32")
         places = ops.cumsum(counted, axis=1) * counted + config.pad_token_id
-        hidden = self.words(tokens) + self.segments(ops.zeros((1, 1), "int32"))
+        hidden = self.words(tokens) + self.segments(segments)
         hidden = self.embedding_norm(hidden + self.positions(places))
         hidden = randomness.dropout(hidden, config.hidden_dropout_prob, randomness.fold_in(key, 0))
         first = self.head_dropout(self.run_blocks(hidden, real, key), key, 1)

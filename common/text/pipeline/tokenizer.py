@@ -1,9 +1,10 @@
 """Load a checkpoint's tokenizer in a form that many threads can share."""
 
+import copy
 import hashlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import tokenizers
 import transformers
@@ -18,6 +19,7 @@ _BYTE_CLASS = "ByT5Tokenizer"  # It needs no file.
 FIRST_CHARACTERS, MAX_CHARACTERS = 2**16, 2**20
 MOST_UNKNOWN = 0.02  # Of a corpus's tokens. In English Wikipedia, T5 has a tenth of that.
 _SPARE_TOKENS = 64  # A cut can change the tokens just before it.
+Items = TypeVar("Items", str, list[int])
 
 
 class Frame(NamedTuple):
@@ -36,6 +38,9 @@ class Tokenizer:
 
     Args:
         original: The transformers tokenizer, which is what gets exported.
+
+    Attributes:
+        cleans_up: Whether decoding drops the space before punctuation, as in transformers.
     """
 
     def __init__(self, original: Any) -> None:
@@ -44,6 +49,8 @@ class Tokenizer:
         self._core.no_padding()
         self._core.no_truncation()
         self._core.encode_special_tokens = bool(original.split_special_tokens)
+        is_bpe = isinstance(self._core.model, tokenizers.models.BPE)  # transformers exempts those.
+        self.cleans_up = bool(original.clean_up_tokenization_spaces) and not is_bpe
 
     def __len__(self) -> int:
         return self._core.get_vocab_size()
@@ -58,18 +65,36 @@ class Tokenizer:
         encodings = self._core.encode_batch_fast(list(texts), add_special_tokens=False)
         return [encoding.ids for encoding in encodings]
 
-    def encode_starts(self, texts: Sequence[str], num_tokens: int) -> list[list[int]]:
-        """Return the ids of each text. Of a long one there may be only some past `num_tokens`."""
-        rows = self.encode([text[:FIRST_CHARACTERS] for text in texts])
+    @property
+    def cuts_left(self) -> bool:
+        """Whether an input that is too long loses its start, and not its end."""
+        return bool(self.original.truncation_side == "left")
+
+    def cut(self, items: Items, length: int) -> Items:
+        """Return the `length` ids or characters that an input keeps."""
+        return items[max(len(items) - length, 0) :] if self.cuts_left else items[:length]
+
+    def encode_inputs(self, texts: Sequence[str], num_tokens: int) -> list[list[int]]:
+        """Return the ids of each text. A long one may lack some that a `cut` would take."""
+        rows = self.encode([self.cut(text, FIRST_CHARACTERS) for text in texts])
         for place, text in enumerate(texts):
             # White space and unknown characters can make few tokens of much text.
             if len(text) > FIRST_CHARACTERS and len(rows[place]) < num_tokens + _SPARE_TOKENS:
-                rows[place] = self.encode([text[:MAX_CHARACTERS]])[0]
+                rows[place] = self.encode([self.cut(text, MAX_CHARACTERS)])[0]
         return rows
 
     def decode(self, rows: Sequence[Sequence[int]]) -> list[str]:
         """Return the text of each row of ids, without its special tokens."""
-        return self._core.decode_batch([list(row) for row in rows])
+        texts = self._decode(rows)
+        return list(map(self.original.clean_up_tokenization, texts)) if self.cleans_up else texts
+
+    def for_writing(self, targets: Sequence[str]) -> "Tokenizer":
+        """Return it, or if its clean-up would change any of `targets`, a copy without that."""
+        if not self.cleans_up or all(self.original.clean_up_tokenization(t) == t for t in targets):
+            return self
+        plain = copy.copy(self)
+        plain.cleans_up = False
+        return plain
 
     def frame(self, *, paired: bool = False) -> Frame:
         """Return the special tokens that transformers puts around a text, or a pair."""
@@ -90,16 +115,21 @@ class Tokenizer:
     def damaged(self, texts: Sequence[str]) -> list[tuple[str, str]]:
         """Return each text that does not survive encoding and decoding, and what it becomes."""
         texts = [text[:FIRST_CHARACTERS] for text in texts]
-        returned = self.decode(self.encode(texts))
+        returned = self._decode(self.encode(texts))
         return [pair for pair in zip(texts, returned, strict=True) if pair[0] != pair[1]]
 
     def save(self, folder: Path, max_tokens: int | None = None) -> None:
         """Write the files with which `transformers.AutoTokenizer` cuts and decodes as we do."""
         self.original.save_pretrained(folder)
         settings = json_files.read_object(path := folder / "tokenizer_config.json")
-        settings["clean_up_tokenization_spaces"] = False
+        settings["clean_up_tokenization_spaces"] = self.cleans_up
+        settings["truncation_side"] = self.original.truncation_side
+        settings["padding_side"] = "right"  # A classifier reads the first place.
         settings |= {"model_max_length": max_tokens} if max_tokens else {}
         outputs.write_json(path, settings)
+
+    def _decode(self, rows: Sequence[Sequence[int]]) -> list[str]:
+        return self._core.decode_batch([list(row) for row in rows])
 
     def _framed(self, text: str, pair: str | None) -> tuple[list[int], list[int]]:
         encoding = self._core.encode(text, pair)
@@ -112,6 +142,7 @@ class PythonTokenizer(Tokenizer):
     def __init__(self, original: Any) -> None:
         self.original, self._size = original, len(original)
         self._special = set(original.all_special_ids)
+        self.cleans_up = bool(original.clean_up_tokenization_spaces)
 
     def __len__(self) -> int:
         return self._size
@@ -124,14 +155,13 @@ class PythonTokenizer(Tokenizer):
         """Return the ids of each text."""
         return [self.original.convert_tokens_to_ids(self.original.tokenize(text)) for text in texts]
 
-    def decode(self, rows: Sequence[Sequence[int]]) -> list[str]:
-        """Return the text of each row of ids, without its special tokens."""
-        kept = ([int(n) for n in row if n < self._size and n not in self._special] for row in rows)
-        return [self.original.decode(row, clean_up_tokenization_spaces=False) for row in kept]
-
     def characters_kept(self, text: str, num_tokens: int) -> int:
         """Return how much of `text` its first `num_tokens` tokens cover."""
-        return len(self.decode([self.encode_starts([text], num_tokens)[0][:num_tokens]])[0])
+        return len(self._decode([self.encode_inputs([text], num_tokens)[0][:num_tokens]])[0])
+
+    def _decode(self, rows: Sequence[Sequence[int]]) -> list[str]:
+        kept = ([int(n) for n in row if n < self._size and n not in self._special] for row in rows)
+        return [self.original.decode(row, clean_up_tokenization_spaces=False) for row in kept]
 
     def _framed(self, text: str, pair: str | None) -> tuple[list[int], list[int]]:
         found = self.original(text, pair, return_special_tokens_mask=True)

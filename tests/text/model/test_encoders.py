@@ -190,8 +190,11 @@ def test_a_deberta_with_only_spm_model_gets_the_ids_of_transformers(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"model_type": "bert", "position_embedding_type": "relative_key"}, "not absolute"),
-        ({"model_type": "deberta-v2", **V3, "share_att_key": False}, "in share_att_key"),
+        (
+            {"model_type": "bert", "position_embedding_type": "relative_key"},
+            "position_embedding_type",
+        ),
+        ({"model_type": "deberta-v2", **V3, "share_att_key": False}, "share_att_key=False"),
         ({"model_type": "deberta"}, "describes a deberta model"),
     ],
 )

@@ -82,7 +82,9 @@ def test_truncation_spares_the_question_and_counts_lost_answers(t5, real_data):
     assert kept and all(" context: " in text for text in kept)
     lost = sum(len(text) < row.needed for text, row in zip(kept, examples, strict=True))
 
-    training, validation = (survey.of(data, encode, training=flag) for flag in (True, False))
+    training, validation = (
+        survey.of(data, encode, training=flag, max_rejected=1) for flag in (True, False)
+    )
     assert 0 < lost == training.events["skipped: answer cut off"] == 1002 - training.rows
     assert (validation.rows, validation.events["used: answer cut off"]) == (1002, lost)
 
