@@ -34,6 +34,7 @@ _SMALL_FILES = ("*.json", "*.model", "merges.txt", "vocab.txt", "bpe.codes")
 _TOKEN_FILES = ("tokenizer_config.json", "special_tokens_map.json")
 _DEEPEST = 4  # An attached notebook's output holds its OUTPUT_DIR a few folders down.
 _WEIGHT_FILES = ["model.safetensors", "pytorch_model.bin"]
+_TENSOR_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".h5", ".msgpack", ".onnx", ".ot")
 
 
 def locate(model: str, *, with_weights: bool = True, parameter: str = "MODEL") -> Path:
@@ -53,18 +54,17 @@ def locate(model: str, *, with_weights: bool = True, parameter: str = "MODEL") -
             "config.json, to a run's checkpoints/step-….safetensors, to an attached Kaggle model, "
             "or to a hub name of the form owner/model."
         )
-    for kit in kaggle_mounts.search(KIT):
-        json_files.check_version(json_files.read_object(kit)["format_version"], KIT_VERSION, kit)
-        if (folder := kit.with_name(KIT_MODELS) / kit_name(model)).is_dir():
-            return folder
+    if packed := _in_kit(model):
+        return packed
     folder = _download(model, _SMALL_FILES, parameter)
     if parameter == "MODEL" and not (folder / "config.json").is_file():
         refuse_peft_adapter(model, folder)
         raise _no_model_on_hub(model)
     if with_weights:
         for name in _WEIGHT_FILES:
-            # The star takes in the parts of a sharded checkpoint.
-            folder = _download(model, (name.replace(".", "*."),), parameter)
+            # It or its shards, and not its likes, such as DeBERTa's pytorch_model.generator.bin.
+            shards = name.replace(".", "-*."), f"{name}-*"
+            folder = _download(model, (name, *shards), parameter)
             if weight_files(folder):
                 break
     return folder
@@ -110,7 +110,9 @@ def one_folder_down(folder: Path) -> str:
 
 
 def download_part(name: str, part: str, parameter: str) -> Path:
-    """Return the folder called `part` of a model on the hub."""
+    """Return the folder called `part` of a model in an attached kit, or on the hub."""
+    if (packed := _in_kit(name)) and (packed / part).is_dir():
+        return packed / part
     if not (folder := _download(name, (f"{part}/*",), parameter) / part).is_dir():
         raise InputError(f"{name} on the hub has no {part} folder. Check {parameter}.")
     return folder
@@ -179,10 +181,14 @@ def copy_files(model: str, folder: Path, *, with_weights: bool = True) -> None:
             copy_files(str(export), folder / export.name, with_weights=saved.stat().st_size < size)
         return
     source = locate(model, with_weights=with_weights)
+    is_name = not paths.local(model, "MODEL").exists()
+    if (source / "alphabet.json").is_file() and source.parent.name == "snapshots" and is_name:
+        _download(model, (f"{LANGUAGE_MODEL}/*",), "MODEL")  # Notebook 03 offers it as `LM`.
     folder.mkdir(parents=True)
+    read = [*weight_files(source), *source.glob("adapter*")] if with_weights else []
     for path in source.iterdir():
-        is_weights = path.suffix in (".safetensors", ".bin")
-        if path.is_file() and not path.name.startswith(".") and (with_weights or not is_weights):
+        is_wanted = path in read or path.suffix not in _TENSOR_SUFFIXES
+        if path.is_file() and not path.name.startswith(".") and is_wanted:
             shutil.copyfile(path, folder / path.name)
     if (source / LANGUAGE_MODEL).is_dir():
         shutil.copytree(source / LANGUAGE_MODEL, folder / LANGUAGE_MODEL)
@@ -266,6 +272,14 @@ def read_file(path: Path) -> dict[str, np.ndarray]:
             f"{path} cannot be read as weights ({str(error).splitlines()[:1]}). Download it "
             "again, or choose another MODEL."
         ) from error
+
+
+def _in_kit(model: str) -> Path | None:
+    for kit in kaggle_mounts.search(KIT):
+        json_files.check_version(json_files.read_object(kit)["format_version"], KIT_VERSION, kit)
+        if (folder := kit.with_name(KIT_MODELS) / kit_name(model)).is_dir():
+            return folder
+    return None
 
 
 def _folds_in(model: str) -> Path | None:

@@ -12,12 +12,11 @@ from common.errors import InputError
 
 __all__ = ["OUTPUTS", "contents", "write_kit"]
 
-WHEELS = "wheels"
-OUTPUTS = (WHEELS, hub.KIT_MODELS, hub.KIT)
+OUTPUTS = (wheels.FOLDER, hub.KIT_MODELS, hub.KIT)
 
 
 def write_kit(models: Sequence[str], folder: Path, adapters: Sequence[str] = ()) -> None:
-    """Write a kit for Kaggle's TPU image, and for the Python that this session has.
+    """Write a kit for Kaggle's TPU image, its CPU and GPU image, and this session's Python.
 
     Args:
         models: Hub names. A notebook that has the kit attached finds them by the same names.
@@ -37,13 +36,8 @@ def write_kit(models: Sequence[str], folder: Path, adapters: Sequence[str] = ())
         if not [n for n in names if hub.adapter_file(n, hub.locate(n), code.strip().lower())]:
             raise InputError(f"No MODEL has the ADAPTER {code!r}. Set it to a code such as 'ben'.")
     install.tools()
-    pythons = sorted({wheels.KAGGLE_PYTHON, "{}.{}".format(*sys.version_info)})
-    with outputs.replacing(folder / WHEELS) as partial:
-        partial.mkdir()
-        wheels.write_own(partial)
-        for python in pythons:
-            with progress.waiting(f"Downloading wheels for Python {python}"):
-                wheels.download_lacking(partial, python)
+    with outputs.replacing(folder / wheels.FOLDER) as partial:
+        pythons = wheels.gather(partial, ["{}.{}".format(*sys.version_info)])
     with outputs.replacing(folder / hub.KIT_MODELS) as partial:
         partial.mkdir()
         for name in progress.track(names, "Copying", "models"):
@@ -54,8 +48,8 @@ def write_kit(models: Sequence[str], folder: Path, adapters: Sequence[str] = ())
 
 def contents(folder: Path) -> pd.DataFrame:
     """Return the files and megabytes of each part of a kit."""
-    parts = [folder / WHEELS, *sorted((folder / hub.KIT_MODELS).iterdir())]
-    sizes = [[path.stat().st_size for path in part.iterdir()] for part in parts]
+    parts = [folder / wheels.FOLDER, *sorted((folder / hub.KIT_MODELS).iterdir())]
+    sizes = [[each.stat().st_size for each in part.rglob("*") if each.is_file()] for part in parts]
     return pd.DataFrame(
         {"files": map(len, sizes), "megabytes": [round(sum(own) / 1e6) for own in sizes]},
         [part.relative_to(folder).as_posix() for part in parts],

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import re
 import typing
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,6 +13,7 @@ import yaml
 
 from common import parameters, paths
 from common.errors import InputError
+from common.notebook import credentials
 
 
 def notebooks() -> dict[str, Path]:
@@ -25,22 +27,33 @@ def parameter_files() -> dict[str, Path]:
 
 
 class Notebook:
-    """One notebook, found by its name or its number."""
+    """One notebook: a shipped one by its name or its number, or an edited copy by its path."""
 
     def __init__(self, name: str) -> None:
-        known, name = notebooks(), name.removesuffix(".ipynb")
-        found = [key for key in known if name in (key, key[:2], key[1], key[3:])]
-        if not found:
-            raise InputError(
-                f"There is no notebook {name!r}.{parameters.suggest(name, known)} The notebooks "
-                f"are {', '.join(known)}."
-            )
-        self.name, self.path = found[0], known[found[0]]
-        self._cell = _parameter_cell(content := nbformat.read(self.path, 4)).source
+        self.path = _find(name)
+        self.name = self.path.stem
+        try:
+            content = nbformat.read(self.path, 4)
+            self._cell = _parameter_cell(content, self.path).source
+            # A line of IPython's own, such as `%env`, sets no parameter.
+            body = ast.parse(re.sub(r"(?m)^([ \t]*)[%!]", r"\1pass  #", self._cell)).body
+        except InputError:
+            raise
+        except Exception as error:  # nbformat has a family of errors.
+            said = credentials.redact(str(error))[:200]
+            raise InputError(f"{self.path} is not a notebook that can run ({said}).") from None
         self.title = content.cells[0].source.partition("\n")[0].lstrip("# ")
-        body = [node for node in ast.parse(self._cell).body if isinstance(node, ast.AnnAssign)]
-        self._nodes = {ast.unparse(node.target): node for node in body}
-        self.defaults = {name: _evaluate(node.value) for name, node in self._nodes.items()}
+        self.code = "\n".join(cell.source for cell in content.cells if cell.cell_type == "code")
+        self._nodes: dict[str, ast.expr] = {}
+        self._kinds: dict[str, Any] = {}
+        for node in body:
+            match node:
+                case ast.AnnAssign(ast.Name(key), annotation, ast.expr() as value):
+                    self._nodes[key], self._kinds[key] = value, _evaluate(annotation)
+                case ast.Assign([ast.Name(key)], value):
+                    self._nodes[key] = value
+                    self._kinds.setdefault(key, type(_evaluate(value)))
+        self.defaults = {key: _evaluate(node) for key, node in self._nodes.items()}
 
     def describe(self) -> str:
         """Return the parameters, with their defaults and comments."""
@@ -48,18 +61,19 @@ class Notebook:
 
     def checked(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Return `values` in their parameters' types, or refuse them."""
-        declared = {name: _evaluate(node.annotation) for name, node in self._nodes.items()}
-        return parameters.checked(values, declared)
+        return parameters.checked(values, self._kinds)
 
     def with_values(self, values: Mapping[str, Any]) -> Any:
         """Return the notebook with `values` in place of its defaults, and without outputs."""
-        lines = self._cell.split("\n")
-        for name, value in self.checked(values).items():
+        lines, typed = self._cell.encode().split(b"\n"), self.checked(values)
+        places = {name: (node.lineno, node.col_offset) for name, node in self._nodes.items()}
+        for name in sorted(typed, key=places.__getitem__, reverse=True):
             node = self._nodes[name]
-            comment = lines[node.lineno - 1].encode()[node.end_col_offset :].decode()
-            lines[node.lineno - 1] = f"{name}: {ast.unparse(node.annotation)} = {value!r}{comment}"
+            old = lines[span := slice(node.lineno - 1, node.end_lineno)]
+            before, after = old[0][: node.col_offset], old[-1][node.end_col_offset :]
+            lines[span] = [before + repr(typed[name]).encode() + after]
         content = nbformat.read(self.path, 4)
-        _parameter_cell(content).source = "\n".join(lines)
+        _parameter_cell(content, self.path).source = b"\n".join(lines).decode()
         for cell in content.cells:
             if cell.cell_type == "code":
                 cell.outputs, cell.execution_count = [], None
@@ -102,12 +116,34 @@ class _TextLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def _evaluate(node: ast.expr | None) -> Any:
-    """Return a default or an annotation, or None if it needs one of the user's own imports."""
-    with contextlib.suppress(NameError):
-        return node and eval(ast.unparse(node), {"Optional": typing.Optional})
+def _find(name: str) -> Path:
+    if name.endswith(".ipynb") and (path := Path(name).expanduser()).is_file():
+        return path
+    known, stem = notebooks(), name.removesuffix(".ipynb")
+    for key, path in known.items():
+        if stem in (key, key[:2], key[1], key[3:]):
+            return path
+    raise InputError(
+        f"There is no notebook {name!r}.{parameters.suggest(stem, known)} Give the path of an "
+        f".ipynb file, or one of {', '.join(known)}."
+    )
+
+
+def _evaluate(node: ast.expr) -> Any:
+    """Return a default or an annotation, or None if only running the cell would tell."""
+    if not any(isinstance(each, ast.Call) for each in ast.walk(node)):
+        with contextlib.suppress(Exception):
+            return eval(ast.unparse(node), {"Optional": typing.Optional})
     return None
 
 
-def _parameter_cell(content: Any) -> Any:
-    return next(cell for cell in content.cells if "parameters" in cell.metadata.get("tags", []))
+def _parameter_cell(content: Any, path: Path) -> Any:
+    tagged = {tag: cell for cell in content.cells[::-1] for tag in cell.metadata.get("tags", [])}
+    if "parameters" not in tagged:
+        raise InputError(f"{path} has no cell with the tag `parameters`. Give its first one that.")
+    if "injected-parameters" in tagged:
+        raise InputError(
+            f"{path} has been run, and keeps that run's values in a cell with the tag "
+            "`injected-parameters`. Delete that cell, since it overrules the parameters."
+        )
+    return tagged["parameters"]

@@ -70,13 +70,14 @@ def _parser() -> argparse.ArgumentParser:
         return added
 
     named = "a notebook's name or number"
-    command("list", _list).add_argument("name", nargs="?", help=named)
+    or_copy = f"{named}, or the path of an edited copy"
+    command("list", _list).add_argument("name", nargs="?", help=or_copy)
     copy = command("copy", _copy)
     copy.add_argument("name", nargs="?", default="all", help=f"{named}, or all (the default)")
     copy.add_argument("folder", nargs="?", default=".", type=Path, help="by default, this one")
 
     values = argparse.ArgumentParser(add_help=False)
-    values.add_argument("name", help=named)
+    values.add_argument("name", help=or_copy)
     repeated: dict[str, Any] = {"action": "append", "default": []}
     values.add_argument("-p", nargs=2, metavar=("KEY", "VALUE"), help="overrules -f", **repeated)
     values.add_argument("-f", metavar="FILE", help="YAML, or a shipped file's name", **repeated)
@@ -92,7 +93,7 @@ def _parser() -> argparse.ArgumentParser:
         "--accelerator", choices=["tpu", "gpu", "cpu"], help="by default, tpu where it is of use"
     )
     kaggle.add_argument("--internet", action="store_true", help="turn it on; gs:// needs it")
-    kaggle.add_argument("--python", default="3.12", help="the version on Kaggle's image")
+    kaggle.add_argument("--python", help="carry wheels for this version too, besides 3.12 and 3.13")
     return parser
 
 
@@ -126,7 +127,12 @@ def _run(options: argparse.Namespace) -> None:
 
     notebook = catalogue.Notebook(options.name)
     values = _values(notebook, options)
-    folder = outputs.prepare((notebook.defaults | values)["OUTPUT_DIR"], [])
+    if (output_dir := (notebook.defaults | values).get("OUTPUT_DIR")) is None:
+        raise InputError(
+            f"{notebook.path} must set OUTPUT_DIR to plain text, or be given it by -p."
+        )
+    folder = outputs.prepare(output_dir, [])
+    print(f"Running {notebook.path}")
     names = (f"executed-{number}.ipynb" for number in itertools.count(2))
     places = (folder / name for name in itertools.chain(["executed.ipynb"], names))
     executed = next(place for place in places if not place.exists())

@@ -34,6 +34,7 @@ _DATA = (
 )
 _SOMETIMES_DATA = ("EXCLUDE", "RECORD_VOCABULARY")
 _NAME = r"[\w.-]+"
+_MOST_AT_TOP = 50  # Kaggle refuses a dataset with more files than this outside its folders.
 
 
 def write(
@@ -46,13 +47,14 @@ def write(
     sources: Mapping[str, Sequence[str]] | None = None,
     accelerator: str | None = None,
     internet: bool = False,
-    python: str = wheels.KAGGLE_PYTHON,
+    python: str | None = None,
 ) -> None:
     """Write `kernel/`, `dataset/` with the wheels and, if it must travel too, `model/`."""
     if folder.exists():
         raise InputError(f"{folder} exists. Delete it, or set --output to a new folder.")
     user, values = _user(user), _without_credentials(notebook, values)
-    is_kit = notebook.name.endswith("offline_kit")  # It downloads its own models.
+    settings = notebook.defaults | values
+    is_kit = "offline.write_kit(" in notebook.code  # It downloads its own models.
     internet |= is_kit
     slug = _slug(slug or f"tpu-notebooks-{notebook.name}")
     attached: dict[str, list[str]] = {kind: [] for kind in SOURCES}
@@ -60,40 +62,43 @@ def write(
         for name in names:
             _attach(attached, kind, name)
     own_data: dict[Path, str] = {}
-    for name, value in values.items():
-        for source in paths.as_list(value) if name in _DATA + _SOMETIMES_DATA else ():
+    if settings.get("MODEL", "") is None:
+        raise InputError(f"{notebook.path} computes its MODEL. Give it as -p MODEL, to be packed.")
+    models = [] if is_kit else paths.as_list(settings.get("MODEL", "tiny"))
+    for name, value in settings.items():
+        if name == "LM" and value in models:  # It goes wherever that model does.
+            continue
+        for source in paths.as_list(value or []) if name in _DATA + _SOMETIMES_DATA else ():
             _check_data(name, source, attached, internet)
             top = Path(*Path(source).parts[:1])
             if f"{user}/{top}" in attached["dataset"] and top.is_dir():
                 own_data[top] = f"{user}/{top}"
-    has_use = "ACCELERATOR" in notebook.defaults and not values.get("PREFLIGHT")
-    asked = values.get("ACCELERATOR", "").lower()
+    has_use = "ACCELERATOR" in notebook.defaults and not settings.get("PREFLIGHT")
+    asked = str(settings.get("ACCELERATOR")).lower()
     accelerator = accelerator or (asked if asked in _MACHINES else "tpu" if has_use else "cpu")
     if has_use:
         values.setdefault("ACCELERATOR", accelerator)  # So that it cannot fall back to the CPU.
 
     folder.parent.mkdir(parents=True, exist_ok=True)
     with outputs.replacing(folder) as partial:
-        settings = notebook.defaults | values
-        models = [] if is_kit else paths.as_list(settings.get("MODEL", "tiny"))
         for number, model in enumerate(models):
             if _must_travel(model, attached, internet):
                 if not Path(model).expanduser().exists():  # Before its weights are downloaded.
                     model_folders.read_config(model, pretrained=settings.get("PRETRAINED", True))
                 name = f"model-{number + 1}" if number else "model"
                 model_slug = _slug(f"{name}-{'-'.join(Path(model).absolute().parts[-2:])}"[:50])
-                if adapter := settings.get("ADAPTER", "").strip().lower():
+                if adapter := (settings.get("ADAPTER") or "").strip().lower():
                     hub.adapter_file(model, hub.locate(model), adapter)
                 hub.copy_files(model, partial / name, with_weights=settings.get("PRETRAINED", True))
                 models[number] = _describe_dataset(partial / name, user, model_slug, attached)
                 values["MODEL"] = models if models[1:] else models[0]
-        (dataset := partial / "dataset").mkdir(parents=True)
-        wheels.write_own(dataset)
-        wheels.download_lacking(dataset, python)
-        _describe_dataset(dataset, user, _WHEELS, attached)
+                if settings.get("LM") == model:
+                    values["LM"] = models[number]
+        wheels.gather(partial / "dataset" / wheels.FOLDER, [python] if python else [])
+        _describe_dataset(partial / "dataset", user, _WHEELS, attached)
 
         (kernel := partial / "kernel").mkdir()
-        nbformat.write(notebook.with_values(values), kernel / notebook.path.name)
+        nbformat.write(_shareable(notebook, values), kernel / notebook.path.name)
         metadata = {
             "id": f"{user}/{slug}",
             "title": slug.replace("-", " "),  # Kaggle derives the slug from the title.
@@ -122,7 +127,7 @@ def write(
         option = " --dir-mode zip" * any(path.is_dir() for path in part.iterdir())
         print(f"  kaggle datasets create -p {shlex.quote(str(part))}{option}")
     print(f"  kaggle kernels push -p {shlex.quote(str(folder / 'kernel'))}")
-    print("Push once the datasets are ready. To replace one, use `kaggle datasets version`.")
+    print("Push once the datasets are ready. To replace one, put `version -m new` for `create`.")
 
 
 def _without_credentials(notebook: catalogue.Notebook, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -140,6 +145,18 @@ def _without_credentials(notebook: catalogue.Notebook, values: Mapping[str, Any]
         print("INSTALL_FROM holds a credential, and is left empty: the bundle has the project.")
         safe[name] = ""
     return safe
+
+
+def _shareable(notebook: catalogue.Notebook, values: Mapping[str, Any]) -> Any:
+    """Return the notebook to upload, unless a credential was typed into one of its cells."""
+    content = notebook.with_values(values)
+    for number, cell in enumerate(content.cells, 1):
+        if credentials.redact(cell.source) != cell.source:
+            raise InputError(
+                f"Cell {number} of {notebook.path} holds a credential, which would be uploaded. "
+                "Take it out, and on Kaggle, read it from Add-ons > Secrets."
+            )
+    return content
 
 
 def _user(given: str | None) -> str:
@@ -209,6 +226,10 @@ def _must_travel(model: str, attached: dict[str, list[str]], internet: bool) -> 
 
 
 def _describe_dataset(folder: Path, user: str, slug: str, attached: dict[str, list[str]]) -> str:
+    if len(list(folder.iterdir())) >= _MOST_AT_TOP:  # A model is found further down too.
+        crowded = folder.rename(folder.with_name("files"))
+        folder.mkdir()
+        crowded.rename(folder / crowded.name)
     outputs.write_json(folder / _DATASET_METADATA, _dataset_metadata(f"{user}/{slug}"))
     _attach(attached, "dataset", f"{user}/{slug}")
     return f"{user}/{slug}"

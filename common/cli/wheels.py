@@ -1,21 +1,26 @@
-"""Gather the wheels that Kaggle's TPU image needs to run the notebooks offline."""
+"""Gather the wheels that Kaggle's images need to run the notebooks offline."""
 
 import email
 import shutil
 import subprocess
 import sys
 import tempfile
+import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 
-from common import install, paths
+from common import install, paths, progress
 from common.errors import InputError
 from common.notebook import credentials
 
-KAGGLE_PYTHON = "3.12"
-# From tpu/requirements.in of Kaggle/docker-python, and what those cannot do without. The image's
-# transformers is too old, so that travels, with the libraries whose versions it dictates.
+FOLDER = "wheels"
+# The Python of the TPU image, and that of the CPU and GPU image, which scores competitions. Each
+# keeps its own NumPy, so the wheels must suit that.
+KAGGLE_NUMPY = {"3.12": "numpy==2.4.*", "3.13": "numpy==2.1.*"}
+# What both have: tpu/requirements.in of Kaggle/docker-python, and what those cannot do without.
+# The TPU image's transformers is too old, so that travels, with the libraries that it needs.
 ON_KAGGLE = (
-    *("filelock", "ipykernel", "joblib", "keras", "matplotlib", "nbformat", "numpy"),
+    *("filelock", "ipykernel", "joblib", "keras", "matplotlib", "nbformat"),
     *("opencv-python-headless", "packaging", "pandas", "papermill", "protobuf", "pyarrow"),
     *("pyyaml", "scikit-learn", "scipy", "tqdm"),
 )
@@ -27,6 +32,23 @@ _SHIPPED = ("data_samples", "notebooks", "full_runs")
 _DEBRIS = {"__pycache__", ".ipynb_checkpoints"}
 _PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{minor}_x86_64" for minor in range(17, 37))]
 _UV_PLATFORM = "x86_64-manylinux_2_36"
+
+
+def gather(folder: Path, others: Iterable[str] = ()) -> list[str]:
+    """Fill a new folder for both images and any `others`, and return all those Pythons.
+
+    They share the folder, since most wheels suit them all, and pip takes the ones that fit.
+    """
+    folder.mkdir(parents=True)
+    own = write_own(folder)
+    # A set-up cell can see this inside an `_output_.zip`, where it cannot look into a wheel.
+    with zipfile.ZipFile(own) as wheel:
+        wheel.extract("tpu_notebooks.py", folder)
+    pythons = sorted({*KAGGLE_NUMPY, *others})
+    for python in pythons:
+        with progress.waiting(f"Downloading wheels for Python {python}"):
+            download_lacking(folder, python)
+    return pythons
 
 
 def write_own(folder: Path) -> Path:
@@ -57,13 +79,15 @@ def download_lacking(folder: Path, python: str) -> None:
     uv chooses them, because pip would go by this machine's Python and system.
     """
     target = ["--only-binary=:all:", f"--python-version={python}"]
-    advice = f"Check that the internet is on, and for the command, --python, which is {python}."
+    advice = f"They are for Python {python}. Check that the internet is on"
+    advice += "." if python in KAGGLE_NUMPY else ", and for the command, --python."
     with tempfile.TemporaryDirectory() as scratch:
         wanted, present, chosen = (Path(scratch, f"{name}.txt") for name in ("in", "has", "out"))
-        wanted.write_text("\n".join(map(str, install.requirements())))
+        numpy = KAGGLE_NUMPY.get(python, "numpy")
+        wanted.write_text("\n".join([*map(str, install.requirements()), numpy]))
         present.write_text("\n".join(ON_KAGGLE))
         options = [f"--python={sys.executable}", f"--python-platform={_UV_PLATFORM}", *target]
-        options += [f"--excludes={present}", f"--output-file={chosen}"]
+        options += [f"--excludes={present}", "--no-emit-package=numpy", f"--output-file={chosen}"]
         _run(["uv", "pip", "compile", str(wanted), *options], advice)
         options = [*(f"--platform={platform}" for platform in _PLATFORMS), *target]
         _run(

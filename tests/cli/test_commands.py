@@ -134,7 +134,7 @@ def test_a_bundle_for_a_tpu(tmp_path, bundle):
         json.loads((out / "model/dataset-metadata.json").read_text())["id"]
         == "someone/model-my-model"
     )
-    assert (out / "model/config.json").exists() and list(out.glob("dataset/tpu_notebooks-*.whl"))
+    assert (out / "model/config.json").exists() and list(out.glob("dataset/wheels/tpu_*.whl"))
     exec(nbformat.read(out / "kernel/02_wav2vec2_ctc.ipynb", 4).cells[1].source, found := {})
     written = [found[name] for name in ("MODEL", "TRAIN_DATA", "LEARNING_RATE", "SPEC_AUGMENT")]
     assert written == ["someone/model-my-model", ["records/a b"], 5e-5, True]
@@ -146,7 +146,65 @@ def test_a_hub_model_that_no_notebook_takes_does_not_travel(tmp_path, bundle, mo
     asked = []
     monkeypatch.setattr(hub, "_download", lambda name, files, _: asked.extend(files) or tmp_path)
     assert "describes a llama" in bundle("05", "-p", "MODEL", "owner/model")[1]
-    assert "*.json" in asked and "model*.safetensors" not in asked
+    assert "*.json" in asked and "model.safetensors" not in asked
+
+
+@pytest.mark.parametrize(("given", "others"), [([], []), (["--python", "3.11"], ["3.11"])])
+def test_a_bundle_has_both_pythons_and_few_files_at_a_datasets_top(
+    tmp_path, bundle, monkeypatch, given, others
+):
+    pythons = []
+    monkeypatch.setattr(wheels, "download_lacking", lambda folder, python: pythons.append(python))
+    (model := tmp_path / "mms").mkdir()
+    for name in ("config.json", "model.safetensors", *(f"adapter.{n}.bin" for n in range(48))):
+        (model / name).write_text("{}")
+    printed = bundle("03", "-p", "MODEL", model, "--accelerator", "gpu", *given)[1]
+    assert pythons == [*others, "3.12", "3.13"]
+    for name in ("dataset", "model"):
+        assert len(list((tmp_path / "out" / name).iterdir())) == 2
+        assert f"out/{name} --dir-mode zip\n" in printed
+    assert len(list(hub.locate(str(tmp_path / "out/model")).iterdir())) == 50
+
+
+@pytest.fixture
+def edited(tmp_path, monkeypatch):
+    """Return a function that edits a copy of notebook 05, which has the shipped one's name."""
+    monkeypatch.chdir(tmp_path)
+
+    def edit(parameters, *cells):
+        first = nbformat.v4.new_code_cell(parameters, metadata={"tags": ["parameters"]})
+        content = catalogue.Notebook("05").with_values({})
+        content.cells = [first, *map(nbformat.v4.new_code_cell, cells)]
+        nbformat.write(content, "05_roberta_classifier.ipynb")
+        return "05_roberta_classifier.ipynb"
+
+    return edit
+
+
+def test_an_edited_copy_is_listed_run_and_bundled(tmp_path, capsys, bundle, edited):
+    cell = '%env A=1\nOUTPUT_DIR: str = "é"; TIMES = 2  # Mine.\nWORDS: list[str] = [\n  "a",\n]'
+    name = edited(cell, "print(TIMES * WORDS)")
+    assert "# Mine." in call(capsys, "list", name)[1] and "Mine" not in call(capsys, "list", "5")[1]
+    assert "['a', 'a', 'a']" in call(capsys, "run", name, "-p", "TIMES", "3")[1]
+    assert bundle(f"./{name}", "-p", "TIMES", "4", "-p", "WORDS", "b")[0] == 0
+    written = nbformat.read(tmp_path / "out/kernel" / name, 4).cells[0].source
+    assert written.endswith("\"é\"; TIMES = 4  # Mine.\nWORDS: list[str] = ['b']")
+    assert "There is no notebook" in call(capsys, "run", f"absent/{name}")[1]
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        ([f"TRAIN_DATA = [{__file__!r}]"], "is on this machine"),
+        (["MODEL = print('ran')"], "computes its MODEL"),
+        (["SEED = 0", "url = 'https://me:s3cret@example.invalid'"], "Cell 2 of 05_"),
+        (["SEED = = 0"], "is not a notebook that can run"),
+    ],
+)
+def test_an_edited_copy_is_checked_as_given_values_are(tmp_path, bundle, edited, cells, message):
+    status, printed = bundle(edited(*cells))
+    assert status == 1 and message in printed and not (tmp_path / "out").exists()
+    assert "ran\n" not in printed and "s3cret" not in printed
 
 
 def test_each_model_of_a_list_travels_and_a_run_takes_all_its_folds(tmp_path, bundle):
@@ -217,7 +275,7 @@ def test_no_credential_travels_in_a_bundle(tmp_path, bundle, monkeypatch):
     assert status == 0 and "s3cret" not in printed
     exec(nbformat.read(tmp_path / "out/kernel/00_tpu_setup.ipynb", 4).cells[1].source, got := {})
     assert got["INSTALL_FROM"] == ""
-    with zipfile.ZipFile(*tmp_path.glob("out/dataset/*.whl")) as wheel:
+    with zipfile.ZipFile(*tmp_path.glob("out/dataset/wheels/*.whl")) as wheel:
         copies = [wheel.read(name) for name in wheel.namelist() if "common/notebooks/" in name]
     assert len(copies) == 2 and all(b"://***@" in c and b"s3cret" not in c for c in copies)
 

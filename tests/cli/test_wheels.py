@@ -32,6 +32,8 @@ def index(tmp_path, monkeypatch):
             wheel.writestr(f"{info}/METADATA", "\n".join(["Metadata-Version: 2.1", *lines, ""]))
             wheel.writestr(f"{info}/WHEEL", f"Wheel-Version: 1.0\nTag: {tag}\n")
 
+    for version in ("2.1.3", "2.4.0", "2.9.0"):
+        add("numpy", version)
     return add
 
 
@@ -62,7 +64,17 @@ def test_transformers_travels_with_the_libraries_that_it_needs(tmp_path, index, 
     assert found == [*names, "transformers"]
 
 
+def test_one_folder_serves_both_images_and_leaves_each_its_numpy(tmp_path, index):
+    for minor in (12, 13):
+        for version, numpy in enumerate(["numpy>=2", "numpy>=2.3", "numpy>=2.9"], 1):
+            index("first", version, numpy, tag=f"cp3{minor}-cp3{minor}-manylinux_2_28_x86_64")
+    assert wheels.gather(tmp_path / "out", ["3.12"]) == ["3.12", "3.13"]
+    found = [path.name.split("-")[:3] for path in sorted(tmp_path.glob("out/*.whl"))]
+    assert found[:-1] == [["first", "1", "cp313"], ["first", "2", "cp312"]]
+    assert found[-1][0] == "tpu_notebooks"
+
+
 def test_a_wheel_that_does_not_exist_is_named(tmp_path, index):
     index("first", 1, "absent")
-    with pytest.raises(InputError, match=r"(?s)absent.*--python, which is 3\.12"):
-        wheels.download_lacking(tmp_path / "out", "3.12")
+    with pytest.raises(InputError, match=r"(?s)absent.*for Python 3\.11.*--python"):
+        wheels.download_lacking(tmp_path / "out", "3.11")

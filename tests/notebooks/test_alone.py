@@ -81,13 +81,20 @@ def test_a_kit_is_all_that_an_offline_run_needs(tmp_path, bare, monkeypatch):
     monkeypatch.setattr(wheels, "download_lacking", lambda folder, python: pythons.append(python))
     (kit := tmp_path / "input/notebooks/someone/kit/outputs/08_offline_kit").mkdir(parents=True)
     offline.write_kit(["Someone/dates", "tiny"], kit)
-    assert "3.12" in pythons
-    assert offline.contents(kit)["files"].to_dict() == {"wheels": 1, "models/someone--dates": 4}
+    assert {"3.12", "3.13"} <= set(pythons)
+    assert offline.contents(kit)["files"].to_dict() == {"wheels": 2, "models/someone--dates": 4}
+
+    # As Kaggle mounts an output of very many files.
+    shutil.make_archive(kit.parents[1] / "_output_", "zip", kit.parents[1], "outputs")
+    shutil.rmtree(kit.parent)
+    (tmp_path / "scratch").mkdir()
+    bare["TMPDIR"] = str(tmp_path / "scratch")
 
     (tmp_path / "test.csv").write_text("id,text\na,1 May 1999\n")
     with live.Kernel(tmp_path / "work", **bare) as kernel:
         kernel.open("05", MODEL="someone/dates", TEST_DATA=[str(tmp_path / "test.csv")])
         assert kernel.run(may_fail=True).error == "SystemExit: 0"
+        (kit,) = tmp_path.glob("scratch/kit-*/outputs/08_offline_kit")
         assert kernel.value("str(checkpoint.folder)") == str(kit / "models/someone--dates")
         found = "[str(f) for f in sys.modules['common.install']._wheel_folders('')]"
         assert kernel.value(found) == [str(kit / "wheels")]
