@@ -80,10 +80,11 @@ def _from_table(table: clip_tables.ClipTable) -> Iterator[tuple[object, ...]]:
     endings = list(map(segment_times.id_ending, table.spans))
     named = {(given, name) for given, name in zip(ids, names, strict=True) if given}
     are_own = len(named) == len({row for row in zip(ids, names, endings, strict=True) if row[0]})
-    for row, span, name, given, ending in zip(
-        table.rows, table.spans, names, ids, endings, strict=True
-    ):
-        clip_id = given if given and are_own else (given or audio.clip_id(name)) + ending
+    stems = Counter({find(name) or name: audio.clip_id(name) for name in names}.values())
+    rows = zip(table.rows, table.spans, names, ids, endings, strict=True)
+    for row, span, name, given, ending in rows:
+        stem = name if stems[audio.clip_id(name)] > 1 else audio.clip_id(name)
+        clip_id = given if given and are_own else (given or stem) + ending
         file = audio.Segment(path, *span) if (path := find(name)) and span else path
         stated = row.cells.get("sentence", ""), row.cells.get("locale", "")
         yield clip_id, name, file, *stated, span, str(table.path), row.line

@@ -157,15 +157,18 @@ class _Conversion(contextlib.ExitStack):
         if (clips := clips.iloc[done:]).empty:
             return
         room, reasons = 0.0 if clips["split"].iloc[0] != "unverified" else math.inf, {}
-        results = self._converted(clips, discard=True)
-        shown = progress.track(results, "Writing records", "clips", len(clips))
-        for result, clip in zip(shown, clips.itertuples(), strict=True):
-            self._waiting.discard(clip.Index)
-            if isinstance(record := self._record(clip, result), str):
-                reasons[clip.Index] = record
-                if (room := room - 1) < 0:
-                    room = self.reject(reasons)
-            yield record
+        with contextlib.closing(self._converted(clips, discard=True)) as results:
+            for result, clip in zip(
+                progress.track(results, "Writing records", "clips", len(clips)),
+                clips.itertuples(),
+                strict=True,
+            ):
+                self._waiting.discard(clip.Index)
+                if isinstance(record := self._record(clip, result), str):
+                    reasons[clip.Index] = record
+                    if (room := room - 1) < 0:
+                        room = self.reject(reasons)
+                yield record
 
     def reject(self, reasons: Mapping[Any, str]) -> float:
         """Give rows their reasons, and stop if they are too many. Return how many more may go."""

@@ -96,3 +96,13 @@ def test_inference_stops_before_the_model_runs(table):
         inference.run(
             None, files, None, 8, num_buckets=1, normalise=True, workers=1, max_rejected=0.1
         )
+
+
+def test_files_of_one_name_in_different_folders_have_their_paths_as_ids(tmp_path, table):
+    (tmp_path / "t.csv").write_text("path\na.wav\nother/a.wav\nb.wav\nb\n")
+    assert recordings.read([], tmp_path / "t.csv")["id"].tolist() == [
+        "a.wav",
+        "other/a.wav",
+        "b",
+        "b",
+    ]

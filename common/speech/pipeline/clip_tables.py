@@ -132,7 +132,8 @@ def _table(
         raise InputError(f"{file.path} has a header but no rows. Check {file.parameter}.")
 
     found, asked = table.find({}, choice.others), {"SENTENCE_COLUMN": sentences}
-    if is_named := table.has_header or columns.is_number(sentences[0]):
+    is_given = len(sentences) == 1 or columns.is_number(sentences[0])
+    if is_named := table.has_header or is_given:
         said = table.find(asked) if choice.needs_sentences else table.find({}, asked)
         found |= {"sentence": said["SENTENCE_COLUMN"]} if said else {}
     if not (stored := stored_clips.column(table, named)):

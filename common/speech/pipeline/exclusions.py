@@ -96,7 +96,7 @@ def _matcher(clips: pd.DataFrame) -> Callable[[_Entry], list[Any]]:
         name = audio.clip_id(entry.name)
         alike, segments = by_id.get(name, []), by_row_id.get(entry.name, [])
         if entry.ending and alike:
-            return [clip for clip in alike if clip.id in (name, name + entry.ending)]
+            return by_id.get(name + entry.ending) or [clip for clip in alike if clip.id == name]
         if alike and any(name not in (c.id, audio.clip_id(c.path)) for c in segments):
             raise InputError(
                 f"{name!r} in EXCLUDE is the id of a recording, and of a segment of another. Name "
