@@ -51,6 +51,7 @@ def filled(folder, text, targets, *, ids="ab", id_column="", overruled=()):
         (REVERSED, "answer", "0.5", (), ["0.6", "0.25"]),
         (HATE, "target", "0.5", (), ["0.6", "0.25"]),
         (HATE, "isHate", "0", ["probability"], ["0.6", "0.25"]),
+        (HATE, "PROB_HATE", "0", (), ["0.6", "0.25"]),
         (HATE, "is_not_hate", "0", (), ["0.4", "0.75"]),
         (SPAM, "spam", "1", (), ["0.4", "0.75"]),
         (SPAM, "spam", "Ham", (), ["Ham", "Spam"]),

@@ -90,16 +90,24 @@ def _decide(rows: LabelColumns, known: Targets | None) -> tuple[str, str]:
     """Return the problem, and the reason for it."""
     if known and known.problem != SINGLE and set(known.names) == set(rows.columns):
         return known.problem, f"MODEL was trained for it, on {rows}"
+    if not rows.labelled:
+        rows.ask("has no labelled row. Check LABEL_COLUMN.")
     _check_negatives(rows)
     if len(rows.columns) == 1:
         return _decide_for_one_column(rows)
-    if rows.words or not rows.labelled:
+    if rows.words:
         advice = f"Check LABEL_COLUMN. {rows.if_unlabelled(rows.words)}"
         rows.refuse(rows.words, f"and each must hold numbers, or one kind of tick. {advice}")
     if rows.are_one_hot():
         rows.ask(f"has a 1 in exactly one of its {rows} in every row.{_offers(SINGLE, MULTI)}")
     if rows.numbers <= {0, 1}:
         return MULTI, f"the {rows} hold only 0 and 1"
+    odd = {cell for read in rows.values for cell, number in read.items() if number not in (0, 1)}
+    strays = rows.total([row for row in rows.labelled if odd.intersection(row.split(JOINER))])
+    if 2 * strays < (total := rows.total(rows.labelled)) and strays <= max(1, total / 100):
+        rows.refuse(
+            odd, f"among 0s and 1s. Mend it. {rows.if_unlabelled(odd)}{_offers(REGRESSION)}"
+        )
     return REGRESSION, f"the {rows} hold numbers other than 0 and 1"
 
 

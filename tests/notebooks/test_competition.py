@@ -3,6 +3,7 @@
 import functools
 import json
 import signal
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -108,7 +109,7 @@ def test_regression_on_two_targets_and_the_mean_of_two_kinds_of_model(tmp_path):
     values = TINY | files | {"LABEL_COLUMN": '["low", "high"]', "STEPS": 40, "MONITOR": "rmse"}
     values |= {"VALID_DATA": files["TRAIN_DATA"], "CPU_DEVICES": 2}
     run = tmp_path / "run"
-    with open(files["TRAIN_DATA"], "a") as table:
+    with Path(files["TRAIN_DATA"]).open("a") as table:
         table.write("half,2.5,\nunlabelled,,\n")
     assert "PROBLEM is regression" in cells.Run("05", run, values).finish()
     rejected = pd.read_csv(run / "rejected.csv")[["line", "reason"]].drop_duplicates()

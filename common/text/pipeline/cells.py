@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import functools
+import heapq
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Collection
@@ -19,6 +20,7 @@ _PLAIN = str.maketrans("−－．’\u00a0\u202f", "--.'  ", "\ufe0f")
 _AMOUNT = regex.compile(
     r"([+-]?)([A-Z]{0,2}\p{Sc}|[A-Z]{3} |Rs\.?|) ?(-?[\d.,' ]*\d\.?(?:[eE][+-]?\d+)?) ?(\D{0,12})"
 )
+_HAS_ONE_READING = regex.compile(r"-?[0-9]+\.(?:[0-9]{1,2}|[0-9]{4,})").fullmatch
 _GROUPED = regex.compile(r"[+-]?(?!0)\d{1,3}([.,' ])(?:\d{2,3}\1)*\d{3}")  # As 1,200 or 1,20,000.
 _LIST = regex.compile(
     r"(?s)(?|(?:\w+\.)?(?:array|tensor|list|tuple|set|frozenset)\((?:[\[{(](.*)[\]})])?[^\]})]*\)"
@@ -46,6 +48,8 @@ def amount(cell: str) -> tuple[str, dict[str, float]]:
         >>> amount("1.200"), amount("1 200,5 €")
         (('', {'.': 1.2, ',': 1200.0}), ('€', {',': 1200.5}))
     """
+    if _HAS_ONE_READING(cell):
+        return "", {".": float(cell)}
     if not (match := _AMOUNT.fullmatch(cell.translate(_PLAIN))):
         return "", {}
     sign, before, digits, after = match.groups()
@@ -111,7 +115,9 @@ def labels(cell: str, separator: str) -> list[str]:
     """
     parts = []
     if (items := inside(cell)) is None:
-        parts = [_IN_QUOTES.sub(r"\2", part) for part in cell.split(separator)]
+        parts = cell.split(separator)
+        if "'" in cell or '"' in cell:
+            parts = [_IN_QUOTES.sub(r"\2", part) for part in parts]
     else:
         pieces = _ITEM.split(items)  # The quoted items are in the odd places.
         is_spaced = separator == " " or not regex.search(r"[^\d\s.,-]", items)
@@ -131,7 +137,7 @@ def separator_of(cells: Collection[str], known: Collection[str] = ()) -> tuple[s
     for separator in SEPARATORS:
         if any(separator in cell and cell not in known for cell in plain):
             return separator, ""
-    texts = plain | {_ITEM.sub("", inside(cell) or "").strip() for cell in cells}
+    texts = _shortest(plain | {_ITEM.sub("", inside(cell) or "").strip() for cell in cells})
     if any("," in text for text in texts):
         return ";", ""
     if (separator := _other_separator(texts)) and not any(separator in label for label in known):
@@ -175,6 +181,7 @@ def are_values(parts: Collection[str]) -> bool:
 
 def combination(cells: Collection[str]) -> str:
     """Return a cell that seems to list several labels, if the column as a whole looks so."""
+    cells = _shortest(cells)
     for separator in filter(None, (*SEPARATORS, *IN_NAMES, _other_separator(cells))):
         joined = sorted(cell for cell in cells if separator in cell)
         if not joined or any(_IS_NUMBER(cell) and amount(cell)[1] for cell in joined):
@@ -195,6 +202,11 @@ def still_joined(listed: Collection[str]) -> set[str]:
     """Return the labels that are others with a separator between them."""
     splits = ((label, labels(label, separator)) for label in listed for separator in SEPARATORS)
     return {label for label, parts in splits if parts[1:] and all(p in listed for p in parts)}
+
+
+def _shortest(cells: Collection[str]) -> set[str]:
+    """Return enough cells to judge a column by. Its lone labels are among the shortest."""
+    return set(heapq.nsmallest(10_000, cells, key=lambda cell: (len(cell), cell)))
 
 
 def _other_separator(cells: Collection[str]) -> str:

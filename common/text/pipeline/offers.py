@@ -18,8 +18,8 @@ _OPPOSITES = *_TRUTHS, ("0", "1"), ("-1", "1"), ("negative", "positive"), ("neg"
 _CHANCE = r"prob(?:a|ability)?"
 # What may stand before or after a class in a column's name, as in is_spam.
 _AFFIX = re.compile(
-    rf"^(?i:is|has|p|{_CHANCE}(?:[\W_]of)?|class|label|pred|predicted)(?:[\W_]+?|(?=[A-Z\d]))"
-    rf"|[\W_](?i:{_CHANCE}|score|pred)$|\)$"
+    rf"^(?i:is|has|p|{_CHANCE}(?:[\W_]of)?|class|label|pred|predicted)"
+    rf"(?:[\W_]+?|(?<=[a-z])(?=[A-Z\d]))|[\W_](?i:{_CHANCE}|score|pred)$|\)$"
 )
 _SAYS_CHANCE = re.compile(rf"(?i)probabilit(?:y|ies)|(?<![a-z]){_CHANCE}s?(?![a-z])")
 _GENERIC = re.compile(rf"(?:target|label|class|y|pred(?:icted|iction)?|score|{_CHANCE})+s?")
