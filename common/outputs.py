@@ -18,7 +18,7 @@ import pandas as pd
 
 from common import kernel, paths
 from common.errors import InputError
-from common.files import claims, kaggle_mounts, workbooks
+from common.files import claims, kaggle_mounts, scored_copy, workbooks
 from common.runtime import hardware, processes
 
 __all__ = ["TRAINING_OUTPUTS", "end_notebook", "place", "prepare", "release", "write_json"]
@@ -101,6 +101,7 @@ def _prepare(
         folder.mkdir(parents=True, exist_ok=True)
         if not names:
             return folder
+        scored_copy.withdraw(names)
         taken = [folder / name for name in names if (folder / name).exists()]
         for path in taken:
             _check_movable(path, claims.names_in(folder), inputs)
@@ -239,6 +240,7 @@ def as_inert(cell: Any) -> Any:
 
 def move_aside(folder: Path, names: Sequence[str]) -> Path | None:
     """Move those of an earlier run's outputs that exist to `previous/<number>`, and return that."""
+    scored_copy.withdraw(names)
     taken = [folder / name for name in names if (folder / name).exists()]
     if not taken:
         return None
@@ -253,6 +255,7 @@ def move_aside(folder: Path, names: Sequence[str]) -> Path | None:
 
 def mark_outdated(folder: Path, names: Sequence[str]) -> None:
     """Move the files that an earlier model of the same run made to `outdated/`."""
+    scored_copy.withdraw(names)
     for path in filter(Path.is_file, (folder / name for name in names)):
         (folder / OUTDATED).mkdir(exist_ok=True)
         path.replace(folder / OUTDATED / path.name)

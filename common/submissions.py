@@ -12,7 +12,7 @@ import pandas as pd
 
 from common import outputs, parameters, paths
 from common.errors import InputError
-from common.files import columns, tables, text_files
+from common.files import columns, scored_copy, tables, text_files
 
 __all__ = ["NAME", "read_sample"]
 
@@ -132,6 +132,7 @@ class Submission:
         table = without_nulls(table, self.fillings.index(None), self.null_words)
         outputs.write_csv(folder / NAME, table.set_axis(self.header, axis=1))
         print(f"Wrote {folder / NAME}, with {len(table):,} rows.")
+        hand_in(folder / NAME)
 
 
 @dataclass(frozen=True)
@@ -294,6 +295,12 @@ def read_sample(source: paths.PathLike, id_column: str = "", code_page: str = ""
     _check_ids(list(map(str.strip, ids)), path, f"Check {_PARAMETER} and ID_COLUMN.")
     in_data = header[place] if named or not id_column else id_column
     return Sample(in_data, path, header, ids, to_fill, nulls - {""})
+
+
+def hand_in(path: Path) -> None:
+    """On Kaggle, also put a finished `submission.csv` where a competition looks for it."""
+    with outputs.writing(Path(NAME).absolute()):
+        scored_copy.make(path)
 
 
 def without_nulls(

@@ -8,7 +8,17 @@ import numpy as np
 import pandas as pd
 from keras import ops
 
-from common import batching, callbacks, compiled, kernel, outputs, parameters, progress, scoring
+from common import (
+    batching,
+    callbacks,
+    compiled,
+    kernel,
+    outputs,
+    parameters,
+    progress,
+    scoring,
+    submissions,
+)
 from common.errors import InputError
 from common.motion import data, mixtures, submission
 from common.motion.examples import Arrays
@@ -117,6 +127,7 @@ class Evaluator:
             ),
         )
         print(f"Wrote and checked {path.name}: {count:,} rows, {len(submission.COLUMNS)} columns.")
+        submissions.hand_in(path)
 
 
 class Ensemble(Evaluator):

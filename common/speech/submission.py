@@ -105,6 +105,7 @@ def write(
         planned.write(texts, folder)
     else:
         outputs.write_csv(folder / NAME, submissions.without_nulls(table, columns[0]))
+        submissions.hand_in(folder / NAME)
     stated = pd.Series(reasons, dtype=object).reindex(clips.index, fill_value="")
     rejected = rejected_rows.write(clips.assign(reason=stated), folder)
     print(f"{NAME} has {len(table):,} rows, and {writer.REJECTED} lists {len(rejected):,}.")
