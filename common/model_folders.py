@@ -62,8 +62,17 @@ def read_config(
     except Exception as error:  # Its validation has a family of errors of its own.
         raise InputError(f"transformers refuses {path} ({error}). Choose another MODEL.") from error
     configs.check(config, path, with_weights=pretrained)
-    _refuse_own_code(model, folder, settings)
+    _refuse_own_code(model, folder, model_type)
     return folder, config
+
+
+def is_export(folder: Path) -> bool:
+    """Return whether one of the notebooks wrote the model in `folder`."""
+    if (path := folder / "model.safetensors").is_file():
+        with path.open("rb") as file:
+            return hub.FORMAT_KEY.encode() in file.read(_METADATA_BYTES)
+    path = folder / "config.json"  # The weights may still be on the hub.
+    return path.is_file() and bool(json_files.read_object(path).keys() & _EXPORT_KEYS)
 
 
 def edited_copy(
@@ -133,23 +142,16 @@ def _adapted_class(recipe: Any, config: Any) -> Any:
     return getattr(transformers, named or (config.architectures or [""])[0], transformers.AutoModel)
 
 
-def _refuse_own_code(model: str, folder: Path, settings: Mapping[str, Any]) -> None:
+def _refuse_own_code(model: str, folder: Path, model_type: str) -> None:
     files = [folder / name for name in _MAY_NAME_CODE if (folder / name).is_file()]
     naming = [path for path in files if json_files.read_object(path).get("auto_map")]
     # An export keeps its base's settings, but not the code, and was trained without that.
-    if naming and (any(folder.glob("*.py")) or not _is_export(folder, settings)):
+    if naming and (any(folder.glob("*.py")) or not is_export(folder)):
         raise InputError(
             f"{naming[0]} has an auto_map: the model comes with code of its own, which is never "
-            f"run here. Choose another MODEL, unless it is a plain {settings['model_type']} all "
+            f"run here. Choose another MODEL, unless it is a plain {model_type} all "
             f"the same. {_how_to_edit(model, {path.name: {'auto_map': None} for path in naming})}"
         )
-
-
-def _is_export(folder: Path, settings: Mapping[str, Any]) -> bool:
-    if not (path := folder / "model.safetensors").is_file():  # It may still be on the hub.
-        return bool(settings.keys() & _EXPORT_KEYS)
-    with path.open("rb") as file:
-        return hub.FORMAT_KEY.encode() in file.read(_METADATA_BYTES)
 
 
 def _how_to_edit(model: str, changes: Mapping[str, Mapping[str, Any]]) -> str:

@@ -21,6 +21,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 from common import checkpoints, hub, parameters, progress
 from common.data import parallel
 from common.errors import InputError
+from common.text.pipeline import tokenizer_files
 from common.text.pipeline.tokenizer import MOST_UNKNOWN, Tokenizer
 from common.training.description import Description
 
@@ -135,7 +136,7 @@ def _core_model(own: Tokenizer) -> dict[str, Any]:
 def _of_run(run: Description, extended: Tokenizer) -> Tokenizer | None:
     """Return the tokenizer of a stored run, if it has the tokens of `extended`."""
     if export := hub.export_beside(run.path):
-        stored = hub.read_tokenizer(export, transformers.AutoTokenizer)
+        stored = tokenizer_files.read(export)
         return Tokenizer(stored) if stored.get_vocab() == extended.original.get_vocab() else None
     spare_rows = run.shapes.get("embedding/table", (0,))[0] - len(extended)
     was_extended = "embedding/new_rows" in run.shapes or 0 <= spare_rows < ROW_MULTIPLE

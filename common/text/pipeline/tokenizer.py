@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import tokenizers
-import transformers
 
-from common import hub, outputs
+from common import outputs
 from common.errors import InputError
 from common.files import json_files
+from common.text.pipeline import tokenizer_files
 
 _FILES = ("tokenizer.json", "spiece.model", "spm.model", "sentencepiece.bpe.model", "merges.txt")
 _BYTE_CLASS = "ByT5Tokenizer"  # It needs no file.
@@ -180,7 +180,7 @@ def load(folder: Path, config: Any, fallback: Callable[[], Tokenizer] | None = N
             "choose another MODEL."
         )
     try:
-        original = hub.read_tokenizer(folder, transformers.AutoTokenizer)
+        original = tokenizer_files.read(folder)
         loaded = (Tokenizer if hasattr(original, "backend_tokenizer") else PythonTokenizer)(
             original
         )
