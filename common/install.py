@@ -81,6 +81,11 @@ def tools() -> None:
     _install([each for each in _stated("") if each.name in _ONLY_FOR_BUNDLES], "")
 
 
+def from_wheel(name: str, wheel: Path) -> None:
+    """Install a package that only some runs need."""
+    _install([Requirement(name)], str(wheel))
+
+
 def _stated(extra: str) -> list[Requirement]:
     stated = map(Requirement, email.message_from_string(metadata()).get_all("Requires-Dist", []))
     return [each for each in stated if not each.marker or each.marker.evaluate({"extra": extra})]

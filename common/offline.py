@@ -9,6 +9,7 @@ import pandas as pd
 from common import hub, install, model_folders, outputs, paths, progress
 from common.cli import wheels
 from common.errors import InputError
+from common.speech.ngram import kenlm_package, ngrams
 
 __all__ = ["OUTPUTS", "contents", "write_kit"]
 
@@ -42,6 +43,12 @@ def write_kit(models: Sequence[str], folder: Path, adapters: Sequence[str] = ())
         partial.mkdir()
         for name in progress.track(names, "Copying", "models"):
             hub.copy_files(name, partial / hub.kit_name(name))
+    language_models = sorted((folder / hub.KIT_MODELS).glob(f"*/{hub.LANGUAGE_MODEL}/*.bin*"))
+    if binaries := list(filter(ngrams.is_binary, language_models)):
+        try:
+            kenlm_package.build_wheel(folder / wheels.FOLDER, binaries[0])
+        except InputError as error:  # Only a run that sets `LM` to it needs the wheel.
+            print(f"The kit has no kenlm, so its language model will not serve as LM.\n{error}")
     stamp = {"format_version": hub.KIT_VERSION, "python": pythons, "models": names}
     outputs.write_json(folder / hub.KIT, stamp)
 

@@ -10,6 +10,7 @@ from huggingface_hub.utils import filter_repo_objects
 from common import cli, hub, offline
 from common.cli import wheels
 from common.speech import language_model
+from common.speech.ngram import kenlm_package
 
 NEEDED = {
     "config.json": '{"model_type": "wav2vec2"}',
@@ -46,7 +47,9 @@ def files_in(folder):
 
 def test_a_kit_has_the_language_model_and_not_the_generator(tmp_path, snapshot, monkeypatch):
     (kit := tmp_path / "input/kit").mkdir(parents=True)
+    monkeypatch.setattr(kenlm_package, "build_wheel", lambda to, _: (to / "kenlm.whl").touch())
     offline.write_kit(["owner/speech"], kit)
+    assert (kit / "wheels/kenlm.whl").is_file()
     assert files_in(snapshot) == files_in(packed := kit / "models/owner--speech") == set(NEEDED)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", None)
     assert language_model.find("owner/speech") == packed / "language_model/5gram.bin"
@@ -55,7 +58,8 @@ def test_a_kit_has_the_language_model_and_not_the_generator(tmp_path, snapshot, 
 def test_a_bundles_model_serves_as_its_lm_whatever_else_is_cached(tmp_path, snapshot):
     huggingface_hub.snapshot_download("owner/speech", ignore_patterns="*/*")
     values = ["-p", "MODEL", "owner/speech", "-p", "LM", "owner/speech", "--user", "me"]
-    assert cli.main(["kaggle", "03", *values, "--output", str(out := tmp_path / "out")]) == 0
+    out = tmp_path / "out"
+    assert cli.main(["kaggle", "03", *values, "--output", str(out)]) == 0
     assert files_in(out / "model") == {*NEEDED, "dataset-metadata.json"}
     exec(nbformat.read(*out.glob("kernel/*.ipynb"), 4).cells[1].source, got := {})
     mount = shutil.copytree(out / "model", tmp_path / "input/datasets" / got["MODEL"])

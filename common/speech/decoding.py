@@ -19,7 +19,7 @@ import scipy.special
 
 from common import progress
 from common.errors import InputError
-from common.speech.ngram import beam_search, ngrams, variants
+from common.speech.ngram import beam_search, kenlm_package, ngrams, variants
 from common.speech.vocabulary import Vocabulary
 
 __all__ = ["BeamSearch", "confidence", "greedy", "words"]
@@ -91,7 +91,7 @@ class BeamSearch:
     at that place in a word is left to the audio alone.
 
     Args:
-        path: An ARPA file, or with the kenlm package installed, one of KenLM's binaries.
+        path: An ARPA file, or one of KenLM's binaries.
         floor: A frame's tokens below this log-probability are not tried.
         gap: Prefixes this far behind the best are dropped, even if the beam has room.
 
@@ -118,7 +118,7 @@ class BeamSearch:
         self._silent = [
             n for n, piece in enumerate(tokens.pieces) if not piece and n != tokens.blank_id
         ]
-        self._kenlm: Any = _open_binary(path) if ngrams.is_binary(path) else None
+        self._kenlm: Any = kenlm_package.open_binary(path) if ngrams.is_binary(path) else None
         if self._kenlm:
             # With no list of words, a word is charged only once it is finished.
             self._table = ngrams.Table(
@@ -254,17 +254,3 @@ def _code_points(texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
     decomposed = [unicodedata.normalize("NFD", each) for each in texts]
     joined = np.frombuffer("".join(decomposed).encode("utf-32-le"), np.uint32).copy()
     return joined, np.cumsum([0, *map(len, decomposed)])
-
-
-def _open_binary(path: Path) -> Any:
-    try:
-        import kenlm
-    except ImportError:
-        raise InputError(
-            f"{path} is in KenLM's binary format, which needs the kenlm package. Install it, or "
-            "set LM to the ARPA file."
-        ) from None
-    try:
-        return kenlm.Model(str(path))
-    except OSError as error:
-        raise InputError(f"kenlm cannot read {path} ({str(error)[:200]}). Check LM.") from None

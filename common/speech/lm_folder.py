@@ -25,7 +25,7 @@ _PAD, _UNKNOWN = (re.compile(rf"[<\[]{name}[>\]]", re.IGNORECASE) for name in ("
 def brought_by(checkpoints: Iterable[pretrained.PretrainedWav2Vec2]) -> str:
     """Return the folder of the first model that notebook 03 exported, or the empty text.
 
-    Another publisher's language model is only mentioned, since most need the kenlm package.
+    Another publisher's language model is only mentioned, since it may be large, and need kenlm.
     """
     for each in checkpoints:
         if each.folder and (stamp := each.folder / _STAMP).is_file():

@@ -98,7 +98,10 @@ class Ensemble:
         kernel.check()
         found, ids = self.predict(test), [example.id for example in test]
         if not np.isfinite(found).all():
-            raise InputError("MODEL gives numbers that are not finite. Set PRECISION='float32'.")
+            raise InputError(
+                "MODEL gives numbers that are not finite. Its training may have diverged: choose "
+                "another MODEL, or train again with a lower LEARNING_RATE."
+            )
         table = self._first.targets.table(ids, found, probabilities=True)
         outputs.write_csv(folder / evaluation.TEST_PREDICTIONS, table)
         submission.write(found, folder)

@@ -133,9 +133,6 @@ def test_beam_search_equals_exhaustive_search(tmp_path, monkeypatch, arpa, binar
     model, chance, answers = ngrams.read(arpa), np.random.default_rng(0), set()
     if binary:
         (arpa := tmp_path / "lm.bin").write_bytes(b"mmap lm http")
-        monkeypatch.setitem(sys.modules, "kenlm", None)
-        with pytest.raises(InputError, match="needs the kenlm package"):
-            decoding.BeamSearch(arpa, TOKENS)
         monkeypatch.setitem(sys.modules, "kenlm", fake_kenlm(model))
     search = decoding.BeamSearch(arpa, TOKENS, 2000, floor=-math.inf, gap=math.inf)
     for _ in range(60):
