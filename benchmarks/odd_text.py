@@ -1,6 +1,7 @@
 """Write a small DeBERTa-v3 and tables of text that its tokenizer must normalise."""
 
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import sentencepiece
@@ -17,6 +18,7 @@ _ODD = (
     "\ufeffwhere\x07 is\u200e it",
     "  two\t\tgaps\n and \U0001f4e6 ",
 )
+_SPECIAL = {"pad": "[PAD]", "bos": "[CLS]", "eos": "[SEP]", "unk": "[UNK]"}
 _V3 = {
     **{"relative_attention": True, "position_buckets": 16, "max_relative_positions": -1},
     **{"norm_rel_ebd": "layer_norm", "share_att_key": True, "pos_att_type": "p2c|c2p"},
@@ -29,15 +31,16 @@ def write(folder: Path) -> None:
     (model := folder / "deberta").mkdir(parents=True)
     files = (paths.samples(f"text/tickets_{split}.csv") for split in ("train", "test"))
     train, test = (pd.read_csv(file, keep_default_na=False) for file in files)
-    pieces = {"pad": "[PAD]", "bos": "[CLS]", "eos": "[SEP]", "unk": "[UNK]"}
+    special: dict[str, Any] = {}
+    for number, (role, piece) in enumerate(_SPECIAL.items()):
+        special |= {f"{role}_piece": piece, f"{role}_id": number}
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(train["text"]),
         model_prefix=model / "spm",
         vocab_size=150,
         normalization_rule_name="nmt_nfkc",  # As the published model has.
         minloglevel=2,
-        **{f"{name}_piece": piece for name, piece in pieces.items()},
-        **{f"{name}_id": number for number, name in enumerate(pieces)},
+        **special,
     )
     # Weights this large make every token count in the predictions, even before training.
     sizes = {"vocab_size": 160, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}

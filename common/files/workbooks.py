@@ -20,7 +20,7 @@ _ERRORS = (zipfile.BadZipFile, zlib.error, KeyError, OSError, SyntaxError, Value
 _ESCAPED_CONTROL = re.compile(r"_x(00[01][0-9A-Fa-f])_")
 
 
-class Table:
+class Sheet:
     """The one sheet of a workbook that has the wanted columns, or else its first with rows.
 
     Attributes:

@@ -91,6 +91,11 @@ class Decoding:
             return {"num_beams": self.beams, "length_penalty": self.length_penalty, **early}
         return {}
 
+    def as_parameters(self) -> dict[str, Any]:
+        """Return it by the names of notebook 04's parameters, for a run to store."""
+        fields = ("beams", "top_k", "top_p", "temperature")
+        return {"DECODING": self.method} | {name.upper(): getattr(self, name) for name in fields}
+
 
 def fields_of(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Return the fields of `Decoding` that a transformers generation config sets."""

@@ -42,6 +42,11 @@ BREAKS = [
         for place, kind, default in [
             ("03_speech_inference/LM_WEIGHT", "float", 0.5),
             ("03_speech_inference/WORD_BONUS", "float", 1.5),
+            ("04_t5_text_to_text/BEAMS", "int", 4),
+            ("04_t5_text_to_text/DECODING", "str", "greedy"),
+            ("04_t5_text_to_text/TEMPERATURE", "float", 1.0),
+            ("04_t5_text_to_text/TOP_K", "int", 50),
+            ("04_t5_text_to_text/TOP_P", "float", 0.95),
             ("04_t5_text_to_text/INPUT_COLUMN", "str", "input"),
             ("04_t5_text_to_text/MAX_INPUT_TOKENS", "int", 512),
             ("04_t5_text_to_text/MAX_TARGET_TOKENS", "int", 0),
@@ -64,6 +69,9 @@ _TEXT_MODELS = "T5", *(f"{each}Classifier" for each in ("Bert", "Deberta", "Elec
 _MODELS = "motion.model.MotionModel", "speech.model.Wav2Vec2ForCTC"
 # Differences that no program which follows the manual can meet.
 UNSEEN = [
+    # Wheels for 3.12 are always carried.
+    "/commands/kaggle/--python/takes was '_StoreAction of None, by default 3.12' and is "
+    "'_StoreAction of None, by default None'",
     # They were required all along, among `options`.
     "/names/common.runs.Run: *options is gone",
     *(

@@ -28,6 +28,7 @@ BATCH = helpers.as_batch(helpers.random_ids(5, 9, 7, 3), 12)
 
 @pytest.mark.parametrize("method", ["greedy", "beam"])
 def test_generate_writes_as_long_and_in_the_same_way(tmp_path, method):
+    """As in the report `t5_export_stops_at_20`, the text is longer than transformers' default."""
     helpers.save_t5(tmp_path)
     model, checkpoint = helpers.load_t5(tmp_path)
     decoding, folder = generation.Decoding(method, beams=3), tmp_path / "export"

@@ -29,7 +29,7 @@ def read(folder: Path) -> Any:
         for stage in _STAGES:
             setattr(original.backend_tokenizer, stage, getattr(stored, stage))
     elif type(original).__name__ == "DebertaV2Tokenizer" and (mapping := _character_map(folder)):
-        steps = [normalizers.Lowercase()] if original.do_lower_case else []
+        steps: list[Any] = [normalizers.Lowercase()] if original.do_lower_case else []
         steps += [
             normalizers.Precompiled(mapping),
             normalizers.Strip(left=False, right=True),
@@ -47,7 +47,7 @@ def _character_map(folder: Path) -> bytes:
             step.get("precompiled_charsmap") for step in normalizer.get("normalizers", [normalizer])
         )
         return base64.b64decode(next(filter(None, maps), ""))
-    from sentencepiece import sentencepiece_model_pb2
+    from transformers.convert_slow_tokenizer import import_protobuf
 
-    model = sentencepiece_model_pb2.ModelProto.FromString((folder / "spm.model").read_bytes())
+    model = import_protobuf().ModelProto.FromString((folder / "spm.model").read_bytes())
     return bytes(model.normalizer_spec.precompiled_charsmap)
