@@ -25,7 +25,7 @@ _SAMPLED_ROWS, _SAMPLED_CHARACTERS = 2000, 100
 _MOST_STRAY_PAIRS = 10  # More quotes than this do not pair up by accident.
 
 
-class Table:
+class DelimitedTable:
     """A CSV file or the like.
 
     Attributes:

@@ -60,8 +60,8 @@ class UserTable:
             self._keys = structured.keys_in(row for _, row in first)
         else:
             search = headers.Search(wanted, is_row, has_header)
-            kind = workbooks.Sheet if file.suffix == ".xlsx" else delimited.Table
-            self._flat: workbooks.Sheet | delimited.Table = kind(file, search)
+            kind = workbooks.Sheet if file.suffix == ".xlsx" else delimited.DelimitedTable
+            self._flat: workbooks.Sheet | delimited.DelimitedTable = kind(file, search)
             if self._flat.start:
                 _, self.header, self.has_header = self._flat.start
         self.header += [".".join(keys) for keys in self._keys]
