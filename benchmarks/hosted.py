@@ -25,7 +25,7 @@ import pandas as pd
 
 from benchmarks import environments, odd_text, support
 from common import paths
-from common.cli import catalogue, kaggle_bundle
+from common.cli import catalogue, kaggle_bundle, wheels
 from common.runtime import tpu_compiler
 
 DATES = {"kaggle": "2026-06-29", "scoring": "2026-10-31"}
@@ -204,6 +204,15 @@ def check(host: str) -> bool:
     return all(verdicts)
 
 
+def _add_kenlm(image: Image) -> None:
+    """Attach a KenLM binary, and build its wheel into the kit as notebook 08 would there."""
+    shutil.copytree(support.ROOT / "tests/stored/kenlm", image.inputs / "lm")
+    code = "import sys, pathlib; from common.speech.ngram import kenlm_package as k; "
+    code += "k.build_wheel(*map(pathlib.Path, sys.argv[1:]))"
+    places = image.inputs / _KIT / wheels.FOLDER, image.inputs / "lm/built.bin"
+    subprocess.run([image.python, "-c", code, *places], check=True, cwd=support.ROOT)
+
+
 def check_scoring() -> bool:
     """Train on the TPU image's versions, and return whether the scoring image's predict alike."""
     verdicts = Verdicts("scoring")
@@ -247,6 +256,10 @@ def check_scoring() -> bool:
             verdicts.report(what, gap.size > 0, "There are none.")
         except AssertionError as error:
             verdicts.report(f"{name} has the same numbers", False, str(error))
+    _add_kenlm(scoring)
+    binary = {"LM": "lm/built.bin", "LM_TEXT": [], "OUTPUT_DIR": "binary"}
+    result = scoring.execute("03", _PREDICTIONS["03"][0] | binary)
+    verdicts.report("03 with a KenLM binary", not result.returncode, result.stderr)
     for image, versions in before.items():
         is_kept = versions <= image.versions()
         verdicts.report(f"{image.image} kept its versions", is_kept, str(image.versions()))
