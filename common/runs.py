@@ -413,7 +413,7 @@ class Run:
             f"{self._rows:,} training rows, with a validation every {self.every:,}."
         )
         if (logged := self._loop.logged_every) > self.every:
-            print(f"One is printed every {logged:,} steps, and history.csv has them all.")
+            print(f"Later ones are printed every {logged:,} steps, and history.csv has them all.")
 
     def _plan_disk(self, is_new: bool, earlier: Description | None) -> None:
         has_room = disk.plan(self.folder, self._sizes, is_new=is_new)

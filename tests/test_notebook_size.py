@@ -89,10 +89,11 @@ def test_pictures_of_noise_stay_small_and_legible(shown):
 
 def test_a_long_run_prints_some_validations_and_records_them_all(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("common.training.loop._MOST_LOGGED", 2)
+    monkeypatch.setattr("common.training.loop._FIRST_LOGGED", 1)
     fit(tmp_path, STEPS=7, EVALUATE_EVERY=1)
     printed = capsys.readouterr().out
-    assert re.findall(r"step +(\d+)  validation", printed) == ["0", "4", "7"]
-    assert "One is printed every 4 steps" in printed
+    assert re.findall(r"step +(\d+)  validation", printed) == ["0", "1", "4", "7"]
+    assert "Later ones are printed every 4 steps" in printed
     assert pd.read_csv(tmp_path / "history.csv")["error"].count() == 8
 
 

@@ -65,9 +65,9 @@ def fit(folder, model=None, *, extra=(), data="abc", stop_at=0, options=None, **
         )
 
     def evaluate():
-        error = float(np.abs(weights()).sum())
+        error, beams = float(np.abs(weights()).sum()), settings["BEAMS"] or 4
         scores = {"examples": 1, "mine": np.float32(error)} | scoring.lower(error=error)
-        scores |= scoring.higher(accuracy=error, f1=settings["BEAMS"] + error)  # These get worse.
+        scores |= scoring.higher(accuracy=error, f1=beams + error)  # These get worse.
         return callbacks.Evaluation(scores, pd.DataFrame({"weight": weights().tolist()}))
 
     def batches():

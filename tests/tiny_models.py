@@ -77,6 +77,7 @@ def regressor(for_cpu=True):
     config = transformers.DebertaV2Config(
         **{"hidden_size": 8, "intermediate_size": 16, "num_attention_heads": 2, "vocab_size": 8},
         **{"relative_attention": True, "position_buckets": 4, "pos_att_type": "p2c|c2p"},
+        **{"share_att_key": True, "position_biased_input": False, "norm_rel_ebd": "layer_norm"},
         **{"num_hidden_layers": 1, "conv_kernel_size": 3, "initializer_range": 0.3},
         problem_type="regression",
     )

@@ -257,6 +257,7 @@ def _label_names(
         rows.ask(f"has {finding} {advice}To take the labels as they are written, set {line}.")
 
     own = [name for name in head.names if spelled.get(name, name) == name] if head else []
+    own = [name for name in own if name not in rows.markers]
     is_kept = head and every <= set(own) and _is_kept(head, every, trained, rows.keep_labels)
     if rows.train and not is_kept and rows.kept != set(rows.keep_labels):
         rows.kept = set(rows.keep_labels)  # A new head takes the data's own spellings.

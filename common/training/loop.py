@@ -17,7 +17,7 @@ from common.training.in_flight import InFlight, Logs, Signals
 from common.training.writer import CheckpointWriter
 
 MAX_UNSAVED_SECONDS = 1800
-_MOST_LOGGED = 50  # Validations.
+_FIRST_LOGGED, _MOST_LOGGED = 20, 50  # Validations: all of the first, and then this many.
 
 
 class Loop:
@@ -145,7 +145,10 @@ class Loop:
 
     def is_logged(self, step: int) -> bool:
         """Return whether a validation at that step is printed."""
-        return (step - self._run.first_step) % self.logged_every == 0 or step == self._run.steps
+        run = self._run
+        is_early = step - run.first_step <= _FIRST_LOGGED * run.every
+        every = run.every if is_early else self.logged_every
+        return (step - run.first_step) % every == 0 or step == run.steps
 
     def reason_to_stop(self) -> str:
         """Return why this session should train no more, if the user or the clock says so."""

@@ -89,7 +89,7 @@ def test_the_classifier_learns_pairs_and_labels_every_test_row(tmp_path):
     assert run.json("metrics.json")["accuracy"] == run.json("metrics.json")["macro_f1"] == 1
     labelled = run.csv("test_predictions.csv", dtype=str, na_filter=False)
     assert labelled["id"].tolist() == ["007", "NA"]
-    assert "'SymbolicTensor' object has no attribute 'numpy'" in run.printed
+    assert "SymbolicTensor, without .numpy()" in run.printed and "Error" not in run.printed
     assert run.pictures == 3
 
     classify = transformers.pipeline("text-classification", str(run.output / "model"))

@@ -23,9 +23,8 @@ def test_a_models_own_settings_fill_in_only_those_that_are_none(tmp_path):
 
     (tmp_path / "test.csv").write_text("text,r\nfirst,second\n")
     task = tasks.classification(found["TEXT_COLUMN"], None, found["PAIR_COLUMN"])
-    assert corpus.read(tmp_path / "test.csv", task, "TEST_DATA").head() == [
-        tasks.Example("0", "first", "second")
-    ]
+    (row,) = corpus.read(tmp_path / "test.csv", task, "TEST_DATA").head()
+    assert (row.id, row.text, row.pair) == ("0", "first", "second")
 
 
 def test_the_user_comes_before_a_resumed_run_and_that_before_the_model(tmp_path, capsys):
