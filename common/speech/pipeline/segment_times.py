@@ -3,6 +3,7 @@
 import math
 import re
 import statistics
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -138,8 +139,14 @@ def as_columns(clips: pd.DataFrame) -> pd.DataFrame:
 
 
 def _seconds(text: str) -> float:
-    """Read a number or a clock's time. The last comma or point is the decimal one."""
-    text = re.sub(r"[.,](?=\d{3}[.,])", "", text.lower()).replace(",", ".")
+    """Read a number or a clock's time. The last comma or point is the decimal one.
+
+    Example:
+        >>> _seconds("1,200.5"), _seconds("\\uff10\\uff0e\\uff15")  # The second is in full width.
+        (1200.5, 0.5)
+    """
+    text = unicodedata.normalize("NFKC", text).lower()
+    text = re.sub(r"[.,](?=\d{3}[.,])", "", text).replace(",", ".")
     if not (match := _TIME.fullmatch(text)):
         return math.nan
     hours, minutes, seconds = map(float, match.groups("0"))
