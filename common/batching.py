@@ -64,7 +64,7 @@ def choose_buckets(lengths: ArrayLike, count: int, multiple: int = 1) -> list[in
     added = (covered[None, :] - covered[:, None]) * sizes[None, :].astype(float)
     added[np.tril_indices(len(sizes))] = np.inf
     choices = []
-    real = np.sum(lengths)
+    real = np.asarray(lengths).sum()
     for _ in range(min(count or MAX_BUCKETS, len(sizes)) - 1):
         totals = cost[:, None] + added
         if not count and not is_worth_another_bucket(real, cost[-1], totals[:, -1].min()):
@@ -140,7 +140,7 @@ def shuffled_passes(
 def padding_share(lengths: ArrayLike, buckets: Sequence[int], batch_size: int) -> float:
     """Return the share of one pass that is padding, filler rows included."""
     padded = sum(batch.length for batch in one_pass(lengths, buckets, batch_size)) * batch_size
-    return float(1 - np.sum(lengths) / padded)
+    return float(1 - np.asarray(lengths).sum() / padded)
 
 
 def pad(rows: Sequence[ArrayLike], shape: tuple[int, int], dtype: Any, fill: int = 0) -> np.ndarray:

@@ -201,5 +201,5 @@ def _assemble(
         "tokens": batching.pad(tokens, (batch_size, lengths[0]), np.int32),
         "num_tokens": batching.fill(list(map(len, tokens)), batch_size, np.int32),
         "targets": batching.pad(targets, real.shape, np.int32),
-        "weights": (real / max(real.sum(), 1)).astype(np.float32),
+        "weights": (real / max(int(real.sum()), 1)).astype(np.float32),
     }
