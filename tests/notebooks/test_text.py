@@ -130,3 +130,14 @@ def test_with_only_test_data_the_classifier_predicts_with_its_own_head(tmp_path)
         cells.Run(
             "05", tmp_path / "b", {"MODEL": "tiny", "TEST_DATA": f"{tmp_path}/test.csv"}
         ).finish()
+
+
+def test_a_run_that_was_extended_for_a_stray_space_keeps_its_tokenizer(real_data, tmp_path):
+    (tmp_path / "rows.csv").write_text("input,target\ntram,lamp  desk\nriver,lamp\nlamp,desk\n")
+    values = {"MODEL": str(real_data / "reported/t5_own_tokens_split/model"), "TASK": "pairs"}
+    values |= dict.fromkeys(["TRAIN_DATA", "VALID_DATA"], str(tmp_path / "rows.csv"))
+    values |= {"NUM_BUCKETS": 1, "EVALUATE_EVERY": 2, "BATCH_SIZE": 2}
+    # As `auto` did in release 0.2.
+    cells.Run("04", tmp_path / "run", values | {"STEPS": 2, "TOKENIZER": "extended"}).finish()
+    printed = cells.Run("04", tmp_path / "run", values | {"STEPS": 4}).finish()
+    assert "keeps its extended tokenizer" in printed and "Resuming after step 2" in printed
