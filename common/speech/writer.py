@@ -13,7 +13,7 @@ import pandas as pd
 from common import outputs, parameters, progress
 from common.data import parallel, records, set_writer
 from common.errors import InputError
-from common.files import fingerprints
+from common.files import fingerprints, rejections
 from common.speech import audio, corpus, languages, transcripts, windows
 from common.speech.pipeline import copies, rejected_rows, segment_files
 
@@ -21,7 +21,7 @@ __all__ = ["OUTPUTS", "check_room", "write"]
 
 Converted = tuple[bytes, int] | str  # Encoded audio and its length, or why there is none.
 
-KIND, REJECTED, REJECTED_WORKBOOK = "speech", "rejected.csv", "rejected.xlsx"
+KIND, REJECTED, REJECTED_WORKBOOK = "speech", rejections.NAME, "rejected.xlsx"
 OUTPUTS = (*corpus.SPLITS, records.MANIFEST, REJECTED, REJECTED_WORKBOOK, outputs.UNFINISHED)
 _RECIPE = ["path", "folders", "text", "raw_text", "language", "speaker", "split", "reason"]
 _SAMPLED_CLIPS = 64
