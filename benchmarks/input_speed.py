@@ -24,7 +24,7 @@ from benchmarks import scale, support
 from common import batching, runtime
 from common.data import records
 from common.motion import examples, raster
-from common.motion.pipeline import handover
+from common.motion.sources import transfer
 from common.speech import audio
 
 BUSY_FLOPS, BATCH_SIZE, ROWS_A_CHIP = 0.4 * 8 * 197e12, 128, 16
@@ -103,7 +103,7 @@ def motion(scratch: Path, kind: str) -> dict[str, float]:
     import tensorflow as tf
 
     from common.motion import data, writer
-    from common.motion.pipeline import reader
+    from common.motion.sources import reader
 
     recipe = examples.Recipe(SCENE, support.DATA / "lyft", raster.Geometry())
     source: Any
@@ -122,13 +122,13 @@ def motion(scratch: Path, kind: str) -> dict[str, float]:
     with (
         mock.patch.object(records.zlib, "crc32", lambda record: mock.ANY),
         mock.patch.object(reader, "parse", lambda batch, _: {"image": tf.strings.length(batch)}),
-        mock.patch.object(handover, "inflate", lambda batch, shape: batch),
-        mock.patch.object(handover, "_send", _send_again),
+        mock.patch.object(transfer, "inflate", lambda batch, shape: batch),
+        mock.patch.object(transfer, "_send", _send_again),
     ):
         return {"serial": measured(source, 600), "whole": whole, "demand": demand("resnet-50")}
 
 
-_SEND, _DRAW = handover._send, handover._draw
+_SEND, _DRAW = transfer._send, transfer._draw
 _drawn: list[Any] = []
 
 
@@ -138,7 +138,7 @@ def _send_again(folder: str, job: examples.Job) -> Any:
     _drawn[:] = _drawn or _DRAW(job._replace(picks=np.arange(2 * examples.JOB_ROWS)))
     (images, columns), rows = _drawn, slice(len(job.picks))
     found = images[rows], {name: column[rows] for name, column in columns.items()}
-    with mock.patch.object(handover, "_draw", lambda _: found):
+    with mock.patch.object(transfer, "_draw", lambda _: found):
         return _SEND(folder, job)
 
 

@@ -130,7 +130,29 @@ RUNS: dict[str, Run] = {
         lambda: RUNS["banking77"].parameters() | {"LORA_RANK": 16, "LEARNING_RATE": 1e-3},
         {"accuracy": (0.896 - 0.03, 1)},
     ),
-    # These three may fall 0.02 short of what `benchmarks.references` gets.
+    # These five may fall 0.02 short of what `benchmarks.references` gets.
+    "banking77_modernbert": Run(
+        "05_roberta_classifier",
+        lambda: classifier(
+            "banking77",
+            "label",
+            "accuracy",
+            MODEL="answerdotai/ModernBERT-base",
+            STEPS=300,
+            EVALUATE_EVERY=75,
+            LEARNING_RATE=1e-4,
+        ),
+        {"accuracy": (0.1111 - 0.02, 1)},
+    ),
+    "banking77_smollm2": Run(
+        "05_roberta_classifier",
+        lambda: (
+            RUNS["banking77_modernbert"].parameters()
+            | {"MODEL": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+            | {"LORA_RANK": 16, "LEARNING_RATE": 5e-4}
+        ),
+        {"accuracy": (0.2222 - 0.02, 1)},
+    ),
     "emobank": Run(
         "05_roberta_classifier",
         lambda: classifier("emobank", "V", "pearson", STEPS=248, LEARNING_RATE=5e-5),

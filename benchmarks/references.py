@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import peft
 import scipy.stats
 import sklearn.metrics
 import torch
@@ -17,6 +18,9 @@ import transformers
 
 from benchmarks import quality, support
 from common.cli import catalogue
+
+RUNS = ["emobank", "goemotions", "sib200_bn", "banking77_modernbert", "banking77_smollm2"]
+_PASS_ROWS = 11  # A batch is taken in passes of like lengths, which pad less and add up the same.
 
 
 def targets(train: pd.DataFrame, valid: pd.DataFrame, given: dict[str, Any]) -> tuple[Any, ...]:
@@ -41,6 +45,23 @@ def score(name: str, wanted: Any, logits: Any) -> float:
     return float(np.mean(wanted == logits.argmax(1)))
 
 
+def build(given: dict[str, Any], problem: str, bias: Any) -> tuple[Any, list[Any]]:
+    """Return the model, under PEFT if it has a `LORA_RANK`, and the weights of its last layer."""
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(
+        given["MODEL"], num_labels=len(bias), problem_type=problem, dtype="float32"
+    )
+    if rank := given["LORA_RANK"]:
+        recipe = peft.LoraConfig(
+            task_type="SEQ_CLS", r=rank, lora_alpha=2 * rank, target_modules="all-linear"
+        )
+        model = peft.get_peft_model(model, recipe)
+    if hasattr(model, "score"):  # A decoder's head has no bias.
+        return model, list(model.score.parameters())
+    head = getattr(model.classifier, "out_proj", model.classifier)
+    head.bias.data.copy_(bias)
+    return model, list(head.parameters())
+
+
 def run(given: dict[str, Any]) -> float:
     """Return the best of four validations, as notebook 05 keeps it."""
     train, valid = (
@@ -50,11 +71,7 @@ def run(given: dict[str, Any]) -> float:
     problem, train_targets, valid_targets, bias = targets(train, valid, given)
     torch.manual_seed(given["SEED"])
     tokenizer = transformers.AutoTokenizer.from_pretrained(given["MODEL"])
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(
-        given["MODEL"], num_labels=len(bias), problem_type=problem
-    )
-    head = getattr(model.classifier, "out_proj", model.classifier)
-    head.bias.data.copy_(bias)
+    model, head = build(given, problem, bias)
     groups = [
         {
             "params": [weight],
@@ -62,7 +79,8 @@ def run(given: dict[str, Any]) -> float:
             "weight_decay": given["WEIGHT_DECAY"] * (weight.ndim > 1),
         }
         for weight in model.parameters()
-        for is_head in [weight is head.weight or weight is head.bias]
+        if weight.requires_grad
+        for is_head in [any(weight is other for other in head)]
     ]
     steps, rows = given["STEPS"], given["BATCH_SIZE"]
     optimizer = torch.optim.AdamW(groups, fused=True)
@@ -75,10 +93,12 @@ def run(given: dict[str, Any]) -> float:
 
     passes = range(math.ceil(steps * rows / len(train)))
     batches = [part for _ in passes for part in torch.randperm(len(train)).split(rows)]
-    scores = []
+    lengths, scores = torch.tensor(train["text"].str.len().to_numpy()), []
     for step, batch in enumerate(batches[:steps], 1):
-        texts = train["text"].iloc[batch.numpy()]
-        model.train()(**inputs(texts), labels=train_targets[batch]).loss.backward()
+        for part in batch[lengths[batch].argsort()].split(_PASS_ROWS):
+            texts = train["text"].iloc[part.numpy()]
+            loss = model.train()(**inputs(texts), labels=train_targets[part]).loss
+            (loss * len(part) / len(batch)).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), given["CLIP_NORM"])
         optimizer.step()
         schedule.step()
@@ -88,10 +108,11 @@ def run(given: dict[str, Any]) -> float:
             with torch.no_grad():
                 logits = torch.cat([model.eval()(**inputs(part)).logits for part in parts])
             scores.append(score(given["MONITOR"], valid_targets.numpy(), logits.numpy()))
+            print(f"step {step}: {scores[-1]:.4f}", flush=True)
     return max(scores)
 
 
 if __name__ == "__main__":
-    for name in support.chosen(__doc__, ["emobank", "goemotions", "sib200_bn"]):
+    for name in support.chosen(__doc__, RUNS):
         given = catalogue.Notebook("05").defaults | quality.RUNS[name].parameters()
         print(f"== {name} in transformers: {given['MONITOR']} {run(given):.4f}", flush=True)

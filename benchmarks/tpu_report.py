@@ -20,7 +20,7 @@ import soundfile
 import transformers
 
 from benchmarks import support
-from common import hub, paths
+from common import model_folders, paths
 from common.cli import catalogue
 from common.speech import audio, corpus, writer
 
@@ -67,7 +67,7 @@ def text(folder: Path) -> dict[str, Any]:
 
 def large_t5(folder: Path) -> dict[str, Any]:
     """Write t5-large's config, with t5-small's tokenizer, which is the same."""
-    hub.copy_files("google-t5/t5-small", folder / "model", with_weights=False)
+    model_folders.copy_files("google-t5/t5-small", folder / "model", with_weights=False)
     transformers.T5Config(**T5_LARGE, decoder_start_token_id=0).save_pretrained(folder / "model")
     return {**text(folder), "TASK": "pairs", "MODEL": str(folder / "model")}
 

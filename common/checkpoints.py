@@ -6,8 +6,9 @@ from typing import Any
 
 from common import hub, install, kernel, outputs, paths, progress
 from common.errors import InputError
-from common.files import claims, fold_runs
+from common.files import locks
 from common.files.fingerprints import Fingerprint
+from common.hub import fold_runs
 from common.runtime import processes
 from common.training import checkpoint_format, disk, divergence, fold_state
 from common.training.checkpoint_format import DamagedCheckpointError
@@ -31,8 +32,8 @@ def check_places(
     folder = outputs.place(output_dir)
 
     def check() -> None:
-        if (folder / claims.LOCK).exists():
-            claims.lock(folder)
+        if (folder / locks.NAME).exists():
+            outputs.lock(folder)
         if settings and settings.get("FOLDS", 1) > 1:
             earlier_folds(resume_from)
         else:
@@ -47,7 +48,7 @@ def find(
     """Lock `folder`, and return the latest whole checkpoint in it, and that in `RESUME_FROM`."""
 
     def search() -> tuple[Description | None, Description | None]:
-        claims.lock(folder)
+        outputs.lock(folder)
         earlier = _latest_whole(_in_resume_from(settings["RESUME_FROM"]))
         stored = disk.checkpoints_in(folder)
         if not (sound := divergence.sound(stored)) and stored:
@@ -86,7 +87,7 @@ def to_resume(settings: Mapping[str, Any]) -> Description | None:
 
     def peek(folder: Path, resume_from: str) -> Description | None:
         if settings.get("FOLDS", 1) > 1:
-            folds = earlier_folds(resume_from) or folder / claims.FOLDS
+            folds = earlier_folds(resume_from) or folder / paths.FOLDS
             return fold_state.read(folds) if (folds / fold_runs.NAME).is_file() else None
         stored = _in_resume_from(resume_from) or divergence.sound(disk.checkpoints_in(folder))
         try:
@@ -121,9 +122,9 @@ def earlier_folds(resume_from: paths.PathLike) -> Path | None:
 def _matches(resume_from: paths.PathLike) -> list[Path]:
     """Return what `RESUME_FROM` names. A glob does not reach into `previous/` unless it says so."""
     matched = paths.matches(resume_from, "RESUME_FROM")
-    if "*" not in str(resume_from) or claims.PREVIOUS in str(resume_from):
+    if "*" not in str(resume_from) or paths.PREVIOUS in str(resume_from):
         return matched
-    return [path for path in matched if claims.PREVIOUS not in path.parts]
+    return [path for path in matched if paths.PREVIOUS not in path.parts]
 
 
 def _in_resume_from(resume_from: paths.PathLike) -> list[Path]:
@@ -142,7 +143,7 @@ def _in_resume_from(resume_from: paths.PathLike) -> list[Path]:
     if not found:
         raise InputError(
             f"RESUME_FROM={str(resume_from)!r} holds no checkpoint. Set it to the OUTPUT_DIR of "
-            f"an earlier run, or for a discarded run, to its folder in {claims.PREVIOUS}/. "
+            f"an earlier run, or for a discarded run, to its folder in {paths.PREVIOUS}/. "
             "To start a new run from an exported model, set MODEL."
         )
     if not (sound := found if len(found) == 1 and found[0] in named else divergence.sound(found)):

@@ -7,13 +7,14 @@ from pathlib import Path
 import pandas as pd
 
 from common import hub, install, model_folders, outputs, paths, progress
-from common.cli import wheels
+from common.cli import catalogue, wheels
 from common.errors import InputError
+from common.hub import downloads
 from common.speech.ngram import kenlm_package, ngrams
 
 __all__ = ["OUTPUTS", "contents", "write_kit"]
 
-OUTPUTS = (wheels.FOLDER, hub.KIT_MODELS, hub.KIT)
+OUTPUTS = (wheels.FOLDER, downloads.KIT_MODELS, downloads.KIT)
 
 
 def write_kit(models: Sequence[str], folder: Path, adapters: Sequence[str] = ()) -> None:
@@ -30,7 +31,7 @@ def write_kit(models: Sequence[str], folder: Path, adapters: Sequence[str] = ())
             "and attach that folder to the offline run itself."
         )
     for name in names:  # First, since a mistyped name is the likeliest mistake.
-        model_folders.read_config(name)
+        catalogue.check_model(name)
     for name in names:
         hub.locate(name)
     for code in adapters:
@@ -39,23 +40,23 @@ def write_kit(models: Sequence[str], folder: Path, adapters: Sequence[str] = ())
     install.tools()
     with outputs.replacing(folder / wheels.FOLDER) as partial:
         pythons = wheels.gather(partial, ["{}.{}".format(*sys.version_info)])
-    with outputs.replacing(folder / hub.KIT_MODELS) as partial:
+    with outputs.replacing(folder / downloads.KIT_MODELS) as partial:
         partial.mkdir()
         for name in progress.track(names, "Copying", "models"):
-            hub.copy_files(name, partial / hub.kit_name(name))
-    language_models = sorted((folder / hub.KIT_MODELS).glob(f"*/{hub.LANGUAGE_MODEL}/*.bin*"))
+            model_folders.copy_files(name, partial / downloads.kit_name(name))
+    language_models = sorted((folder / downloads.KIT_MODELS).glob(f"*/{hub.LANGUAGE_MODEL}/*.bin*"))
     if binaries := list(filter(ngrams.is_binary, language_models)):
         try:
             kenlm_package.build_wheel(folder / wheels.FOLDER, binaries[0])
         except InputError as error:  # Only a run that sets `LM` to it needs the wheel.
             print(f"The kit has no kenlm, so its language model will not serve as LM.\n{error}")
-    stamp = {"format_version": hub.KIT_VERSION, "python": pythons, "models": names}
-    outputs.write_json(folder / hub.KIT, stamp)
+    stamp = {"format_version": downloads.KIT_VERSION, "python": pythons, "models": names}
+    outputs.write_json(folder / downloads.KIT, stamp)
 
 
 def contents(folder: Path) -> pd.DataFrame:
     """Return the files and megabytes of each part of a kit."""
-    parts = [folder / wheels.FOLDER, *sorted((folder / hub.KIT_MODELS).iterdir())]
+    parts = [folder / wheels.FOLDER, *sorted((folder / downloads.KIT_MODELS).iterdir())]
     sizes = [[each.stat().st_size for each in part.rglob("*") if each.is_file()] for part in parts]
     return pd.DataFrame(
         {"files": map(len, sizes), "megabytes": [round(sum(own) / 1e6) for own in sizes]},

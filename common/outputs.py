@@ -18,7 +18,7 @@ import pandas as pd
 
 from common import kernel, paths
 from common.errors import InputError
-from common.files import claims, kaggle_mounts, scored_copy, workbooks
+from common.files import kaggle_mounts, locks, scored_copy, workbooks
 from common.runtime import hardware, processes
 
 __all__ = ["TRAINING_OUTPUTS", "end_notebook", "place", "prepare", "release", "write_json"]
@@ -63,9 +63,14 @@ def prepare(
     return folder
 
 
+def lock(folder: Path) -> None:
+    """Keep other processes out of `folder`, or if it is a fold's, out of its whole run's."""
+    locks.lock(paths.run_of(folder.resolve()))
+
+
 def release() -> None:
     """Let other processes use the folder that this run has finished with."""
-    claims.unlock()
+    locks.unlock()
 
 
 def end_notebook(message: str) -> NoReturn:
@@ -104,13 +109,13 @@ def _prepare(
         scored_copy.withdraw(names)
         taken = [folder / name for name in names if (folder / name).exists()]
         for path in taken:
-            _check_movable(path, claims.names_in(folder), inputs)
-        claims.lock(folder)
+            _check_movable(path, paths.output_names(folder), inputs)
+        lock(folder)
         has_checkpoint = CHECKPOINTS in names and any(folder.glob(f"{CHECKPOINTS}/step-*"))
         if not (keep or has_checkpoint or folder / UNFINISHED in taken):
             move_aside(folder, [name for name in names if name != COMPILED])
-        ours = sorted({*claims.names_in(folder), *names})
-        write_json(folder / claims.NAME, {"format_version": 1, "names": ours})
+        ours = sorted({*paths.output_names(folder), *names})
+        write_json(folder / paths.OUTPUT_LIST, {"format_version": 1, "names": ours})
     except OSError as error:
         raise InputError(
             f"Cannot write to {folder} ({error.strerror}). Set OUTPUT_DIR to a writable folder; "
@@ -177,7 +182,7 @@ def writing(path: Path) -> Iterator[None]:
             raise
         raise InputError(
             f"{path} cannot be written: {cause}. What was saved before is intact. Make room, as "
-            f"by deleting {claims.PREVIOUS}/ in OUTPUT_DIR, or set OUTPUT_DIR to a larger disk, "
+            f"by deleting {paths.PREVIOUS}/ in OUTPUT_DIR, or set OUTPUT_DIR to a larger disk, "
             "and run again."
         ) from None
 
@@ -244,7 +249,7 @@ def move_aside(folder: Path, names: Sequence[str]) -> Path | None:
     taken = [folder / name for name in names if (folder / name).exists()]
     if not taken:
         return None
-    places = (folder / claims.PREVIOUS / str(number) for number in itertools.count(1))
+    places = (folder / paths.PREVIOUS / str(number) for number in itertools.count(1))
     target = next(target for target in places if not target.exists())
     for path in taken:
         (moved := target / path.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)

@@ -8,9 +8,13 @@ from pathlib import Path
 
 from common import parameters
 from common.errors import InputError
-from common.files import claims, cloud_storage, kaggle_mounts, text_files
+from common.files import cloud_storage, json_files, kaggle_mounts, text_files
 
 __all__ = ["local", "samples"]
+
+# In an output folder, lists what runs have written there, to tell that from the user's own files.
+OUTPUT_LIST = ".tpu-notebooks.json"
+PREVIOUS, FOLDS = "previous", "folds"
 
 PathLike = str | Path
 Sources = PathLike | Sequence[PathLike]
@@ -48,8 +52,8 @@ def as_list(sources: Sources) -> list[str]:
 
 def matches(source: PathLike, parameter: str) -> list[Path]:
     """Return the files and folders that a path or glob names: at least one."""
-    if found := _existing(path := local(source, parameter)):
-        return found
+    if existing := _existing(path := local(source, parameter)):
+        return existing
     siblings = [child.name for child in path.parent.iterdir()] if path.parent.is_dir() else []
     attach = ", or attach it with Add Input" if kaggle_mounts.root().is_dir() else ""
     raise InputError(
@@ -81,7 +85,7 @@ def find(
     def is_wanted(path: Path) -> bool:
         return path.name.lower().endswith(tuple(suffixes)) or also(path)
 
-    found: dict[Path, Path] = {}
+    by_target: dict[Path, Path] = {}
     for source in as_list(sources):
         files: list[Path] = []
         named = local(source, parameter)
@@ -91,21 +95,21 @@ def find(
             elif match == named or is_wanted(match):
                 files.append(match)
         if not files:
-            plain = " or ".join(each for each in suffixes if each.count(".") == 1)
+            plain = " or ".join(suffix for suffix in suffixes if suffix.count(".") == 1)
             raise InputError(f"{parameter}: {source} holds no {plain} file. Check {parameter}.")
         for path in files:
-            found.setdefault(path.resolve(), path)
-    return list(found.values())
+            by_target.setdefault(path.resolve(), path)
+    return list(by_target.values())
 
 
 def find_tables(sources: Sources, suffixes: Sequence[str], parameter: str) -> list[Path]:
     """Return what `find` does, with compressed files too, and `without_outputs`."""
-    found: dict[Path, Path] = {}
+    by_target: dict[Path, Path] = {}
     for source in as_list(sources):
         files = find(source, text_files.with_archives(suffixes), parameter)
         for path in without_outputs(files, parameter):
-            found.setdefault(path.resolve(), path)
-    return list(found.values())
+            by_target.setdefault(path.resolve(), path)
+    return list(by_target.values())
 
 
 def without_outputs(files: Sequence[Path], parameter: str) -> list[Path]:
@@ -113,7 +117,7 @@ def without_outputs(files: Sequence[Path], parameter: str) -> list[Path]:
 
     If there are only outputs, they are what was asked for.
     """
-    data = list(itertools.filterfalse(claims.is_output, files)) or files
+    data = list(itertools.filterfalse(is_output, files)) or files
     present = set(data)
     kept = [
         path
@@ -134,9 +138,42 @@ def nearest(folder: Path, pattern: str, depths: Iterable[int] = range(5)) -> lis
     A run in `previous/` is found only if `folder` lies there.
     """
     for depth in depths:
-        if found := claims.current(folder, "*/" * depth + pattern):
-            return found
+        if matched := current_matches(folder, "*/" * depth + pattern):
+            return matched
     return []
+
+
+def output_names(folder: Path) -> list[str]:
+    """Return the names of the outputs that runs have written in `folder`."""
+    path = folder / OUTPUT_LIST
+    return json_files.read_object(path, "OUTPUT_DIR").get("names", []) if path.is_file() else []
+
+
+def is_output(path: Path) -> bool:
+    """Return whether `path` is, or lies in, an output of a run."""
+    path = path.absolute()
+    return any(
+        (names := output_names(part.parent)) and part.name in (*names, PREVIOUS)
+        for part in (path, *path.parents[:-1])
+    )
+
+
+def _is_set_aside(path: Path, named: Path) -> bool:
+    """Return whether a search from `named` reached `path` through a discarded or unfinished run."""
+    parts = path.relative_to(named).parts
+    is_discarded = any(a == PREVIOUS and b.isdigit() for a, b in itertools.pairwise(parts))
+    return is_discarded or any(part.startswith(".") for part in parts[:-1])
+
+
+def current_matches(folder: Path, pattern: str) -> list[Path]:
+    """Return the matches of `pattern` below `folder`, without those that are set aside."""
+    return sorted(path for path in folder.glob(pattern) if not _is_set_aside(path, folder))
+
+
+def run_of(folder: Path) -> Path:
+    """Return the `OUTPUT_DIR` that holds the folder of a fold, or any other folder as it is."""
+    is_fold = folder.parent.name == FOLDS and FOLDS in output_names(folder.parent.parent)
+    return folder.parent.parent if is_fold else folder
 
 
 def is_plain_name(name: str) -> bool:

@@ -14,9 +14,9 @@ import keras
 from common import compiled, outputs, paths, progress, runtime
 from common.compiled import TRAIN, training_step
 from common.files import kaggle_mounts
-from common.models import sharding
-from common.runtime import tpu_compiler
-from common.training import capacity, disk
+from common.models import capacity, sharding
+from common.runtime import layouts, tpu_compiler
+from common.training import disk
 
 __all__ = ["finish"]
 
@@ -117,7 +117,7 @@ def lower(program: compiled.Program) -> tpu_compiler.Exported:
 
     shapes = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in state]
     exported = jax.export.export(jax.jit(flat), platforms=["tpu"])(shapes, batch)
-    axes = tuple(sharding.axis(each, sharding.devices()) for each in shapes)
+    axes = tuple(layouts.axis(each, sharding.devices()) for each in shapes)
     content = bytes(exported.serialize())
     return tpu_compiler.Exported(content, len(state), program.name == TRAIN, axes)
 

@@ -37,7 +37,7 @@ class Column(NamedTuple):
     examples: tuple[str, ...] = ()
 
 
-class Filling(NamedTuple):
+class ColumnSource(NamedTuple):
     """What a column can hold, in words, and how to take its cells from a model's results."""
 
     description: str
@@ -48,41 +48,41 @@ class UnclearColumnError(Exception):
     """The arguments are what is unclear, and then each name for `SUBMIT` that would settle it."""
 
 
-class Offer:
+class AvailableColumns:
     """All that a model can put into a submission. A classifier's also goes by the sample's cells.
 
     Args:
-        fillings: By the name that a column, or `SUBMIT`, has for each.
+        sources: By the name that a column, or `SUBMIT`, has for each.
         usual: The one for a lone column of any other name. Empty if there is none.
         classes: These are the competition's own words, so its scorer takes even one such as `None`.
     """
 
     def __init__(
-        self, fillings: Mapping[str, Filling], usual: str = "", classes: Sequence[str] = ()
+        self, sources: Mapping[str, ColumnSource], usual: str = "", classes: Sequence[str] = ()
     ) -> None:
-        self.fillings, self.usual, self.classes = fillings, usual, classes
+        self.sources, self.usual, self.classes = sources, usual, classes
         self._names: dict[object, str] = {}
-        for name in fillings:
+        for name in sources:
             self._names[_key(name)] = "" if _key(name) in self._names else name
 
     def named(self, name: str) -> str:
-        """Return the one filling of that name, in any letter case or spelling of a number."""
-        return name if name in self.fillings else self._names.get(_key(name), "")
+        """Return the one source of that name, in any letter case or spelling of a number."""
+        return name if name in self.sources else self._names.get(_key(name), "")
 
     def output_of(self, column: Column) -> str:
-        """Return the filling that a column is named after, if there is one."""
+        """Return the source that a column is named after, if there is one."""
         return self.named(column.name)
 
-    def choose(self, column: Column, *, is_alone: bool) -> Filling | None:
+    def choose(self, column: Column, *, is_alone: bool) -> ColumnSource | None:
         """Return what fills a column when `SUBMIT` is empty."""
-        return self.fillings.get(self.output_of(column) or (self.usual if is_alone else ""))
+        return self.sources.get(self.output_of(column) or (self.usual if is_alone else ""))
 
-    def as_told(self, column: Column, name: str) -> Filling | None:
+    def as_told(self, column: Column, name: str) -> ColumnSource | None:
         """Return what fills a column when `SUBMIT` has `name` for it."""
-        return self.fillings.get(self.named(name))
+        return self.sources.get(self.named(name))
 
     def prepare(self, results: Any) -> Any:
-        """Return a model's results as the fillings take them."""
+        """Return a model's results as the sources take them."""
         return results
 
     def mismatch(self, column: Column, written: pd.Series) -> str:
@@ -96,7 +96,7 @@ class Submission:
 
     Attributes:
         rows: For each of the sample's ids, its place among the rows that are predicted.
-        fillings: One for each column, with None for that of the ids.
+        sources: One for each column, with None for that of the ids.
         null_words: Words such as `None`, which this scorer is known to take.
         like: By their places, the sample's columns that the finished ones must resemble.
     """
@@ -104,9 +104,9 @@ class Submission:
     header: Sequence[str] = ()
     ids: Sequence[str] = ()
     rows: Sequence[int] = ()
-    fillings: Sequence[Filling | None] = ()
+    sources: Sequence[ColumnSource | None] = ()
     null_words: frozenset[str] = frozenset()
-    offer: Offer = field(default_factory=lambda: Offer({}))
+    offer: AvailableColumns = field(default_factory=lambda: AvailableColumns({}))
     like: Mapping[int, Column] = field(default_factory=dict)
 
     def write(self, results: Any, folder: Path) -> None:
@@ -122,14 +122,14 @@ class Submission:
         results, rows = self.offer.prepare(results), pd.Index(self.rows)
         table = pd.DataFrame(
             {
-                place: pd.Series(filling.cells(results)).to_numpy()[rows] if filling else self.ids
-                for place, filling in enumerate(self.fillings)
+                place: pd.Series(source.cells(results)).to_numpy()[rows] if source else self.ids
+                for place, source in enumerate(self.sources)
             }
         )
         for place, column in self.like.items():
             if mismatch := self.offer.mismatch(column, table[place]):
                 raise InputError(f"The sample's column {column.name!r} {mismatch}. Set SUBMIT.")
-        table = without_nulls(table, self.fillings.index(None), self.null_words)
+        table = without_nulls(table, self.sources.index(None), self.null_words)
         outputs.write_csv(folder / NAME, table.set_axis(self.header, axis=1))
         print(f"Wrote {folder / NAME}, with {len(table):,} rows.")
         hand_in(folder / NAME)
@@ -155,7 +155,7 @@ class Sample:
     def plan(
         self,
         ids: Iterable[str],
-        offer: Offer,
+        offer: AvailableColumns,
         overruled: str | Sequence[str] = (),
         source: str = "TEST_DATA",
     ) -> Submission:
@@ -163,7 +163,7 @@ class Sample:
 
         Args:
             ids: Of the rows to be predicted, in their order.
-            overruled: `SUBMIT`: a filling's name for each column but the ids', or one for all.
+            overruled: `SUBMIT`: a source's name for each column but the ids', or one for all.
             source: The parameter that gives those rows.
         """
         told = [overruled] if overruled and isinstance(overruled, str) else list(overruled)
@@ -172,18 +172,18 @@ class Sample:
                 raise InputError(f"SUBMIT is set, so set {_PARAMETER} too, or clear SUBMIT.")
             return Submission()
         rows = self._rows([row_id.strip() for row_id in ids], source)
-        chosen = self._fillings(offer, self._one_for_each(offer, told) if told else [])
+        chosen = self._sources(offer, self._one_for_each(offer, told) if told else [])
         print(f"{NAME} will have the {len(rows):,} ids of {self.path.name}, and:")
-        for place, filling in itertools.islice(chosen.items(), _SHOWN):
-            print(f"- {self.header[place]!r}: {filling.description}")
+        for place, column in itertools.islice(chosen.items(), _SHOWN):
+            print(f"- {self.header[place]!r}: {column.description}")
         if len(chosen) > _SHOWN:
             print(f"- {len(chosen) - _SHOWN} more columns, chosen in the same way")
-        taken = {filling.description for filling in chosen.values()}
-        if others := [name for name, own in offer.fillings.items() if own.description not in taken]:
+        taken = {column.description for column in chosen.values()}
+        if others := [name for name, own in offer.sources.items() if own.description not in taken]:
             print(f"For anything else, set SUBMIT. It also takes {_listed(others)}.")
-        fillings = [chosen.get(place) for place in range(len(self.header))]
+        sources = [chosen.get(place) for place in range(len(self.header))]
         taken_words, like = self.null_words | {*offer.classes}, {} if told else self.to_fill
-        return Submission(self.header, self.ids, rows, fillings, taken_words, offer, like)
+        return Submission(self.header, self.ids, rows, sources, taken_words, offer, like)
 
     def _rows(self, ids: Sequence[str], source: str) -> list[int]:
         if not ids:
@@ -203,7 +203,7 @@ class Sample:
                 )
         return [places[own] for own in wanted]
 
-    def _one_for_each(self, offer: Offer, told: list[str]) -> list[str]:
+    def _one_for_each(self, offer: AvailableColumns, told: list[str]) -> list[str]:
         wanted = self.to_fill.values()
         if len(told) == 1 and len(wanted) > 1:  # Such as `label`, for columns named after classes.
             names = [offer.named(f"{offer.output_of(column)} {told[0]}") for column in wanted]
@@ -216,14 +216,14 @@ class Sample:
             )
         return told
 
-    def _fillings(self, offer: Offer, told: Sequence[str]) -> dict[int, Filling]:
+    def _sources(self, offer: AvailableColumns, told: Sequence[str]) -> dict[int, ColumnSource]:
         chosen, is_alone = {}, len(self.to_fill) == 1
         for number, (place, column) in enumerate(self.to_fill.items()):
             try:
                 if told:
-                    filling = offer.as_told(column, told[number])
+                    source = offer.as_told(column, told[number])
                 else:
-                    filling = offer.choose(column, is_alone=is_alone)
+                    source = offer.choose(column, is_alone=is_alone)
             except UnclearColumnError as error:
                 doubt, *names = error.args
                 line = "set SUBMIT={!r}" if is_alone else "give it {!r} in SUBMIT"
@@ -235,20 +235,20 @@ class Sample:
                 raise InputError(
                     f"In {self.path}, the column {column.name!r} {doubt}.{choices}"
                 ) from None
-            if filling:
-                chosen[place] = filling
+            if source:
+                chosen[place] = source
             elif told:
                 raise InputError(
                     f"SUBMIT has {told[number]!r}, which the model does not give."
-                    f"{parameters.suggest(told[number], offer.fillings)} Choose from "
-                    f"{_listed(list(offer.fillings))}."
+                    f"{parameters.suggest(told[number], offer.sources)} Choose from "
+                    f"{_listed(list(offer.sources))}."
                 )
         if unknown := [self.header[place] for place in self.to_fill if place not in chosen]:
             remedy = f"Set SUBMIT to one of those for each of the {len(self.to_fill)} columns, or"
             raise InputError(
                 f"{self.path} has columns that cannot be filled: {_listed(unknown)}. The model "
-                f"gives {_listed(list(offer.fillings))}. "
-                f"{f'{remedy} check' if len(offer.fillings) > 1 else 'Check'} {_PARAMETER} and "
+                f"gives {_listed(list(offer.sources))}. "
+                f"{f'{remedy} check' if len(offer.sources) > 1 else 'Check'} {_PARAMETER} and "
                 "ID_COLUMN."
             )
         return chosen

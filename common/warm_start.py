@@ -10,20 +10,22 @@ import gc
 import io
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import keras
 import numpy as np
 
 from common import hub
 from common.errors import InputError
-from common.models import keras_internals
+from common.hub import tensor_files
+from common.models import keras_internals, loader
 from common.training import checkpoint_format, model_state
 
 __all__ = ["find"]
 
+Opened = TypeVar("Opened", bound=loader.Checkpoint)
 _SHOWN_MODEL = re.compile(r"(.*?)( with random weights)? \(checksum (\w{8})\)")
 
 
@@ -67,17 +69,23 @@ class SavedStep:
         Args:
             exported: The same, as the config's source has it. A `model/` must agree.
         """
-        own = self.identity.get(name, exported if self.export else None)
-        if own is None:
+        trained = self.identity.get(name, exported if self.export else None)
+        if trained is None:
             raise self._of_another_model(f"it names no {name}")
-        if self.export and own != exported:
+        if self.export and trained != exported:
             raise InputError(
                 f"{self.path} was trained with another {name} than {self.export} has. Set MODEL "
                 "to a checkpoint that lies in its own run's OUTPUT_DIR."
             )
-        return own
+        return trained
 
-    def config_source(self) -> BaseModel:
+    def open(self, name: str, open_checkpoint: Callable[..., Opened], **options: Any) -> Opened:
+        """Return a task's checkpoint of the model that has its config, with these weights."""
+        source = self._config_source()
+        opened = open_checkpoint(source.model, pretrained=source.pretrained, **options)
+        return replace(opened, name=name, has_weights=False, saved=self)
+
+    def _config_source(self) -> BaseModel:
         """Return the model that has its config and its tokenizer."""
         if self.export:
             return BaseModel(str(self.export))
@@ -91,14 +99,15 @@ class SavedStep:
     def tensors(
         self,
         make: Callable[[], keras.Model],
-        rebuild: Callable[[BaseModel], keras.Model],
+        rebuild: Callable[..., keras.Model],
         optional: Sequence[str] = (),
     ) -> dict[str, np.ndarray]:
         """Return its weights as an export of its step would have them, with any updates merged.
 
         Args:
             make: Builds the model that is to take them. Only its variables' names are used.
-            rebuild: Builds the run's model again, from the source of its frozen weights.
+            rebuild: Builds the run's model again, from the source of its frozen weights, and
+                its `seed` and `lora_rank`.
             optional: Parts of the names of tensors that the run's model may not have had.
         """
         with keras_internals.unallocated():
@@ -115,7 +124,7 @@ class SavedStep:
         source = self._frozen_source()
         print(f"The weights that were frozen in {self.path} come from {source.model}.")
         with contextlib.redirect_stdout(io.StringIO()):
-            model = rebuild(source)
+            model = rebuild(source, seed=self.parameter("SEED", 0), lora_rank=self.lora_rank)
         self.restore(model)
         tensors = {link.name: link.value for link in model.weight_links()}
         del model
@@ -139,7 +148,7 @@ class SavedStep:
 
     def _frozen_source(self) -> BaseModel:
         # An export has LoRA's best updates merged in, and a later stage may have trained the rest.
-        if self.export and hub.weight_files(self.export) and not self.lora_rank:
+        if self.export and tensor_files.find(self.export) and not self.lora_rank:
             latest = hub.checkpoint_file(str(self.path.parent)) or self.path
             if latest == self.path or _read(latest).shapes == self.shapes:
                 return BaseModel(str(self.export))
@@ -154,13 +163,13 @@ class SavedStep:
             raise InputError(f"{self.path} {problem}, and names no first MODEL. So {remedy}.")
         source = BaseModel(shown[1], pretrained=not shown[2])
         try:
-            found = hub.fingerprint(source.model, pretrained=source.pretrained)
+            present = hub.fingerprint(source.model, pretrained=source.pretrained)
         except (InputError, OSError) as error:
             raise InputError(
                 f"{self.path} {problem}. Its run began from {source.model}, which cannot be "
                 f"found. Put that model back there, or {remedy}."
             ) from error
-        if found.checksum != int(shown[3], 16):
+        if present.checksum != int(shown[3], 16):
             raise InputError(
                 f"{self.path} {problem}. Its run began from {source.model}, which has changed "
                 f"since. Put that model back as it was, or {remedy}."

@@ -5,23 +5,21 @@ An architecture lists its `Link`s once, and that list serves loading and saving.
 
 import fnmatch
 import json
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
 import keras
 import numpy as np
 import pandas as pd
 import safetensors.numpy
 
-from common import hub
 from common.errors import InputError
-from common.models import keras_internals, layers, randomness
+from common.hub import tensor_files
 
 __all__ = ["Link", "load", "save", "table"]
-
-Model = TypeVar("Model", bound=keras.Model)
 
 _MAX_LISTED = 12
 _HEADER_START = 8  # A safetensors file begins with the size of its header.
@@ -34,14 +32,14 @@ class Link:
     Attributes:
         axes: The transpose from PyTorch's layout to Keras's, if they differ.
         std: The spread of a fresh value. None keeps the zeros or ones it was built with.
-        layer: The variable's layer, if under LoRA that may hold an update to it.
+        layer: The variable's layer, if under LoRA that may hold an `update` to be `merged` into it.
     """
 
     name: str
     variable: keras.Variable
     axes: tuple[int, ...] | None = None
     std: float | None = None
-    layer: layers.Dense | layers.Embedding | None = None
+    layer: Any = None
 
     @property
     def value(self) -> np.ndarray:
@@ -66,52 +64,38 @@ class Link:
         return np.ascontiguousarray(value.transpose(np.argsort(self.axes)) if self.axes else value)
 
 
-def dense(name: str, layer: keras.layers.Dense, std: float | None) -> list[Link]:
-    """Link a `torch.nn.Linear`, which stores its matrix as `(outputs, inputs)`."""
+def dense(name: str, layer: Any, std: float | None) -> list[Link]:
+    """Link a `layers.Dense` to a `torch.nn.Linear`, whose matrix is `(outputs, inputs)`."""
     bias = [Link(f"{name}.bias", layer.bias)] if layer.use_bias else []
-    kernel, own = keras_internals.own_kernel(layer), isinstance(layer, layers.Dense)
-    return [Link(f"{name}.weight", kernel, (1, 0), std, layer if own else None), *bias]
+    return [Link(f"{name}.weight", layer.base_kernel, (1, 0), std, layer), *bias]
 
 
 def norm(name: str, layer: keras.layers.Layer) -> list[Link]:
-    """Link the scale and offset of a normalisation layer."""
-    return [Link(f"{name}.weight", layer.gamma), Link(f"{name}.bias", layer.beta)]
+    """Link the scale of a normalisation layer, and its offset if it has one."""
+    offset = [] if layer.beta is None else [Link(f"{name}.bias", layer.beta)]
+    return [Link(f"{name}.weight", layer.gamma), *offset]
 
 
-def block(name: str, layer: layers.EncoderBlock, parts: Sequence[str], std: float) -> list[Link]:
-    """Link an encoder block, given the checkpoint's names for its eight parts, in order of use."""
-    query, keys, values, output, attention_norm, expand, contract, last_norm = parts
-    return [
-        *dense(f"{name}.{query}", layer.to_query, std),
-        *dense(f"{name}.{keys}", layer.to_keys, std),
-        *dense(f"{name}.{values}", layer.to_values, std),
-        *dense(f"{name}.{output}", layer.attention_output, std),
-        *norm(f"{name}.{attention_norm}", layer.attention_norm),
-        *dense(f"{name}.{expand}", layer.expand, std),
-        *dense(f"{name}.{contract}", layer.contract, std),
-        *norm(f"{name}.{last_norm}", layer.feed_forward_norm),
-    ]
+def first_values(seed: int, name: str, shape: Sequence[int], std: float) -> np.ndarray:
+    """Return a weight's normal starting values, which depend only on `seed` and its `name`."""
+    generator = np.random.default_rng([seed, zlib.crc32(name.encode())])
+    return generator.standard_normal(shape, np.float32) * np.float32(std)
 
 
 def initialise(links: Sequence[Link], seed: int) -> None:
     """Give the linked variables fresh values that depend only on `seed` and their names."""
     for link in links:
         if link.std is not None:
-            value = randomness.first_values(seed, link.name, link.variable.shape, link.std)
+            value = first_values(seed, link.name, link.variable.shape, link.std)
             link.variable.assign(value)
 
 
-def at_random(model: Model, seed: int) -> Model:
-    """Return `model` with fresh values for all its `weight_links`, and say so."""
-    initialise(model.weight_links(), seed)
-    print("All weights are random.")
-    return model
-
-
-def without(tensors: Mapping[str, np.ndarray], prefix: str, reason: str) -> dict[str, np.ndarray]:
-    """Return `tensors` less those under `prefix`, which are named: usually an old head."""
-    print(f"Left out ({reason}): {', '.join(sorted(n for n in tensors if n.startswith(prefix)))}")
-    return {name: tensor for name, tensor in tensors.items() if not name.startswith(prefix)}
+def drop(tensors: MutableMapping[str, np.ndarray], prefix: str, reason: str) -> None:
+    """Take out and name the tensors under `prefix`, if there are any: usually an old head."""
+    if names := sorted(name for name in tensors if name.startswith(prefix)):
+        print(f"Left out ({reason}): {', '.join(names)}")
+    for name in names:
+        del tensors[name]
 
 
 def load(
@@ -179,7 +163,7 @@ def load(
 def save(links: Sequence[Link], folder: Path, name: str = "model.safetensors") -> None:
     """Write the linked variables to the file `name` in `folder`."""
     tensors = {link.name: link.value for link in links}
-    metadata = {"format": "pt", hub.FORMAT_KEY: str(hub.FORMAT_VERSION)}
+    metadata = {"format": "pt", tensor_files.FORMAT_KEY: str(tensor_files.FORMAT_VERSION)}
     safetensors.numpy.save_file(tensors, folder / name, metadata)
     # The library orders the metadata by chance. In one order, equal models are equal files.
     ordered = json.dumps({"__metadata__": metadata}, separators=(",", ":")).encode()[:-1]

@@ -15,7 +15,7 @@ import papermill
 
 from common import progress
 from common.cli import catalogue
-from common.models import sharding
+from common.runtime import layouts
 
 ROOT = Path(__file__).absolute().parent.parent
 
@@ -25,7 +25,7 @@ def devices(count, *, sharded=False):
     """Build and run models over `count` simulated devices."""
     layout = None
     if count > 1:
-        kind = sharding.ShardedDataParallel if sharded else keras.distribution.DataParallel
+        kind = layouts.ShardedDataParallel if sharded else keras.distribution.DataParallel
         layout = kind(devices=keras.distribution.list_devices()[:count])
     keras.distribution.set_distribution(layout)
     try:

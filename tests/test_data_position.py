@@ -14,7 +14,6 @@ from common.speech import batches as speech_batches
 from common.speech import reader, vocabulary
 from common.speech.augmentation import Augmentation
 from common.text import batches, corpus, encoding, roberta_pretrained, survey, tasks
-from common.text.pipeline import order
 from common.text.targets import Targets
 from tests.motion import helpers
 
@@ -56,7 +55,7 @@ def test_speech(speech_records, monkeypatch):
 def test_text(tmp_path, monkeypatch):
     rows = "".join(f"{n} {'a' * (n % 20)},{n % 2}\n" for n in range(1500))
     (tmp_path / "rows.csv").write_text(f"text,label\n{rows}")
-    monkeypatch.setattr(order, "_MAX_LIST_ROWS", 400)
+    monkeypatch.setattr(batches, "_MAX_LIST_ROWS", 400)
     train = corpus.read(tmp_path / "rows.csv", tasks.classification("text", "label"), "DATA")
     tiny = roberta_pretrained.open_checkpoint("tiny")
     encode = encoding.for_roberta(

@@ -8,9 +8,10 @@ import matplotlib.pyplot as plt
 import pandas as pd
 import pytest
 
-from common import hub, outputs, paths, plots
+from common import outputs, paths, plots
 from common.errors import InputError
 from common.files import delimited, json_files, tables, text_files
+from common.hub import tensor_files
 from common.motion.lyft import storage
 from common.speech import audio
 from common.text import corpus, tasks
@@ -82,7 +83,7 @@ def test_a_checkpoints_code_is_never_run(tmp_path):
 
     torch.save({"weight": Trap(str(tmp_path / "ran"))}, tmp_path / "pytorch_model.bin")
     with pytest.raises(InputError, match=r"pytorch_model\.bin cannot be read as weights"):
-        hub.read_tensors(tmp_path)
+        tensor_files.read_folder(tmp_path)
     assert not (tmp_path / "ran").exists()
 
 
@@ -90,7 +91,7 @@ def test_a_checkpoints_code_is_never_run(tmp_path):
 def test_an_index_cannot_name_a_file_outside_its_folder(tmp_path, name):
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"w": name}}))
     with pytest.raises(InputError, match="outside its folder"):
-        hub.read_tensors(tmp_path)
+        tensor_files.read_folder(tmp_path)
 
 
 def test_predictions_are_exact_and_reports_hold_no_formula(tmp_path):

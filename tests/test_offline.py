@@ -7,8 +7,9 @@ import nbformat
 import pytest
 from huggingface_hub.utils import filter_repo_objects
 
-from common import cli, hub, offline
+from common import cli, offline
 from common.cli import wheels
+from common.hub import downloads
 from common.speech import language_model
 from common.speech.ngram import kenlm_package
 
@@ -35,7 +36,7 @@ def snapshot(tmp_path, monkeypatch):
         return folder
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    monkeypatch.setattr(hub, "_download", hub._download.__wrapped__)
+    monkeypatch.setattr(downloads, "download", downloads.download.__wrapped__)
     monkeypatch.setattr(wheels, "download_lacking", lambda folder, python: None)
     monkeypatch.setenv("KAGGLE_CACHE_MOUNT_FOLDER", str(tmp_path / "input"))
     return folder

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from common import compiled, preflight, runtime
+from common.models.generation import Generator
 from common.runtime import tpu_compiler
 from common.text import generation
 from tests import support, tiny_models
@@ -25,8 +26,8 @@ def as_on_a_tpu(name, **options):
         model, batch = tiny_models.compiled_model(name, for_cpu=False, **options)
     others = [compiled.function(model, model).program("evaluate", batch[0])]
     for method in DECODINGS if name == "text_to_text" else []:
-        generate = generation.Generator(model, 4, generation.Decoding(method, beams=2))
-        others.append(generate.program(batch[0]["tokens"], batch[0]["num_tokens"]))
+        generate = Generator(model, 4, generation.Decoding(method, beams=2))
+        others.append(generate.program(batch[0]))
     return model, batch, others
 
 

@@ -161,7 +161,7 @@ def test_the_finished_table_is_checked_against_the_sample(tmp_path, cell, instea
     plan = submissions.read_sample(tmp_path / "sample.csv").plan("ab", offer := LETTERS.offer)
     results = np.array(FOUND[LETTERS.names])
     with pytest.raises(InputError, match=f"column 'y' holds '{cell}', and would get"):
-        replace(plan, fillings=[None, offer.fillings[instead]]).write(results, tmp_path)
+        replace(plan, sources=[None, offer.sources[instead]]).write(results, tmp_path)
     with pytest.raises(InputError, match="4 predictions for the 2 ids"):
         plan.write(np.tile(results, (2, 1)), tmp_path)
     assert not (tmp_path / submissions.NAME).exists()

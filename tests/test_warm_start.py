@@ -11,8 +11,9 @@ import safetensors.numpy
 import torch
 import transformers
 
-from common import hub
+from common import hub, model_folders
 from common.errors import InputError
+from common.hub import tensor_files
 from common.motion import data as motion_data
 from common.motion import pretrained as motion
 from common.motion.raster import Geometry
@@ -44,7 +45,7 @@ def load(notebook, model):
 
 
 def assert_holds(model, tensors):
-    np.testing.assert_equal({link.name: link.value for link in model.weight_links()}, tensors)
+    np.testing.assert_equal({link.name: link.value for link in model.weight_links()}, dict(tensors))
 
 
 def train_a_little(model):
@@ -67,7 +68,9 @@ def write_checkpoint(path, model, first, *, pretrained=True, **identity):
         described = f"{name} {tensor.dtype} {tensor.shape}".encode()
         checksum = zlib.crc32(described + tensor.tobytes(), checksum)
     path.parent.mkdir(parents=True, exist_ok=True)
-    safetensors.numpy.save_file(tensors, path, {hub.FORMAT_KEY: "1", "crc32": str(checksum)})
+    safetensors.numpy.save_file(
+        tensors, path, {tensor_files.FORMAT_KEY: "1", "crc32": str(checksum)}
+    )
 
 
 def write_run(folder, model, export, first, **identity):
@@ -93,7 +96,7 @@ def classifier_run(folder, first, lora_rank=2):
 )
 def test_a_released_checkpoint_gives_the_export_of_its_step(tmp_path, name):
     """Each run's last step was its best. That of notebook 07 exported a moving average."""
-    exported = hub.read_tensors(RELEASED / name / "model")
+    exported = tensor_files.read_folder(RELEASED / name / "model")
     assert_holds(load(name[:2], RELEASED / name / "checkpoints"), exported)
     assert_holds(load(name[:2], shutil.copy(RELEASED / name / SAVED, tmp_path)), exported)
 
@@ -113,7 +116,7 @@ def test_a_classifier_predicts_as_transformers_does_at_that_step(tmp_path, first
 
     train_a_little(ours)
     roberta.load_weights(ours, str(saved))  # As for the next model of a list.
-    assert_holds(ours, hub.read_tensors(tmp_path / "expected"))
+    assert_holds(ours, tensor_files.read_folder(tmp_path / "expected"))
 
 
 @pytest.mark.parametrize(("form", "lora_rank"), [("original", 0), ("v1.1", 2)])
@@ -128,7 +131,7 @@ def test_a_t5_keeps_its_extended_tokenizer(tmp_path, form, lora_rank):
     ours, opened = text_helpers.load_t5(saved)
     rows = extended.encode(["কখ"])
     assert opened.tokenizer.encode(["কখ"]) == rows
-    assert_holds(ours, hub.read_tensors(tmp_path / "expected"))
+    assert_holds(ours, tensor_files.read_folder(tmp_path / "expected"))
     theirs = support.load_strictly(transformers.T5ForConditionalGeneration, tmp_path / "expected")
     expected = theirs(**text_helpers.as_torch(rows), labels=torch.tensor(rows)).logits
     logits = ours(text_helpers.as_batch(rows, len(rows[0])) | {"targets": np.int32(rows)})
@@ -151,16 +154,16 @@ def test_a_frozen_speech_model_gets_its_weights_back(tmp_path, adapter, lora_ran
         assert speech.open_checkpoint(str(each)).vocabulary == tokens
         ours = load("02", each)
         assert ours.language == adapter
-        assert_holds(ours, hub.read_tensors(tmp_path / "expected"))
+        assert_holds(ours, tensor_files.read_folder(tmp_path / "expected"))
     clip = np.float32(speech_helpers.tone(seconds=0.1)[None])
     theirs = support.load_strictly(transformers.Wav2Vec2ForCTC, tmp_path / "expected")
     logits = ours({"audio": clip, "num_samples": np.int32([clip.size])})
     np.testing.assert_allclose(logits, theirs(torch.tensor(clip)).logits.detach(), atol=1e-3)
 
     if adapter:  # The export has the frozen weights too, until a later stage trains them.
-        hub.copy_files(str(saved), tmp_path / "copy")
+        model_folders.copy_files(str(saved), tmp_path / "copy")
         shutil.rmtree(first)
-        assert_holds(load("02", tmp_path / "copy"), hub.read_tensors(tmp_path / "expected"))
+        assert_holds(load("02", tmp_path / "copy"), tensor_files.read_folder(tmp_path / "expected"))
         model.fixed = frozenset()
         write_checkpoint(saved.with_stem("step-000000004"), model, "tiny", **identity)
         with pytest.raises(InputError, match="leaves out the weights that were frozen"):
@@ -231,7 +234,7 @@ def test_a_checkpoint_is_one_model_and_travels_without_the_exported_weights(tmp_
     assert hub.locate(saved) == RELEASED / "05_roberta_classifier/model"
     assert recall.stored(saved) == {}
 
-    hub.copy_files(saved, copy := tmp_path / "copy")
+    model_folders.copy_files(saved, copy := tmp_path / "copy")
     assert [path.name for path in copy.rglob("*.safetensors")] == ["step-000000002.safetensors"]
     assert hub.locate(str(copy)) == copy / "model"
     assert hub.fingerprint(str(copy)).checksum == hub.fingerprint(saved).checksum

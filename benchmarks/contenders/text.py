@@ -9,6 +9,7 @@ import numpy as np
 from benchmarks.contenders import shared
 from benchmarks.contenders.shared import Round
 from common import batching
+from common.models.generation import Generator
 
 T5, ROBERTA = "google-t5/t5-small", "distilbert/distilroberta-base"
 MAX_INPUT, MAX_TARGET, LABELS = 512, 32, 77
@@ -74,8 +75,8 @@ def t5_generate(data: Path, scratch: Path) -> Round:
     model, batches, rows = _our_t5(), _our_batches(scratch), _rows(scratch)
     from common.text import generation
 
-    generate = generation.Generator(model, MAX_TARGET, generation.Decoding())
-    return lambda: (rows, [row for inputs, _, _ in batches for row in generate(**inputs)])
+    generate = Generator(model, MAX_TARGET, generation.Decoding())
+    return lambda: (rows, [row for inputs, _, _ in batches for row in generate(inputs)])
 
 
 def t5_generate_transformers(data: Path, scratch: Path) -> Round:

@@ -2,6 +2,8 @@
 
 import ast
 import contextlib
+import importlib.util
+import os
 import re
 import typing
 from collections.abc import Mapping
@@ -24,6 +26,19 @@ def notebooks() -> dict[str, Path]:
 def parameter_files() -> dict[str, Path]:
     """Return the settings for full runs, by name."""
     return {path.stem: path for path in sorted(paths.shipped("full_runs").glob("*.yaml"))}
+
+
+def check_model(model: str, *, pretrained: bool = True) -> None:
+    """Refuse a model that no notebook takes, by its small files. Their classes need JAX to say."""
+    if not importlib.util.find_spec("jax"):
+        return
+    os.environ.setdefault("KERAS_BACKEND", "jax")
+    from common.models import loader
+    from common.motion.model import MotionModel
+    from common.speech.model import Wav2Vec2ForCTC
+    from common.text.model import CLASSIFIERS, T5
+
+    loader.open_model(model, [*CLASSIFIERS, T5, Wav2Vec2ForCTC, MotionModel], pretrained=pretrained)
 
 
 class Notebook:

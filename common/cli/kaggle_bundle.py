@@ -84,12 +84,14 @@ def write(
         for number, model in enumerate(models):
             if _must_travel(model, attached, internet):
                 if not Path(model).expanduser().exists():  # Before its weights are downloaded.
-                    model_folders.read_config(model, pretrained=settings.get("PRETRAINED", True))
+                    catalogue.check_model(model, pretrained=settings.get("PRETRAINED", True))
                 name = f"model-{number + 1}" if number else "model"
                 model_slug = _slug(f"{name}-{'-'.join(Path(model).absolute().parts[-2:])}"[:50])
                 if adapter := (settings.get("ADAPTER") or "").strip().lower():
                     hub.adapter_file(model, hub.locate(model), adapter)
-                hub.copy_files(model, partial / name, with_weights=settings.get("PRETRAINED", True))
+                model_folders.copy_files(
+                    model, partial / name, with_weights=settings.get("PRETRAINED", True)
+                )
                 models[number] = _describe_dataset(partial / name, user, model_slug, attached)
                 values["MODEL"] = models if models[1:] else models[0]
                 if settings.get("LM") == model:

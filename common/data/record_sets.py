@@ -7,7 +7,6 @@ from typing import NamedTuple, TypeVar
 from common import outputs, paths, progress
 from common.data import records
 from common.errors import DamagedShardError, InputError
-from common.files import claims
 
 Opened = TypeVar("Opened")
 
@@ -131,7 +130,7 @@ def _roots_below(folder: Path) -> list[Path]:
     if not folder.is_dir() or (folder / records.MANIFEST).is_file():
         return []
     found = [path.parent for path in paths.nearest(folder, records.MANIFEST, (1, 2))]
-    return [root for root in found if root.parent.name != claims.PREVIOUS]
+    return [root for root in found if root.parent.name != paths.PREVIOUS]
 
 
 def _in_folder(folder: Path, kind: str, split: str, parameter: str) -> list[_Shard]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from common import outputs
 from common.data import records
 from common.errors import InputError
-from common.files import claims, json_files
+from common.files import json_files
 from common.files.fingerprints import Fingerprint
 
 
@@ -47,7 +47,7 @@ class SetWriter:
     ) -> None:
         self._folder, self._kind, self._shard_bytes = folder, kind, int(megabytes * 1e6)
         self._path = folder / outputs.UNFINISHED
-        claims.lock(folder)
+        outputs.lock(folder)
         self._journal: dict[str, Any] = {"format_version": records.FORMAT_VERSION, "kind": kind}
         self._journal |= {"recipe": [recipe.checksum, self._shard_bytes], "splits": {}}
         if self._path.is_file():

@@ -1,1 +1,1 @@
-"""Reading files and finding them: tables, JSON, buckets, Kaggle's mounts and fingerprints."""
+"""Reading files and finding them: tables, JSON, audio, buckets, Kaggle's mounts and locks."""

@@ -1,1 +1,1 @@
-"""What the models share: layers, dropout, losses, the training step, and Keras's internals."""
+"""What the models share: layers, losses, the training step, the loader and generation."""

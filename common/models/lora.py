@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import keras
 
-from common import parameters
-from common.models import keras_internals, layers, randomness, steps
+from common import parameters, weights
+from common.models import keras_internals, layers, steps
 
 SCALE = 2  # What multiplies each update: alpha over the rank.
 
@@ -32,7 +32,7 @@ def train_only(
 def _add_update(layer: layers.Dense, rank: int, seed: int) -> None:
     """Add A at random and B at zero, so that training starts from the pretrained function."""
     path, inputs = layer.kernel.path, layer.kernel.shape[0]
-    first = randomness.first_values(seed, path, (inputs, rank), (2 / inputs) ** 0.5)
+    first = weights.first_values(seed, path, (inputs, rank), (2 / inputs) ** 0.5)
     with contextlib.ExitStack() as scopes:
         for name in path.split("/")[:-2]:  # So that its path is beside the kernel's.
             scopes.enter_context(keras.name_scope(name))

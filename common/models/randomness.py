@@ -1,11 +1,10 @@
-"""Random numbers, for dropout and new weights, that no backend or device count changes.
+"""Random numbers for dropout that no backend or device count changes.
 
-For dropout, each value is a hash of a key and of its position in the global batch. A model
+Each value is a hash of a key and of its position in the global batch. A model
 draws one key a step and hands derived keys to its blocks, which therefore hold no
 state: a block can be run twice, as rematerialisation does, with the same result.
 """
 
-import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -56,12 +55,6 @@ def uniform(key: Key, shape: Sequence[Tensor | int]) -> Tensor:
         position = ops.expand_dims(position * size, -1) + ops.arange(size, dtype="int32")
     bits = _mix(ops.bitwise_xor(position * _constant(_GOLDEN_RATIO), key.bits))
     return ops.cast(_shift(bits, 8), "float32") / 2**24
-
-
-def first_values(seed: int, name: str, shape: Sequence[int], std: float) -> np.ndarray:
-    """Return a weight's normal starting values, which depend only on `seed` and its `name`."""
-    generator = np.random.default_rng([seed, zlib.crc32(name.encode())])
-    return generator.standard_normal(shape, np.float32) * np.float32(std)
 
 
 def dropout(values: Tensor, rate: float, key: Key | None) -> Tensor:

@@ -12,21 +12,14 @@ from typing import Any
 import keras
 
 from common.models import keras_internals
+from common.runtime import layouts
 
 Tensor = Any
 
 
-class ShardedDataParallel(keras.distribution.DataParallel):
-    """Data parallelism in which each device stores a slice of every weight and moment."""
-
-    def get_variable_layout(self, variable: keras.Variable) -> Any:
-        """Return the layout that `axis` gives."""
-        return _layout(variable.shape, axis(variable, self.device_mesh.devices.size))
-
-
 def is_on() -> bool:
     """Return whether variables that are made now are sharded."""
-    return isinstance(keras.distribution.distribution(), ShardedDataParallel)
+    return isinstance(keras.distribution.distribution(), layouts.ShardedDataParallel)
 
 
 def devices() -> int:
@@ -34,27 +27,12 @@ def devices() -> int:
     return keras_internals.jax_mesh().size if is_on() else 1
 
 
-def axis(variable: Any, count: int) -> int | None:
-    """Return the longest axis that `count` devices can share equally. With none, each has a copy.
-
-    Example:
-        RoBERTa's 50,265 tokens do not divide by eight, but its width does.
-
-        >>> import jax
-        >>> table = jax.ShapeDtypeStruct((50_265, 768), "float32")
-        >>> axis(table, 8), axis(table, 5), axis(table, 7)
-        (1, 0, None)
-    """
-    shape, is_float = variable.shape, "float" in str(variable.dtype)
-    fitting = [at for at, size in enumerate(shape) if size % count == 0 and is_float and count > 1]
-    return max(fitting, key=shape.__getitem__, default=None)
-
-
 def bytes_per_device(variables: Sequence[keras.Variable], count: int | None = None) -> int:
     """Return what one of `count` devices stores of these variables, by default as they lie now."""
     count = count or devices()
     return sum(
-        4 * math.prod(v.shape) // (1 if axis(v, count) is None else count) for v in variables
+        4 * math.prod(v.shape) // (1 if layouts.axis(v, count) is None else count)
+        for v in variables
     )
 
 
@@ -100,18 +78,12 @@ def gathering_after(
 
 
 def _gathered(variable: keras.Variable, value: Tensor) -> Tensor:
-    if (divided := axis(variable, devices())) is None:
+    if (divided := layouts.axis(variable, devices())) is None:
         return value
     import jax
 
     # In bfloat16, half as much is sent. Backwards, the first constraint divides the gradient.
     value = keras_internals.as_computed(variable, value)
-    for layout in (_layout(value.shape, divided), _layout(value.shape, None)):
+    for layout in (layouts.layout(value.shape, divided), layouts.layout(value.shape, None)):
         value = jax.lax.with_sharding_constraint(value, layout.backend_layout)
     return value
-
-
-def _layout(shape: Sequence[int], divided: int | None) -> keras.distribution.TensorLayout:
-    mesh = keras.distribution.distribution().device_mesh
-    names = [mesh.axis_names[0] if at == divided else None for at in range(len(shape))]
-    return keras.distribution.TensorLayout(names, mesh)

@@ -14,8 +14,8 @@ from common.data import record_sets, records
 from common.errors import InputError
 from common.motion import cutout, examples, semantic_map, writer
 from common.motion.lyft import scenes, selection, tracks
-from common.motion.pipeline import public_records, reader
 from common.motion.raster import Geometry, UnknownScale
+from common.motion.sources import public_records, reader
 from common.runtime import processes
 
 __all__ = [

@@ -24,8 +24,8 @@ from common.motion import data, mixtures, submission
 from common.motion.examples import Arrays
 from common.motion.lyft import metrics, tracks
 from common.motion.model import resnet
-from common.motion.pipeline import reader
 from common.motion.raster import Geometry
+from common.motion.sources import reader
 
 __all__ = ["Ensemble", "Evaluator", "comparison"]
 

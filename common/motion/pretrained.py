@@ -3,15 +3,17 @@
 import contextlib
 import copy
 import dataclasses
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import transformers
 
-from common import hub, model_folders, parameters, paths, progress, runtime, warm_start, weights
+from common import parameters, paths, warm_start, weights
 from common.errors import InputError
-from common.motion.model import mapping, resnet
+from common.hub.tensor_files import Tensors
+from common.models import loader
+from common.motion.model import resnet
 from common.motion.raster import Geometry, UnknownScale
 
 __all__ = [
@@ -24,26 +26,28 @@ __all__ = [
 ]
 
 DEFAULT_MODES = 3
-_TINY = {"layer_type": "basic", "embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1]}
 
 
-@dataclasses.dataclass(frozen=True)
-class PretrainedResNet:
-    """What a model's folder says about it, short of its weights.
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PretrainedResNet(loader.Checkpoint):
+    """A checkpoint, which may be a motion model already.
 
     Attributes:
-        folder: None unless it has weights to load.
-        saved: The training checkpoint that has them instead.
-        geometry: That of the rasters it was trained on, if it is a motion model.
+        geometry: That of the rasters it was trained on, if it is one.
         modes: How many paths it predicts, if it is one.
     """
 
-    name: str
-    folder: Path | None
-    config: Any
     geometry: Geometry | UnknownScale | None = None
     modes: int = 0
-    saved: warm_start.SavedStep | None = None
+
+    def tensors(self, make: Callable[[], Any]) -> Tensors | None:
+        """Return its weights. A saved step's are the moving average, if its run kept one."""
+        if not (saved := self.saved):
+            return super().tensors(make)
+        decay = saved.parameter("AVERAGE_DECAY", 0.0) if "average/count" in saved.shapes else 0.0
+        saved.restore(model := resnet.MotionModel(self.config, self.modes, decay, initialise=False))
+        with model.average.applied() if model.average else contextlib.nullcontext():
+            return Tensors({link.name: link.value for link in model.weight_links()})
 
 
 def open_checkpoint(model: str, *, pretrained: bool = True) -> PretrainedResNet:
@@ -52,16 +56,13 @@ def open_checkpoint(model: str, *, pretrained: bool = True) -> PretrainedResNet:
     Args:
         pretrained: False reads the config alone.
     """
-    if model == "tiny":
-        return PretrainedResNet(model, None, transformers.ResNetConfig(**_TINY))
     if saved := warm_start.find(model, pretrained=pretrained):
         return _open_saved(model, saved)
-    _, config = model_folders.read_config(model, ["resnet"], pretrained=pretrained)
-    folder = hub.locate(model) if pretrained else None
-    if not (folder and (trained := getattr(config, "motion", None))):
-        return PretrainedResNet(model, folder, config)
+    opened = loader.open_model(model, [resnet.MotionModel], pretrained=pretrained)
+    if not (pretrained and (trained := getattr(opened.config, "motion", None))):
+        return PretrainedResNet(**vars(opened))
     geometry = Geometry(**trained["geometry"])
-    return PretrainedResNet(model, folder, config, geometry, trained["modes"])
+    return PretrainedResNet(**vars(opened), geometry=geometry, modes=trained["modes"])
 
 
 def open_ensemble(
@@ -75,12 +76,12 @@ def open_ensemble(
             "or set MODEL to one."
         )
     opened = [open_checkpoint(name, pretrained=pretrained) for name in names]
-    if names[1:] and (untrained := [each.name for each in opened if not each.modes]):
+    if names[1:] and (untrained := [member.name for member in opened if not member.modes]):
         raise InputError(
             f"{untrained[0]} has not been trained to predict paths. Set MODEL to the model folders "
             "of runs, and leave PRETRAINED on."
         )
-    unknown = [each.name for each in opened if isinstance(each.geometry, UnknownScale)]
+    unknown = [member.name for member in opened if isinstance(member.geometry, UnknownScale)]
     if names[1:] and unknown:
         raise InputError(
             f"{unknown[0]} has no model/ beside it to say which rasters it was trained on. Take "
@@ -100,7 +101,6 @@ def check_trained(checkpoint: PretrainedResNet, modes: int = 0) -> None:
         )
 
 
-@progress.waiting("Building the model")
 def build_model(
     checkpoint: PretrainedResNet,
     geometry: Geometry,
@@ -120,31 +120,25 @@ def build_model(
     config.num_channels = channels = geometry.shape[0]
     config.motion = {"modes": modes, "geometry": dataclasses.asdict(geometry)}
     config.num_labels = 2  # The default, which keeps ImageNet's thousand names out of the export.
-    model = resnet.MotionModel(
-        config, modes, average_decay, seed=seed, initialise=False, for_cpu=runtime.on_cpu()
-    )
-    if checkpoint.saved:
-        tensors = _saved_tensors(checkpoint, checkpoint.saved, geometry)
-    elif checkpoint.folder:
-        tensors = mapping.standard_names(hub.read_tensors(checkpoint.folder))
-    else:
-        return weights.at_random(model, seed)
+    frames = _history_frames(checkpoint.config.num_channels)
+    if checkpoint.saved and frames != geometry.history_frames:
+        raise InputError(
+            f"{checkpoint.saved.path} cannot take the channels of rasters of {geometry}. Set "
+            f"HISTORY_FRAMES={frames} throughout, as when it was trained."
+        )
 
-    stem = tensors.get(mapping.STEM, np.zeros(0))
-    if stem.ndim == 4 and stem.shape[1] == 3:
-        tensors[mapping.STEM] = widen(stem, channels)
-        print(f"Widened the first convolution from 3 channels to {channels}.")
-    if checkpoint.modes not in (0, modes):
-        tensors = weights.without(tensors, "head.", f"made for {checkpoint.modes} modes")
-    weights.load(
-        model.weight_links(),
-        tensors,
-        source=checkpoint.name,
-        seed=seed,
-        may_be_new={} if checkpoint.modes == modes else {"head.*": "the paths' head"},
-        left_out=mapping.LEFT_OUT,
+    def fit(tensors: Tensors) -> loader.Fit:
+        stem = tensors.get(resnet.STEM, np.zeros(0))
+        if stem.ndim == 4 and stem.shape[1] == 3:
+            tensors[resnet.STEM] = widen(stem, channels)
+            print(f"Widened the first convolution from 3 channels to {channels}.")
+        if checkpoint.modes not in (0, modes):
+            weights.drop(tensors, "head.", f"made for {checkpoint.modes} modes")
+        return loader.Fit({} if checkpoint.modes == modes else {"head.*": "the paths' head"})
+
+    return loader.build(
+        checkpoint, config, fit, seed=seed, modes=modes, average_decay=average_decay
     )
-    return model
 
 
 def widen(kernel: np.ndarray, channels: int) -> np.ndarray:
@@ -159,8 +153,7 @@ def widen(kernel: np.ndarray, channels: int) -> np.ndarray:
 
 def export(model: resnet.MotionModel, folder: Path) -> None:
     """Write a folder that `MODEL` accepts, and whose ResNet `transformers.ResNetModel` loads."""
-    hub.write_config(model.config, "ResNetModel", folder)
-    weights.save(model.weight_links(), folder)
+    loader.export(model, folder)
 
 
 def load_export(folder: Path) -> resnet.MotionModel:
@@ -172,8 +165,7 @@ def load_export(folder: Path) -> resnet.MotionModel:
 
 
 def _open_saved(model: str, saved: warm_start.SavedStep) -> PretrainedResNet:
-    source = saved.config_source()
-    opened = open_checkpoint(source.model, pretrained=source.pretrained)
+    opened = saved.open(model, open_checkpoint)
     modes, config = saved.head("NUM_MODES", opened.modes), copy.deepcopy(opened.config)
     config.num_channels = saved.shapes["stem/kernel"][2]
     geometry = opened.geometry if saved.export else None
@@ -181,24 +173,7 @@ def _open_saved(model: str, saved: warm_start.SavedStep) -> PretrainedResNet:
     if not geometry:
         frames = _history_frames(config.num_channels)
         geometry = Geometry(*sizes, frames) if all(sizes) else UnknownScale(frames)
-    return PretrainedResNet(model, None, config, geometry, modes, saved)
-
-
-def _saved_tensors(
-    checkpoint: PretrainedResNet, saved: warm_start.SavedStep, geometry: Geometry
-) -> dict[str, np.ndarray]:
-    """Return what its run would export at that step: the moving average, if it kept one."""
-    frames = _history_frames(checkpoint.config.num_channels)
-    if frames != geometry.history_frames:
-        raise InputError(
-            f"{saved.path} cannot take the channels of rasters of {geometry}. Set "
-            f"HISTORY_FRAMES={frames} throughout, as when it was trained."
-        )
-    decay = saved.parameter("AVERAGE_DECAY", 0.0) if "average/count" in saved.shapes else 0.0
-    model = resnet.MotionModel(checkpoint.config, checkpoint.modes, decay, initialise=False)
-    saved.restore(model)
-    with model.average.applied() if model.average else contextlib.nullcontext():
-        return {link.name: link.value for link in model.weight_links()}
+    return dataclasses.replace(opened, config=config, geometry=geometry, modes=modes)
 
 
 def _history_frames(channels: int) -> int:

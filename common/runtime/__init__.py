@@ -19,7 +19,6 @@ from common.runtime import (
     libtpu,
     precisions,
     processes,
-    session,
     tensorflow_devices,
     tpu_compiler,
 )
@@ -101,7 +100,7 @@ class Runtime:
 
 
 active: Runtime | None = None  # The result of the latest `setup`.
-started = session.began()  # MAX_HOURS counts from then, however often `setup` is called.
+started = hardware.session_start()  # MAX_HOURS counts from then, however often `setup` is called.
 
 
 def setup(
@@ -165,7 +164,9 @@ def setup(
     if backend == "jax":
         kind = keras.distribution.DataParallel
         if shard_weights:
-            from common.models.sharding import ShardedDataParallel as kind  # type: ignore[no-redef]
+            from common.runtime import layouts
+
+            kind = layouts.ShardedDataParallel
         # Each process loads its own rows, so Keras must not divide them again.
         layout = kind(auto_shard_dataset=False)
         keras.distribution.set_distribution(layout if num_devices > 1 else None)

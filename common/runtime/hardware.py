@@ -3,8 +3,11 @@
 Asking a framework instead can stall for minutes on a cloud metadata server.
 """
 
+import contextlib
 import os
 import re
+import tempfile
+import time
 from pathlib import Path
 
 _ROOT = Path("/")
@@ -89,3 +92,24 @@ def _read(path: Path) -> str:
         return path.read_text().strip()
     except OSError:
         return ""
+
+
+def kaggle_hours() -> int:
+    """Return how long Kaggle lets a session like this one run."""
+    return 9 if has_tpu() else 12
+
+
+def session_start() -> float:
+    """Return when the session began, on the monotonic clock. A restarted kernel is in the same."""
+    now = time.monotonic()
+    if os.environ.get("KAGGLE_KERNEL_RUN_TYPE") != "Interactive":
+        return now
+    marker = Path(tempfile.gettempdir(), "tpu-notebooks-session")  # It ends with the session.
+    with contextlib.suppress(OSError):
+        if (
+            marker.exists()
+            and 0 <= (age := time.time() - marker.stat().st_mtime) < 3600 * kaggle_hours()
+        ):
+            return now - age
+        marker.touch()
+    return now

@@ -13,8 +13,8 @@ import soundfile
 import soxr
 
 from common.data import records
-from common.speech.raw import decoder
-from common.speech.raw.decoder import UnusableClipError
+from common.files import audio_files
+from common.files.audio_files import UnusableClipError
 
 __all__ = ["SAMPLE_RATE", "duration", "opening"]
 
@@ -155,7 +155,7 @@ def blocks(path: Recording) -> Iterator[np.ndarray]:
         yield decode(records.fetch(*path.place)["audio"])
         return
     low, high = np.inf, -np.inf
-    for rate, alike in itertools.groupby(decoder.blocks(path), lambda block: block.rate):
+    for rate, alike in itertools.groupby(audio_files.blocks(path), lambda block: block.rate):
         resampler = soxr.ResampleStream(rate, SAMPLE_RATE, 1)
         for block in alike:
             low, high = block.samples.min(initial=low), block.samples.max(initial=high)
@@ -185,14 +185,14 @@ def stated_samples(path: Recording) -> int:
     """Return the length at 16 kHz that a file's header gives or guesses, or else its true one."""
     if isinstance(path, StoredClip):
         return path.num_samples
-    seconds = decoder.stated_seconds(path)
+    seconds = audio_files.stated_seconds(path)
     return sum(map(len, blocks(path))) if seconds is None else math.ceil(seconds * SAMPLE_RATE)
 
 
 def _read(path: Path) -> list[tuple[np.ndarray, int]]:
     """Return the samples and the rate of each stretch of a clip that has one rate."""
     held, seconds, values = [], 0.0, 0
-    for block in decoder.blocks(path):
+    for block in audio_files.blocks(path):
         held.append(block)
         if (seconds := seconds + len(block.samples) / block.rate) > MAX_SECONDS:
             raise UnusableClipError(f"too long: over {MAX_SECONDS} s")

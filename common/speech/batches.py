@@ -18,7 +18,7 @@ from common.speech import audio, reader
 from common.speech.augmentation import Augmentation
 from common.speech.mixing import Mix
 from common.speech.model import wav2vec2
-from common.speech.pipeline import rejected_rows
+from common.speech.tables import rejected_rows
 from common.speech.vocabulary import Vocabulary
 
 __all__ = ["buckets", "dummy_batches", "for_training", "max_seconds", "screen", "usable"]

@@ -14,7 +14,7 @@ from common import parameters, paths, progress
 from common.errors import InputError
 from common.files import tables
 from common.speech import audio
-from common.speech.pipeline import clip_tables, copies, exclusions, rejected_rows, segment_times
+from common.speech.tables import clip_tables, copies, exclusions, rejected_rows, segment_times
 
 __all__ = ["read"]
 

@@ -17,7 +17,7 @@ from common.errors import InputError
 from common.files import rejections
 from common.speech import audio, batches, windows
 from common.speech.model import wav2vec2
-from common.speech.pipeline import rejected_rows, segment_files, segment_times
+from common.speech.tables import rejected_rows, segment_files, segment_times
 from common.speech.windows import Cutter, Window
 
 __all__ = ["average", "run"]

@@ -15,9 +15,10 @@ from common import hub, parameters, paths, progress
 from common.data import record_sets
 from common.errors import InputError
 from common.files import columns, tables, text_files
+from common.hub import downloads
 from common.speech import decoding, lm_folder, metrics, reader, transcripts
 from common.speech.ngram import kneser_ney, ngrams
-from common.speech.pipeline import clip_tables
+from common.speech.tables import clip_tables
 from common.speech.vocabulary import Vocabulary
 
 __all__ = [
@@ -65,7 +66,7 @@ def find(source: str) -> Path:
     place = paths.local(source, "LM")
     is_hub_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and not source.endswith(suffixes)
     if is_hub_name and not place.parent.exists():
-        place = hub.download_part(source, hub.LANGUAGE_MODEL, "LM")
+        place = downloads.download_part(source, hub.LANGUAGE_MODEL, "LM")
     # An OUTPUT_DIR of notebook 03 holds its model twice, and the exported one has the weights.
     tuned = paths.nearest(place, f"{hub.LANGUAGE_MODEL}/{lm_folder.WEIGHTS}")
     found = paths.find([path.parent for path in tuned] or place, suffixes, "LM")

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from common import hub, outputs, parameters, paths
-from common.files import claims, json_files
+from common.files import json_files
 from common.speech import decoding, pretrained
 from common.speech.model.wav2vec2 import Wav2Vec2ForCTC
 from common.speech.ngram import ngrams
@@ -64,7 +64,7 @@ def weights(
 def outputs_in(output_dir: paths.PathLike, inputs: Sequence[str]) -> list[str]:
     """Return `["model"]` if this run may replace that folder of `output_dir`, or else `[]`."""
     folder = outputs.place(output_dir).resolve() / NAME
-    is_ours = NAME in claims.names_in(folder.parent) and (folder / _STAMP).is_file()
+    is_ours = NAME in paths.output_names(folder.parent) and (folder / _STAMP).is_file()
     read = (Path(each).expanduser().resolve() for each in paths.as_list(inputs))
     is_read = any(path == folder.parent or path.is_relative_to(folder) for path in read)
     return [NAME] if not folder.exists() or (is_ours and not is_read) else []

@@ -11,30 +11,27 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import transformers
 
 from common import (
     checkpoints,
     hub,
-    model_folders,
     parameters,
     paths,
     progress,
-    runtime,
     warm_start,
     weights,
 )
 from common.errors import InputError
 from common.files import json_files
-from common.models import configs, keras_internals, lora
+from common.hub import tensor_files
+from common.hub.tensor_files import Tensors
+from common.models import architecture, loader
 from common.speech import audio, languages, vocabulary
-from common.speech.model import conventions, head, mapping
+from common.speech.model import adapters, conventions, head, vocabulary_files
 from common.speech.model.wav2vec2 import Wav2Vec2ForCTC
-from common.speech.pipeline import adapters, vocabulary_files
-from common.speech.raw import spelling
+from common.speech.normalise import spelling
 from common.speech.vocabulary import Vocabulary
-from common.training import capacity
 
 __all__ = [
     "build_model",
@@ -51,64 +48,70 @@ __all__ = [
 MIN_COVERAGE = 0.98
 _COVERAGE_SAMPLE = 50_000
 _HEAD = ("lm_head.weight", "lm_head.bias")
-_DROPOUTS = ("hidden", "attention", "activation", "feat_proj", "final")
-_PROCESSOR: configs.Supported = {
+_PROCESSOR: architecture.Supported = {
     "sampling_rate": [audio.SAMPLE_RATE],
     "feature_size": [1],
     "feature_extractor_type": ["Wav2Vec2FeatureExtractor"],
     "replace_word_delimiter_char": [" "],
 }
-_TINY = {
-    "hidden_size": 32,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-    "intermediate_size": 64,
-    "conv_dim": [16] * 7,
-    "num_conv_pos_embeddings": 16,
-    "num_conv_pos_embedding_groups": 2,
-}
 
 
-@dataclass(frozen=True)
-class PretrainedWav2Vec2:
-    """What a model's folder says about it, short of its weights.
+@dataclass(frozen=True, kw_only=True)
+class PretrainedWav2Vec2(loader.Checkpoint):
+    """A checkpoint with its vocabulary, if it has one.
 
     Attributes:
-        folder: None unless it has weights to load.
         normalises: Whether the model expects each clip at zero mean and unit variance.
-        saved: The training checkpoint that has the weights instead.
         adapter: For an MMS model, the language in use.
     """
 
-    name: str
-    folder: Path | None
-    config: Any
-    vocabulary: Vocabulary | None
+    vocabulary: Vocabulary | None = None
     normalises: bool = True
-    saved: warm_start.SavedStep | None = None
     adapter: adapters.Selection = field(default_factory=adapters.Selection)
+
+    def tensors(self, make: Callable[[], Any]) -> Tensors | None:
+        """Return the shared weights, overlaid with the language's."""
+        if self.saved:
+            optional = "masked_spec_embed", ".adapter_layer."
+            return Tensors(self.saved.tensors(make, self.rebuild, optional))
+        if (tensors := super().tensors(make)) is None or not self.adapter.file:
+            return tensors
+        language = tensor_files.read_file(self.adapter.file)
+        needed = {name for name in tensors if ".adapter_layer." in name}.union(_HEAD)
+        if lacking := sorted(needed - language.keys()):
+            raise InputError(f"{self.adapter.file} lacks {lacking[0]}. Check MODEL and ADAPTER.")
+        return tensors | language
+
+    def rebuild(self, source: warm_start.BaseModel, **options: Any) -> Wav2Vec2ForCTC:
+        """Build the model as the `saved` step's run did."""
+        assert self.vocabulary is not None
+        adapter = self.saved.parameter("ADAPTER", "")
+        first = open_checkpoint(source.model, pretrained=source.pretrained, adapter=adapter)
+        spec_augment = self.saved.parameter("SPEC_AUGMENT", False)
+        return build_model(first, self.vocabulary, spec_augment=spec_augment, **options)
 
     @functools.cached_property
     def _as_trained(self) -> Vocabulary | None:
         """The vocabulary, with the blank and the ending that the weights were trained on."""
-        own = self.vocabulary
-        if own is None or own.ends_with_delimiter is not None:
-            return own
+        stated = self.vocabulary
+        if stated is None or stated.ends_with_delimiter is not None:
+            return stated
         if "Wav2Vec2ForCTC" not in (self.config.architectures or ["Wav2Vec2ForCTC"]):
-            return own
+            return stated
         with contextlib.redirect_stdout(io.StringIO()):  # The model to train will say it all.
-            model = build_model(self, own)
-        if keras_internals.stored_value(model.weights[0]) is None:  # Too large even to load.
-            return own
-        found = conventions.heard(model, own, self.normalises)
-        if found.blank_id != own.blank_id:
+            model = build_model(self, stated)
+        if not loader.has_values(model):  # Too large even to load.
+            return stated
+        detected = conventions.detect(model, stated, self.normalises)
+        if detected.blank_id != stated.blank_id:
             print(
-                f"The blank of {self.name} is {found.tokens[found.blank_id]}, as in fairseq, "
-                f"although its config names {own.tokens[own.blank_id]}. Training uses the real one."
+                f"The blank of {self.name} is {detected.tokens[detected.blank_id]}, as in fairseq, "
+                f"although its config names {stated.tokens[stated.blank_id]}. Training uses the "
+                "real one."
             )
-        if found.ends_with_delimiter:
-            print(f"{self.name} ends each clip with {found.delimiter}, so the labels do too.")
-        return found
+        if detected.ends_with_delimiter:
+            print(f"{self.name} ends each clip with {detected.delimiter}, so the labels do too.")
+        return detected
 
 
 def open_checkpoint(
@@ -120,19 +123,21 @@ def open_checkpoint(
         pretrained: False reads the config alone.
         adapter: One of an MMS model's languages, or a new one. Only its layers will train.
     """
-    if model == "tiny":
-        config = transformers.Wav2Vec2Config(**_TINY, do_stable_layer_norm=bool(adapter))
-        return _without_weights(model, config, adapter)
     if saved := warm_start.find(model, pretrained=pretrained):
         return _open_saved(model, saved, adapter)
-    folder, config = model_folders.read_config(model, ["wav2vec2"], pretrained=pretrained)
-    if not pretrained:
-        return _without_weights(model, config, adapter)
-    normalises = _processor_settings(folder).get("do_normalize", True)
+    opened = loader.open_model(model, [Wav2Vec2ForCTC], pretrained=pretrained)
+    if model == "tiny":
+        opened.config.do_stable_layer_norm = bool(adapter)
+    folder = opened.files if pretrained else None
+    normalises = _processor_settings(folder).get("do_normalize", True) if folder else True
     choice = adapters.choose(model, folder, adapter)
-    config = adapters.configured(config, model, folder, choice)
-    own = vocabulary_files.load(folder, config, choice.start)
-    return PretrainedWav2Vec2(model, hub.locate(model), config, own, normalises, adapter=choice)
+    config = adapters.configured(opened.config, model, folder, choice)
+    return PretrainedWav2Vec2(
+        **vars(opened) | {"config": config},
+        vocabulary=vocabulary_files.load(folder, config, choice.start) if folder else None,
+        normalises=normalises,
+        adapter=choice,
+    )
 
 
 def open_ensemble(models: paths.Sources, adapter: str = "") -> list[PretrainedWav2Vec2]:
@@ -140,13 +145,13 @@ def open_ensemble(models: paths.Sources, adapter: str = "") -> list[PretrainedWa
     names = paths.as_list(models) or [""]
     first, *others = opened = [open_checkpoint(name, adapter=adapter) for name in names]
 
-    def form(each: PretrainedWav2Vec2) -> dict[str, Any]:
-        own, config = own_vocabulary(each), each.config
+    def form(checkpoint: PretrainedWav2Vec2) -> dict[str, Any]:
+        tokens, config = own_vocabulary(checkpoint), checkpoint.config
         frames = [*config.conv_stride, *config.conv_kernel]
-        return {"vocabularies": (own.pieces, own.blank_id), "frame rates": frames}
+        return {"vocabularies": (tokens.pieces, tokens.blank_id), "frame rates": frames}
 
     for other in others:
-        if unlike := [name for name, own in form(other).items() if own != form(first)[name]]:
+        if unlike := [name for name, value in form(other).items() if value != form(first)[name]]:
             raise InputError(
                 f"{first.name} and {other.name} have different {unlike[0]}, so their frames cannot "
                 "be averaged. Take one out of MODEL, or fine-tune both from one model."
@@ -221,7 +226,6 @@ def choose_vocabulary(
     return _as_resumed(tokens, checkpoint, settings) if settings else tokens
 
 
-@progress.waiting("Building the model")
 def build_model(
     checkpoint: PretrainedWav2Vec2,
     tokens: Vocabulary,
@@ -243,68 +247,21 @@ def build_model(
             layers, and the head.
         will_train: Whether a device needs room for gradients and an optimizer too.
     """
-    config = _config_for(checkpoint.config, tokens, spec_augment)
-    if dropout is not None:
-        parameters.fraction(DROPOUT=dropout)
-        config.update({f"{name}_dropout": dropout for name in _DROPOUTS})
-
-    def make() -> Wav2Vec2ForCTC:
-        model = Wav2Vec2ForCTC(config, seed, initialise=False, for_cpu=runtime.on_cpu())
-        model.language = checkpoint.adapter.name
-        if lora_rank or model.language:
-            kept = [link.variable for link in model.language_links()]
-            lora.train_only(model, kept, rank=lora_rank, seed=seed)
-        return model
-
-    if outline := capacity.outline(make, checkpoint.folder, will_train=will_train):
-        return outline
-    tensors = _saved_tensors(checkpoint, checkpoint.saved, make) if checkpoint.saved else None
-    model = make()
-    if checkpoint.folder:
-        tensors = _tensors(checkpoint.folder, checkpoint.adapter, model)
-    if tensors is None:
-        return weights.at_random(model, seed)
-    may_be_new = dict(mapping.MAY_BE_NEW)
-    if checkpoint.adapter.is_new and not any(".adapter_layer." in name for name in tensors):
-        may_be_new["*.adapter_layer.*"] = "a new adapter"
-    old, name = checkpoint.vocabulary, checkpoint.name
-    old_shapes = [
-        (checkpoint.config.vocab_size, config.hidden_size),
-        (checkpoint.config.vocab_size,),
-    ]
-    declares_head = "Wav2Vec2ForCTC" in (checkpoint.config.architectures or [])
-    if not declares_head and not tensors.keys() & set(_HEAD):
-        may_be_new["lm_head.*"] = "the checkpoint has no CTC head"
-        print("A random head emits only blanks at first, often for over a thousand steps.")
-    elif (
-        tokens != old and [getattr(tensors.get(key), "shape", None) for key in _HEAD] == old_shapes
-    ):
-        if old is None:
-            tensors = weights.without(tensors, "lm_head.", "no vocab.json says what its rows mean")
-            may_be_new["lm_head.*"] = "a new vocabulary"
-        else:
-            old = checkpoint._as_trained or old
-            new_head = head.transfer(tensors[_HEAD[0]], tensors[_HEAD[1]], tokens, old, texts)
-            tensors.update(zip(_HEAD, new_head, strict=True))
-            print("The new head starts from the old one: each token copies its nearest letter.")
-    weights.load(
-        model.weight_links(),
-        tensors,
-        source=name,
+    return loader.build(
+        checkpoint,
+        _config_for(checkpoint.config, tokens, spec_augment),
+        functools.partial(_fit_head, checkpoint, tokens, texts),
+        dropout=dropout,
         seed=seed,
-        may_be_new=may_be_new,
-        left_out=mapping.LEFT_OUT,
+        lora_rank=lora_rank,
+        will_train=will_train,
+        language=checkpoint.adapter.name,
     )
-    return model
 
 
 def export(model: Wav2Vec2ForCTC, tokens: Vocabulary, normalises: bool, folder: Path) -> None:
     """Write a folder that `Wav2Vec2ForCTC` and `Wav2Vec2Processor` load offline."""
-    config = copy.deepcopy(model.config)
-    config.speech = vocabulary_files.settings(tokens)
-    vars(config).pop("tokenizer_class", None)  # It would overrule a new vocabulary's.
-    hub.write_config(config, "Wav2Vec2ForCTC", folder)
-    weights.save(model.weight_links(), folder)
+    loader.export(model, folder, speech=vocabulary_files.settings(tokens))
     if model.language:
         weights.save(model.language_links(), folder, hub.ADAPTER.format(model.language))
     extractor = transformers.Wav2Vec2FeatureExtractor(
@@ -330,7 +287,7 @@ def _unspelled(tokens: Vocabulary, texts: Sequence[str], least: float) -> str:
     sample = list(filter(None, texts[:: len(texts) // _COVERAGE_SAMPLE + 1]))
     if not sample or (coverage := tokens.coverage(sample)) >= least:
         return ""
-    lacking = [each for each, _ in tokens.outside(sample).most_common() if each.isalpha()]
+    lacking = [letter for letter, _ in tokens.outside(sample).most_common() if letter.isalpha()]
     return f"cannot write {1 - coverage:.0%} of the text's letters, such as {' '.join(lacking[:8])}"
 
 
@@ -340,25 +297,27 @@ def _own_or_new(
     choice = parameters.one_of("VOCABULARY", choice, ["auto", "checkpoint", "new"])
     if tags := spelling.NOISE_TAG.findall("\n".join(texts)):
         print(f"{len(tags):,} noise tags, such as {tags[0]}, are left out of the labels.")
-    own = checkpoint._as_trained if texts else checkpoint.vocabulary
-    if own is None:
+    existing = checkpoint._as_trained if texts else checkpoint.vocabulary
+    if existing is None:
         if choice == "checkpoint":
             raise InputError(f"{checkpoint.name} has no vocabulary. Set VOCABULARY='auto'.")
         finding = f"{checkpoint.name} brings no vocabulary."
     else:
-        own = own.for_language(language)
-        coverage = own.coverage(texts[:: len(texts) // _COVERAGE_SAMPLE + 1])
-        finding = f"The vocabulary of {checkpoint.name} has {len(own)} tokens"
+        existing = existing.for_language(language)
+        coverage = existing.coverage(texts[:: len(texts) // _COVERAGE_SAMPLE + 1])
+        finding = f"The vocabulary of {checkpoint.name} has {len(existing)} tokens"
         finding += f" and covers {coverage:.1%} of the training letters." if texts else "."
         suits = coverage >= MIN_COVERAGE and not checkpoint.adapter.is_new
         if choice == "checkpoint" or (choice == "auto" and suits):
             print(f"{finding} Keeping it.")
-            return own
+            return existing
     if not texts:
         raise InputError(f"{finding} Set TRAIN_DATA, so that one can be built from its text.")
     new = vocabulary.build(texts, language)
     # The new head starts from the old one, habits and all.
-    new = dataclasses.replace(new, ends_with_delimiter=bool(own and own.ends_with_delimiter))
+    new = dataclasses.replace(
+        new, ends_with_delimiter=bool(existing and existing.ends_with_delimiter)
+    )
     print(f"{finding}\nBuilt a vocabulary of {len(new)} tokens from the training text.")
     return new
 
@@ -367,7 +326,7 @@ def _as_resumed(
     tokens: Vocabulary, checkpoint: PretrainedWav2Vec2, settings: Mapping[str, Any]
 ) -> Vocabulary:
     """Return `tokens` with the conventions of the model's files, if the resumed run had those."""
-    plain = dataclasses.replace(tokens, ends_with_delimiter=False, is_blank_heard=False)
+    plain = dataclasses.replace(tokens, ends_with_delimiter=False, is_blank_detected=False)
     if tokens.conventions == plain.conventions or not (run := checkpoints.to_resume(settings)):
         return tokens
     stored = {name: entry["compared"] for name, entry in run.identity.items()}
@@ -376,15 +335,9 @@ def _as_resumed(
     if any(stored.get(name) != value for name, value in wanted.items()):
         return tokens
     assert checkpoint.vocabulary is not None
-    blank = checkpoint.vocabulary.blank_id if tokens.is_blank_heard else tokens.blank_id
+    blank = checkpoint.vocabulary.blank_id if tokens.is_blank_detected else tokens.blank_id
     print(f"But the run in {run.path} began in release 0.1, and keeps its blank and its ending.")
     return dataclasses.replace(plain, blank_id=blank, is_inherited=True)
-
-
-def _without_weights(model: str, config: Any, adapter: str) -> PretrainedWav2Vec2:
-    choice = adapters.choose(model, None, adapter)
-    config = adapters.configured(config, model, None, choice)
-    return PretrainedWav2Vec2(model, None, config, None, adapter=choice)
 
 
 def _config_for(config: Any, tokens: Vocabulary, spec_augment: bool) -> Any:
@@ -398,21 +351,32 @@ def _config_for(config: Any, tokens: Vocabulary, spec_augment: bool) -> Any:
     return config
 
 
-def _tensors(
-    folder: Path, language: adapters.Selection, model: Wav2Vec2ForCTC
-) -> dict[str, np.ndarray]:
-    """Return the shared weights, overlaid with the language's."""
-    tensors = mapping.standard_names(hub.read_tensors(folder))
-    if language.file:
-        own = hub.read_file(language.file)
-        if lacking := sorted({link.name for link in model.language_links()} - own.keys()):
-            raise InputError(f"{language.file} lacks {lacking[0]}. Check MODEL and ADAPTER.")
-        tensors |= own
-    return tensors
+def _fit_head(
+    checkpoint: PretrainedWav2Vec2, tokens: Vocabulary, texts: Sequence[str], tensors: Tensors
+) -> loader.Fit:
+    """Put a head for `tokens` in place of the checkpoint's own, starting from that if it can."""
+    config, old = checkpoint.config, checkpoint.vocabulary
+    may_be_new = {"wav2vec2.masked_spec_embed": "only SpecAugment uses it"}
+    if checkpoint.adapter.is_new and not any(".adapter_layer." in name for name in tensors):
+        may_be_new["*.adapter_layer.*"] = "a new adapter"
+    shapes = [tensors[name].shape for name in _HEAD if name in tensors]
+    is_whole = shapes == [(config.vocab_size, config.hidden_size), (config.vocab_size,)]
+    if not shapes and "Wav2Vec2ForCTC" not in (config.architectures or []):
+        may_be_new["lm_head.*"] = "the checkpoint has no CTC head"
+        print("A random head emits only blanks at first, often for over a thousand steps.")
+    elif is_whole and old is None:
+        weights.drop(tensors, "lm_head.", "no vocab.json says what its rows mean")
+        may_be_new["lm_head.*"] = "a new vocabulary"
+    elif is_whole and old is not None and tokens != old:
+        old = checkpoint._as_trained or old
+        new_head = head.transfer(tensors[_HEAD[0]], tensors[_HEAD[1]], tokens, old, texts)
+        tensors.update(zip(_HEAD, new_head, strict=True))
+        print("The new head starts from the old one: each token copies its nearest letter.")
+    return loader.Fit(may_be_new)
 
 
 def _open_saved(model: str, saved: warm_start.SavedStep, adapter: str) -> PretrainedWav2Vec2:
-    opened = _open_as_in_run(saved, saved.config_source())
+    opened = saved.open(model, open_checkpoint, adapter=saved.parameter("ADAPTER", ""))
     tokens = _saved_vocabulary(saved, opened.vocabulary)
     config = _config_for(opened.config, tokens, saved.parameter("SPEC_AUGMENT", False))
     config.architectures = ["Wav2Vec2ForCTC"]
@@ -421,14 +385,7 @@ def _open_saved(model: str, saved: warm_start.SavedStep, adapter: str) -> Pretra
         trained if asked.lower() in ("", trained.lower()) else asked, trained
     )
     config = adapters.configured(config, model, None, choice)
-    return PretrainedWav2Vec2(model, None, config, tokens, opened.normalises, saved, choice)
-
-
-def _open_as_in_run(
-    saved: warm_start.SavedStep, source: warm_start.BaseModel
-) -> PretrainedWav2Vec2:
-    adapter = saved.parameter("ADAPTER", "")
-    return open_checkpoint(source.model, pretrained=source.pretrained, adapter=adapter)
+    return dataclasses.replace(opened, config=config, vocabulary=tokens, adapter=choice)
 
 
 def _saved_vocabulary(saved: warm_start.SavedStep, known: Vocabulary | None) -> Vocabulary:
@@ -442,22 +399,6 @@ def _saved_vocabulary(saved: warm_start.SavedStep, known: Vocabulary | None) -> 
     return dataclasses.replace(start, tokens=(*start.tokens, *letters))
 
 
-def _saved_tensors(
-    checkpoint: PretrainedWav2Vec2, saved: warm_start.SavedStep, make: Callable[[], Wav2Vec2ForCTC]
-) -> dict[str, np.ndarray]:
-    def rebuild(source: warm_start.BaseModel) -> Wav2Vec2ForCTC:
-        assert checkpoint.vocabulary is not None
-        return build_model(
-            _open_as_in_run(saved, source),
-            checkpoint.vocabulary,
-            spec_augment=saved.parameter("SPEC_AUGMENT", False),
-            seed=saved.parameter("SEED", 0),
-            lora_rank=saved.lora_rank,
-        )
-
-    return saved.tensors(make, rebuild, optional=["masked_spec_embed", ".adapter_layer."])
-
-
 def _processor_settings(folder: Path) -> dict[str, Any]:
     """Return the feature extractor's settings, from the file that transformers prefers."""
 
@@ -467,9 +408,9 @@ def _processor_settings(folder: Path) -> dict[str, Any]:
     nested = read("processor_config.json")
     settings = nested.get("feature_extractor") or nested.get("audio_processor")
     settings = settings or read("preprocessor_config.json")
-    if refused := configs.unsupported(read("tokenizer_config.json") | settings, _PROCESSOR):
+    if refused := architecture.unsupported(read("tokenizer_config.json") | settings, _PROCESSOR):
         raise InputError(
-            f"The processor in {folder} has {configs.listed(refused)}, but these notebooks turn "
-            "waveforms at 16 kHz into words with spaces between them. Choose another MODEL."
+            f"The processor in {folder} has {architecture.listed(refused)}, but these notebooks "
+            "turn waveforms at 16 kHz into words with spaces between them. Choose another MODEL."
         )
     return settings

@@ -14,7 +14,8 @@ from common.data import record_sets, records
 from common.errors import InputError
 from common.files import fingerprints, json_files, tables, text_files
 from common.speech import audio, languages, writer
-from common.speech.pipeline import copies, exclusions, vocabulary_files
+from common.speech.tables import copies, exclusions
+from common.speech.vocabulary import as_text, read_tokens
 
 __all__ = ["fingerprint", "index", "index_splits", "notes", "waveform", "without"]
 
@@ -251,7 +252,7 @@ def _tokens_for(shard: Path, vocabularies: Sequence[str]) -> dict[int, str]:
     path = paths.local(named[0], parameter)
     if not path.is_file():
         path = hub.locate(named[0], with_weights=False, parameter=parameter) / "vocab.json"
-    return vocabulary_files.read_tokens(path, parameter)
+    return read_tokens(path, parameter)
 
 
 def _old_text(label: Any, tokens: Mapping[int, str], where: str) -> str:
@@ -267,7 +268,7 @@ def _old_text(label: Any, tokens: Mapping[int, str], where: str) -> str:
             f"{where} holds id {unknown[0]}, but its vocabulary has {len(tokens)} tokens. "
             "Set RECORD_VOCABULARY to the one that made these records."
         )
-    return " ".join("".join(vocabulary_files.as_text(tokens[number]) for number in ids).split())
+    return " ".join("".join(as_text(tokens[number]) for number in ids).split())
 
 
 def _old_length(wav: bytes, where: str, parameter: str) -> int:

@@ -11,10 +11,9 @@ import pandas as pd
 from common import paths, progress
 from common.data import record_sets, records
 from common.errors import InputError
-from common.files import tables
+from common.files import audio_files, tables
 from common.speech import audio, corpus, reader
-from common.speech.pipeline import clip_tables, exclusions, kaldi, rejected_rows, segment_times
-from common.speech.raw import decoder
+from common.speech.tables import clip_tables, exclusions, kaldi, rejected_rows, segment_times
 
 __all__ = ["read"]
 
@@ -151,7 +150,7 @@ def _is_unnamed_audio(path: Path) -> bool:
     if path.suffix:
         return False
     try:
-        decoder.stated_seconds(path)
-    except decoder.UnusableClipError:
+        audio_files.stated_seconds(path)
+    except audio_files.UnusableClipError:
         return False
     return True

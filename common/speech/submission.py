@@ -11,8 +11,8 @@ import pandas as pd
 from common import kernel, outputs, submissions
 from common.errors import InputError
 from common.speech import audio, corpus, decoding, language_model, metrics, transcripts, writer
-from common.speech.pipeline import rejected_rows, segment_times
-from common.speech.raw.spelling import DANDA
+from common.speech.normalise.spelling import DANDA
+from common.speech.tables import rejected_rows, segment_times
 from common.speech.vocabulary import Vocabulary
 
 __all__ = [
@@ -58,7 +58,9 @@ def plan(sample: submissions.Sample, clips: pd.DataFrame) -> submissions.Submiss
             names = [name for name in names if _tail(file).endswith(_tail(name))]
         return own if own in listed or not names else names[0]
 
-    offer = submissions.Offer({"sentence": submissions.Filling("the transcript", list)}, "sentence")
+    offer = submissions.AvailableColumns(
+        {"sentence": submissions.ColumnSource("the transcript", list)}, "sentence"
+    )
     return sample.plan(map(name_of, clips["id"], files), offer, source="AUDIO_DIR or TABLE")
 
 

@@ -16,7 +16,7 @@ import regex
 from common import progress
 from common.data import parallel
 from common.speech import languages
-from common.speech.raw import spelling
+from common.speech.normalise import spelling
 from common.speech.vocabulary import Vocabulary
 
 __all__ = ["as_scored", "character_counts", "code_points", "language_of", "normalise"]

@@ -7,16 +7,19 @@ from collections import Counter
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 
 from common.errors import InputError
+from common.files import json_files
 from common.speech import languages
-from common.speech.raw import spelling, words
+from common.speech.normalise import spelling, words
 
 __all__ = ["Vocabulary"]
 
+LOST = "\ufffd"  # Stands for a character that an older record stored as its unknown token.
 SPECIAL = re.compile(r"<[^<>]+>|\[[^\[\]]+\]")
 
 
@@ -31,7 +34,7 @@ class Vocabulary:
         language: The code of the language whose letter case and marks the text follows.
         phonemes: Whether the tokens are phonemes, which a text parts with spaces.
         ends_with_delimiter: Whether the model writes one after its last word. None is unknown.
-        is_blank_heard: Whether the model proved to have another blank than its config names.
+        is_blank_detected: Whether the model proved to have another blank than its config names.
         is_inherited: Whether its conventions are not the model's, but those of a resumed run.
     """
 
@@ -43,7 +46,7 @@ class Vocabulary:
     language: str = field(default=languages.UNDETERMINED, compare=False)
     phonemes: bool = False
     ends_with_delimiter: bool | None = field(default=None, compare=False)
-    is_blank_heard: bool = field(default=False, compare=False, repr=False)
+    is_blank_detected: bool = field(default=False, compare=False, repr=False)
     is_inherited: bool = field(default=False, compare=False, repr=False)
 
     def __len__(self) -> int:
@@ -52,7 +55,7 @@ class Vocabulary:
     @property
     def conventions(self) -> dict[str, Any]:
         """What a run's labels must keep to, beside the tokens."""
-        blank = self.tokens[self.blank_id] if self.is_blank_heard else "as in the config"
+        blank = self.tokens[self.blank_id] if self.is_blank_detected else "as in the config"
         return {"the blank": blank, "the closing delimiter": bool(self.ends_with_delimiter)}
 
     def for_language(self, language: str) -> "Vocabulary":
@@ -296,3 +299,19 @@ def _count(texts: Iterable[str]) -> Counter[str]:
 
 def _is_letter(character: str) -> bool:
     return unicodedata.category(character[0])[0] in "LM"
+
+
+def read_tokens(path: Path, parameter: str, adapter: str = "") -> dict[int, str]:
+    """Return the tokens of a `vocab.json` by id: if it is nested, those of `adapter`."""
+    stored = json_files.read_object(path, parameter)
+    stored = stored[adapter] if adapter else stored
+    if not stored or not all(isinstance(number, int) for number in stored.values()):
+        raise InputError(f"{path} does not map each token to one id. Check {parameter}.")
+    return {number: token for token, number in stored.items()}
+
+
+def as_text(token: str) -> str:
+    """Return what a stored token stands for in a transcript."""
+    if SPECIAL.fullmatch(token):
+        return LOST if token[1:-1].lower() == "unk" else ""
+    return " " if token == "|" else token

@@ -15,7 +15,7 @@ from common.data import parallel, records, set_writer
 from common.errors import InputError
 from common.files import fingerprints, rejections
 from common.speech import audio, corpus, languages, transcripts, windows
-from common.speech.pipeline import copies, rejected_rows, segment_files
+from common.speech.tables import copies, rejected_rows, segment_files
 
 __all__ = ["OUTPUTS", "check_room", "write"]
 

@@ -19,18 +19,18 @@ OUTPUTS = (*_PREDICTIONS, rejections.NAME)
 Attempts = Sequence[Sequence[str]]  # For each row, its texts.
 
 
-def offer(samples: int, target_column: str = "") -> submissions.Offer:
+def offer(samples: int, target_column: str = "") -> submissions.AvailableColumns:
     """Return what a submission's columns can hold: the text, or any one of the attempts."""
     names = {"text": 0} | ({target_column: 0} if target_column else {})
     names |= {f"attempt_{number + 1}": number for number in range(samples) if samples > 1}
-    fillings = {
-        name: submissions.Filling(
+    sources = {
+        name: submissions.ColumnSource(
             "the generated text" + f" of attempt {number + 1}" * (samples > 1),
             partial(_nth, number),
         )
         for name, number in names.items()
     }
-    return submissions.Offer(fillings, "text")
+    return submissions.AvailableColumns(sources, "text")
 
 
 def write(

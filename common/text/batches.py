@@ -1,6 +1,7 @@
 """Gather tokenised rows, a pool at a time, into batches of a few static shapes."""
 
 import itertools
+import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -13,14 +14,16 @@ from common.errors import InputError
 from common.runtime import processes
 from common.text import corpus, encoding
 from common.text.encoding import Encoder
-from common.text.pipeline import order, padding
-from common.text.pipeline.padding import Encoded
 from common.text.tasks import Example
+from common.text.tokens import padding
+from common.text.tokens.padding import Encoded
 
 __all__ = ["dummy_batches", "for_training", "probe", "teacher_forced"]
 
 # Rows are sorted into buckets within a pool, so only a pool's last batch can be short.
 POOL_BATCHES = 32
+# A checkpoint stores only its step, so stored runs rely on both shuffles, and on this limit.
+_MAX_LIST_ROWS = 50_000
 Arrays = dict[str, np.ndarray]
 
 
@@ -60,7 +63,7 @@ def for_training(
 
     def pools() -> Iterator[np.ndarray]:
         for epoch in itertools.count(first_epoch):
-            numbers = order.shuffled(rows, seed, epoch)
+            numbers = shuffled(rows, seed, epoch)
             for at in range(first_pool * pool_rows * (epoch == first_epoch), rows, pool_rows):
                 yield numbers[at : at + pool_rows]
 
@@ -109,6 +112,17 @@ def for_training(
         .map(plain(cut))
         .prefetch(2)
     )
+
+
+def shuffled(rows: int, seed: int, epoch: int) -> np.ndarray:
+    """Return the order in which one pass takes the rows."""
+    if rows <= _MAX_LIST_ROWS:
+        listed = list(range(rows))
+        random.Random(f"order {seed} {epoch}").shuffle(listed)
+        return np.array(listed[::-1])
+    numbers = np.arange(rows, dtype=np.min_scalar_type(rows))
+    np.random.default_rng([seed, epoch, rows]).shuffle(numbers)
+    return numbers
 
 
 def dummy_batches(

@@ -16,8 +16,9 @@ from common import progress
 from common.errors import InputError
 from common.files import columns, fingerprints, tables
 from common.text import tasks
-from common.text.pipeline import sources, splitting, spool, token_cache
+from common.text.rows import sources, splitting, spool
 from common.text.tasks import JOINER, Example, Skipped
+from common.text.tokens import token_cache
 
 __all__ = ["read", "splits"]
 

@@ -11,14 +11,15 @@ import keras
 import numpy as np
 import pandas as pd
 
-from common import callbacks, checkpoints, hub, outputs, planning, progress, runs
+from common import callbacks, checkpoints, hub, outputs, paths, planning, progress, runs
 from common.errors import InputError
-from common.files import claims, fingerprints, rejections
+from common.files import fingerprints, rejections
 from common.runtime import processes
 from common.text import ensembles, evaluation
 from common.text.corpus import Corpus
-from common.text.pipeline import dealing, padding, splitting
+from common.text.rows import splitting
 from common.text.targets import MULTI, SINGLE, Targets
+from common.text.tokens import padding
 from common.training import (
     description,
     disk,
@@ -33,7 +34,7 @@ __all__ = ["Folds", "Training"]
 
 SCORES, HELD_OUT = "fold_scores.csv", "valid_predictions.csv"
 # All that notebook 05 may write beside a training run's own outputs.
-OUTPUTS = (*evaluation.TEST_OUTPUTS, claims.FOLDS, SCORES, HELD_OUT, rejections.NAME)
+OUTPUTS = (*evaluation.TEST_OUTPUTS, paths.FOLDS, SCORES, HELD_OUT, rejections.NAME)
 _JOINT = ("metrics.json", "predictions.csv", "history.csv", pace.NAME, outputs.PARAMETERS, *OUTPUTS)
 # A single run may go on with other values of these, but all folds must have the same.
 _SHARED = ("EPOCHS", "PATIENCE", "EVALUATE_EVERY")
@@ -70,8 +71,8 @@ class Folds:
             )
         kinds = targets.truth(labels)
         if targets.problem != SINGLE:
-            kinds = dealing.strata(kinds, are_labels=targets.problem == MULTI)
-        found = dealing.deal(kinds, groups, self.count, seed) + 1
+            kinds = splitting.strata(kinds, are_labels=targets.problem == MULTI)
+        found = splitting.assign_folds(kinds, groups, self.count, seed) + 1
         sizes = ", ".join(f"{size:,}" for size in np.bincount(found)[1:])
         together = f", in {len(hashes):,} groups" if len(hashes) < len(labels) else ""
         print(f"The folds hold {sizes} rows{together}.")
@@ -154,7 +155,7 @@ class Training:
                 self._stop(f"before fold {number}", reason)
             print(f"\nFold {number} of {folds.count}")
             self._number, held = number, folds.of_row == number
-            own = {"OUTPUT_DIR": str(self._place / claims.FOLDS / str(number)), "RESTART": False}
+            own = {"OUTPUT_DIR": str(self._place / paths.FOLDS / str(number)), "RESTART": False}
             own["RESUME_FROM"] = processes.from_leader(
                 partial(self._fold_state.resume_from, number)
             )
@@ -166,7 +167,7 @@ class Training:
         run.restore_best(advise=self._folds.count == 1)
         self._run = run
         if self._folds.count > 1:
-            processes.from_leader(lambda: claims.lock(self._place))
+            processes.from_leader(lambda: outputs.lock(self._place))
             if run.remaining:
                 self._stop(f"at step {run.step} in fold {self._number}", run.reason_to_stop())
             processes.from_leader(lambda: self._fold_state.finish(self._number))
@@ -189,7 +190,7 @@ class Training:
 
         train, valid = self._folds.train, self._folds.valid
         numbers = range(1, self._folds.count + 1)
-        folders = [self._place / claims.FOLDS / str(number) for number in numbers]
+        folders = [self._place / paths.FOLDS / str(number) for number in numbers]
         shares = {str(folder / "model"): 1 / len(folders) for folder in folders}
         # A later run must not start from a fold's weights.
         model_history.of(evaluator.model).is_used = True

@@ -8,13 +8,14 @@ import numpy as np
 
 from common import parameters
 from common.errors import InputError
+from common.models import loader
 from common.text import model
 from common.text.model import classifier
-from common.text.pipeline.padding import Encoded
-from common.text.pipeline.token_cache import Encoder
-from common.text.pipeline.tokenizer import MAX_CHARACTERS, Tokenizer
 from common.text.targets import Targets
 from common.text.tasks import Example
+from common.text.tokens.padding import Encoded
+from common.text.tokens.token_cache import Encoder
+from common.text.tokens.tokenizer import MAX_CHARACTERS, Tokenizer
 
 __all__ = ["for_roberta", "for_t5"]
 
@@ -85,7 +86,7 @@ def for_t5(tokenizer: Tokenizer, config: Any, max_input: int, max_target: int) -
 
 def longest_input(config: Any, tokenizer: Tokenizer) -> int:
     """Return the most tokens that a classifier takes by default: where transformers would cut."""
-    kind, _ = model.ENCODERS[config.model_type]
+    kind = loader.kind_of(config.model_type, model.CLASSIFIERS)
     positions = kind.max_tokens(config) or config.max_position_embeddings
     return int(min(positions, tokenizer.original.model_max_length, MOST_TOKENS))
 
@@ -105,7 +106,7 @@ def for_roberta(
     """
     max_input = max_input or longest_input(config, tokenizer)
     parameters.at_least(MIN_INPUT_TOKENS, MAX_INPUT_TOKENS=max_input)
-    kind, _ = model.ENCODERS[config.model_type]
+    kind = loader.kind_of(config.model_type, model.CLASSIFIERS)
     if (most := kind.max_tokens(config)) and max_input > most:
         raise InputError(
             f"MAX_INPUT_TOKENS={max_input}, but this model has positions for {most} tokens. Set "

@@ -11,6 +11,7 @@ import pandas as pd
 from common import callbacks, hub, kernel, outputs, paths, submissions
 from common.errors import InputError
 from common.files import rejections
+from common.hub import fold_runs
 from common.models import keras_internals
 from common.runtime import processes
 from common.text import encoding, evaluation, recall, roberta_pretrained, survey
@@ -30,7 +31,7 @@ def members(model: str | Sequence[str], *, is_training: bool = False) -> dict[st
     entries = paths.as_list(model) or [""]
     shares: dict[str, float] = {}
     for entry in entries:
-        for name in (own := hub.members(entry)):
+        for name in (own := fold_runs.members(entry)):
             shares[name] = shares.get(name, 0) + 1 / len(own) / len(entries)
     if is_training and len(shares) > 1:
         raise InputError(

@@ -10,14 +10,16 @@ import pandas as pd
 from keras import ops
 
 from common import callbacks, compiled, kernel, scoring, submissions
+from common.models import generation
+from common.models.decoding import Decoding
 from common.models.losses import cross_entropy
-from common.text import batches, encoding, generation, metrics, roberta_pretrained
+from common.text import batches, encoding, metrics, roberta_pretrained
 from common.text.encoding import Encoder
 from common.text.model import classifier, t5
-from common.text.pipeline import padding
-from common.text.pipeline.tokenizer import Tokenizer
 from common.text.targets import REGRESSION
 from common.text.tasks import Example, Task
+from common.text.tokens import padding
+from common.text.tokens.tokenizer import Tokenizer
 
 __all__ = ["TEST_PREDICTIONS", "ClassificationEvaluator", "GenerationEvaluator"]
 
@@ -48,7 +50,7 @@ class GenerationEvaluator:
         batch_size: int,
         *,
         max_tokens: int,
-        decoding: generation.Decoding,
+        decoding: Decoding,
         task: Task | None = None,
     ) -> None:
         self._tokenizer, self._encode, self._task = tokenizer, encode, task
@@ -119,11 +121,11 @@ class GenerationEvaluator:
         dummies = batches.dummy_arrays(self._shapes, self._batch_size)
         forced = [self._teacher_forced.program("evaluate", arrays) for arrays in dummies]
         dummies += batches.dummy_arrays(list(test_shapes), self._batch_size)
-        inputs = {own["tokens"].shape: (own["tokens"], own["num_tokens"]) for own in dummies}
-        return forced + [self._generate.program(*own) for own in inputs.values()]
+        inputs = {arrays["tokens"].shape: arrays for arrays in dummies}
+        return forced + [self._generate.program(arrays) for arrays in inputs.values()]
 
     def _write(self, arrays: batches.Arrays, attempt: int = 0) -> list[str]:
-        rows = self._generate(arrays["tokens"], arrays["num_tokens"], arrays["positions"], attempt)
+        rows = self._generate(arrays, arrays["positions"], attempt)
         pairs = zip(self._tokenizer.decode(rows), rows, strict=True)
         return [text if row[-1:] == [self._end] else CutText(text) for text, row in pairs]
 

@@ -21,8 +21,8 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 from common import checkpoints, hub, parameters, progress
 from common.data import parallel
 from common.errors import InputError
-from common.text.pipeline import tokenizer_files
-from common.text.pipeline.tokenizer import MOST_UNKNOWN, Tokenizer
+from common.text.tokens import tokenizer_files
+from common.text.tokens.tokenizer import MOST_UNKNOWN, Tokenizer
 from common.training.description import Description
 
 __all__ = ["choose"]

@@ -9,8 +9,8 @@ import pandas as pd
 
 from common import plots
 from common.text import metrics, survey
-from common.text.pipeline import padding
 from common.text.targets import MULTI, SINGLE, Targets
+from common.text.tokens import padding
 
 __all__ = ["lengths", "mistakes", "teacher_forcing"]
 

@@ -10,8 +10,8 @@ import regex
 from common import parameters, paths, progress
 from common.errors import InputError
 from common.text.corpus import Corpus
-from common.text.pipeline import cells, scores, spellings
-from common.text.pipeline.label_columns import LabelColumns
+from common.text.labels import cells, scores, spellings
+from common.text.labels.label_columns import LabelColumns
 from common.text.targets import MULTI, PROBLEMS, REGRESSION, SINGLE, Targets
 from common.text.tasks import JOINER
 

@@ -13,7 +13,7 @@ from common.errors import InputError
 from common.files import rejections
 from common.files.fingerprints import Fingerprint, Origin
 from common.text import corpus, encoding, tasks
-from common.text.pipeline import padding
+from common.text.tokens import padding
 
 __all__ = ["generation_limit", "of", "table", "write_rejected"]
 

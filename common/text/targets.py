@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 import scipy.special
 
-from common.submissions import Offer
-from common.text.pipeline import cells, offers, scores
+from common.submissions import AvailableColumns
+from common.text.labels import cells, scores, submission_columns
 from common.text.tasks import JOINER
 
 __all__ = ["Targets"]
@@ -143,11 +143,13 @@ class Targets:
         return pd.DataFrame(table)
 
     @property
-    def offer(self) -> Offer:
+    def offer(self) -> AvailableColumns:
         """What a submission's columns can hold, from what `activate` gives."""
         if self.problem == REGRESSION:
-            return offers.Values(self.names, self.grades)
-        return offers.Labels(self.names, self.problem == SINGLE, self.separator, self.top_ks)
+            return submission_columns.Values(self.names, self.grades)
+        return submission_columns.Labels(
+            self.names, self.problem == SINGLE, self.separator, self.top_ks
+        )
 
     def _present(self, rows: np.ndarray) -> list[list[str]]:
         return [[self.names[at] for at in np.flatnonzero(row >= 0.5)] for row in rows]

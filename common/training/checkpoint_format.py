@@ -15,9 +15,10 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from common import hub, outputs
+from common import outputs
 from common.errors import InputError
 from common.files import json_files
+from common.hub import tensor_files
 from common.training import migration
 from common.training.description import Description, Stage
 from common.training.model_state import MODEL, OPTIMIZER, Arrays
@@ -62,7 +63,7 @@ def write(path: Path, arrays: Arrays, state: Mapping[str, Any]) -> None:
         checksum = _add_to_checksum(checksum, key, tensors[key])
     path.parent.mkdir(exist_ok=True)
     with outputs.replacing(path) as partial:
-        metadata = {hub.FORMAT_KEY: str(FORMAT_VERSION), "crc32": str(checksum)}
+        metadata = {tensor_files.FORMAT_KEY: str(FORMAT_VERSION), "crc32": str(checksum)}
         safetensors.numpy.save_file(tensors, partial, metadata)
 
 
@@ -128,7 +129,9 @@ def compact(arrays: Arrays) -> Arrays:
 def _opened(path: Path) -> Iterator[Any]:
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            json_files.check_version(int(file.metadata()[hub.FORMAT_KEY]), FORMAT_VERSION, path)
+            json_files.check_version(
+                int(file.metadata()[tensor_files.FORMAT_KEY]), FORMAT_VERSION, path
+            )
             yield file
     except InputError:
         raise
@@ -138,7 +141,7 @@ def _opened(path: Path) -> Iterator[Any]:
 
 def _state(file: Any) -> dict[str, Any]:
     state = json_files.parse(file.get_tensor("state").tobytes())
-    return migration.checkpoint(state) if file.metadata()[hub.FORMAT_KEY] == "1" else state
+    return migration.checkpoint(state) if file.metadata()[tensor_files.FORMAT_KEY] == "1" else state
 
 
 def _add_to_checksum(checksum: int, key: str, tensor: np.ndarray) -> int:

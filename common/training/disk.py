@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, Self
 import keras
 import safetensors
 
-from common import hub, outputs, runtime
+from common import hub, outputs, paths, runtime
 from common.errors import InputError
-from common.files import claims, kaggle_mounts
+from common.files import kaggle_mounts
 from common.runtime import compilation_cache, hardware
 from common.training import checkpoint_format, divergence, model_state
 
@@ -115,7 +115,7 @@ def plan(folder: Path, sizes: Sizes, *, is_new: bool, exports: int = 1) -> bool:
         exports: How many models it will write.
     """
     stored = checkpoints_in(folder)
-    reusable = [*(stored[:-1] if is_new else stored), claims.run_of(folder) / outputs.COMPILED]
+    reusable = [*(stored[:-1] if is_new else stored), paths.run_of(folder) / outputs.COMPILED]
     room = free_bytes(folder) + sum(map(_bytes_in, reusable))
     if not is_new:
         room += min(_bytes_in(folder / "model"), sizes.export)
@@ -130,7 +130,7 @@ def plan(folder: Path, sizes: Sizes, *, is_new: bool, exports: int = 1) -> bool:
         f"Two checkpoints of {sizes.checkpoint / 1e9:.2g} GB and the exported model need "
         f"{exact / 1e9:.3g} GB, and {folder} has room for {room / 1e9:.3g} GB{limit}."
     )
-    earlier = sorted(claims.run_of(folder).glob(f"{claims.PREVIOUS}/*"))
+    earlier = sorted(paths.run_of(folder).glob(f"{paths.PREVIOUS}/*"))
     if is_new and stored:
         earlier += [folder / outputs.CHECKPOINTS]
     listed = ", ".join(f"{path} ({_bytes_in(path) / 1e9:.2g} GB)" for path in earlier)
@@ -157,12 +157,12 @@ def place_cache(folder: Path, earlier: Path | None, has_room: bool) -> None:
     Args:
         earlier: The folder of the run that this one goes on from.
     """
-    cache, machine = claims.run_of(folder) / outputs.COMPILED, runtime.active
+    cache, machine = paths.run_of(folder) / outputs.COMPILED, runtime.active
     is_tpu = machine and (machine.backend, machine.accelerator) == ("jax", "tpu")
     if not has_room:
         outputs.remove(cache)
     if is_tpu and has_room:
-        source = claims.run_of(earlier) / outputs.COMPILED if earlier else None
+        source = paths.run_of(earlier) / outputs.COMPILED if earlier else None
         compilation_cache.use_output_folder(cache, source)
     elif is_tpu:
         compilation_cache.use_local()

@@ -5,8 +5,9 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from common import hub, outputs
-from common.files import claims, fold_runs, json_files
+from common import hub, outputs, paths
+from common.files import json_files
+from common.hub import fold_runs
 from common.training import checkpoint_format, disk, migration, resume
 from common.training.description import Description
 from common.training.resume import Action
@@ -29,7 +30,7 @@ class FoldState:
     """
 
     def __init__(self, folder: Path, count: int, asked: Description, earlier: Path | None) -> None:
-        self._folder, self._folds = folder, folder / claims.FOLDS
+        self._folder, self._folds = folder, folder / paths.FOLDS
         self._count, self._asked, self._earlier = count, asked, earlier
         self.finished: list[int] = []
 

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from common import runtime
-from common.runtime import hardware, session
+from common.runtime import hardware
 
 _STARTING_HOURS = 0.5  # What starting a session on Kaggle may take of its limit.
 _ANSWER = (
@@ -29,7 +29,7 @@ class Deadline:
     """
 
     def __init__(self, hours: float, stored_bytes: int) -> None:
-        limit = session.kaggle_hours() if hardware.host() == "kaggle" else math.inf
+        limit = hardware.kaggle_hours() if hardware.host() == "kaggle" else math.inf
         self.hours = hours or limit - _STARTING_HOURS
         self._guess = stored_bytes / _SLOW_DISK_BYTES_A_SECOND
         self.longest: dict[str, float] = {}

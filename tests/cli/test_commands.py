@@ -14,6 +14,7 @@ import safetensors.numpy
 from common import cli, hub, paths
 from common.cli import catalogue, wheels
 from common.errors import InputError
+from common.hub import downloads, fold_runs
 from tests import support
 
 
@@ -144,7 +145,9 @@ def test_a_bundle_for_a_tpu(tmp_path, bundle):
 def test_a_hub_model_that_no_notebook_takes_does_not_travel(tmp_path, bundle, monkeypatch):
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
     asked = []
-    monkeypatch.setattr(hub, "_download", lambda name, files, _: asked.extend(files) or tmp_path)
+    monkeypatch.setattr(
+        downloads, "download", lambda name, files, _: asked.extend(files) or tmp_path
+    )
     assert "describes a llama" in bundle("05", "-p", "MODEL", "owner/model")[1]
     assert "*.json" in asked and "model.safetensors" not in asked
 
@@ -217,7 +220,7 @@ def test_each_model_of_a_list_travels_and_a_run_takes_all_its_folds(tmp_path, bu
     models = json.dumps([str(tmp_path / "single"), str(tmp_path / "run")])
     status, printed = bundle("05", "-p", "MODEL", models)
     assert status == 0 and "out/model\n" in printed and "out/model-2 --dir-mode zip\n" in printed
-    assert len(hub.members(str(tmp_path / "out/model-2"))) == 2
+    assert len(fold_runs.members(str(tmp_path / "out/model-2"))) == 2
     cell = nbformat.read(tmp_path / "out/kernel/05_roberta_classifier.ipynb", 4).cells[1]
     exec(cell.source, found := {})
     assert [name[:15] for name in found["MODEL"]] == ["someone/model-t", "someone/model-2"]

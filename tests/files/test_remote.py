@@ -12,6 +12,7 @@ import tensorflow as tf
 from common import hub, outputs, paths
 from common.errors import InputError
 from common.files import cloud_storage, kaggle_mounts
+from common.hub import downloads
 from common.speech import reader
 
 FLAT, NESTED = "clips", "datasets/owner/clips"
@@ -61,7 +62,7 @@ def zipped(mount, tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "scratch"))
     with zipfile.ZipFile(path := mount("notebooks/me/first/_output_.zip"), "w") as archive:
         archive.writestr("out/a.csv", "text")
-        archive.writestr(f"kit/{hub.KIT}", '{"format_version": 1}')
+        archive.writestr(f"kit/{downloads.KIT}", '{"format_version": 1}')
         archive.writestr("kit/models/owner--name/config.json", "{}")
     return path
 

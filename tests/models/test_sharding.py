@@ -9,10 +9,12 @@ import pytest
 import transformers
 from hypothesis import strategies as st
 
-from common import compiled, hub, runtime, training, weights
+from common import compiled, runtime, training, weights
 from common.errors import InputError
+from common.hub import tensor_files
 from common.models import lora, sharding
-from common.runtime import compilations
+from common.models.generation import Generator
+from common.runtime import compilations, layouts
 from common.speech.model import wav2vec2
 from common.text import generation
 from common.text.model import roberta, t5
@@ -25,10 +27,10 @@ WIDTH, INNER, DEPTH = 64, 264, 4  # No other size in these models is INNER.
 
 @hypothesis.given(st.lists(st.integers(1, 40), max_size=3), st.integers(2, 8))
 def test_the_rule_takes_the_longest_axis_that_divides(shape, count):
-    found = sharding.axis(jax.ShapeDtypeStruct(shape, "float32"), count)
+    found = layouts.axis(jax.ShapeDtypeStruct(shape, "float32"), count)
     fitting = [size for size in shape if size % count == 0]
     assert shape[found] == max(fitting) if fitting else found is None
-    assert sharding.axis(jax.ShapeDtypeStruct(shape, "uint32"), count) is None
+    assert layouts.axis(jax.ShapeDtypeStruct(shape, "uint32"), count) is None
 
 
 @pytest.mark.parametrize("name", TRANSFORMERS)
@@ -94,15 +96,15 @@ def test_weights_are_gathered_a_block_at_a_time_and_rows_stay_put(name):
 def test_generating_gathers_a_block_at_a_time_and_writes_the_same(method):
     def generator():
         model, (inputs, _, _) = deep_model("text_to_text")
-        generate = generation.Generator(model, 4, generation.Decoding(method, beams=2))
-        return generate, (inputs["tokens"], inputs["num_tokens"])
+        generate = Generator(model, 4, generation.Decoding(method, beams=2))
+        return generate, inputs
 
     generate, batch = generator()
-    expected = generate(*batch)
+    expected = generate(batch)
     with support.devices(8, sharded=True):
         generate, _ = generator()
-        assert generate(*batch) == expected and any(expected)
-        text = as_compiled(generate.program(*batch))
+        assert generate(batch) == expected and any(expected)
+        text = as_compiled(generate.program(batch))
     assert gathered_between_barriers(text) == [2] * DEPTH
 
 
@@ -126,7 +128,7 @@ def test_loading_saving_and_exporting_leave_a_device_only_its_share(tmp_path):
         return sum(own.values())
 
     weights.save(deep_model("classifier")[0].weight_links(), tmp_path)
-    tensors = hub.read_tensors(tmp_path)
+    tensors = tensor_files.read_folder(tmp_path)
     gc.collect()
     before, seen = held(), []
     with support.devices(8, sharded=True):
@@ -141,7 +143,9 @@ def test_loading_saving_and_exporting_leave_a_device_only_its_share(tmp_path):
             action()
             seen.append(held() - before)
     assert 0 < max(seen) < model_state.size(list(state.values())) / 6
-    assert all((own == tensors[name]).all() for name, own in hub.read_tensors(tmp_path).items())
+    assert all(
+        (own == tensors[name]).all() for name, own in tensor_files.read_folder(tmp_path).items()
+    )
 
 
 def test_a_plain_call_is_one_program_and_draws_new_dropout():

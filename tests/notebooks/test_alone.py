@@ -77,7 +77,7 @@ def test_from_a_zip_dropped_into_colabs_files_with_workers(tmp_path, bare):
 def test_a_kit_is_all_that_an_offline_run_needs(tmp_path, bare, monkeypatch):
     stored = support.ROOT / "tests/stored/releases/ab351d8/runs/05_roberta_classifier/model"
     pythons = []
-    monkeypatch.setattr("common.hub._download", lambda *_: stored)
+    monkeypatch.setattr("common.hub.downloads.download", lambda *_: stored)
     monkeypatch.setattr(wheels, "download_lacking", lambda folder, python: pythons.append(python))
     (kit := tmp_path / "input/notebooks/someone/kit/outputs/08_offline_kit").mkdir(parents=True)
     offline.write_kit(["Someone/dates", "tiny"], kit)

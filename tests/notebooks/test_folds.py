@@ -7,9 +7,9 @@ import pandas as pd
 import pytest
 
 from benchmarks import cells
-from common import hub
 from common.cli import catalogue
 from common.errors import InputError
+from common.hub import fold_runs
 
 VALUES = {"MODEL": "tiny", "FOLDS": 2, "STEPS": 6, "EVALUATE_EVERY": 2, "NUM_BUCKETS": 1}
 VALUES |= {"LEARNING_RATE": 3e-3, "MONITOR": "Surprise"}
@@ -50,7 +50,7 @@ def test_a_score_of_ones_own_a_damaged_fold_and_an_edited_schedule(tmp_path):
     whole, submitted = weights.read_bytes(), submission.read_bytes()
     weights.write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))
     with pytest.raises(InputError, match="finished 1 of its 2 folds"):
-        hub.members(str(folder))
+        fold_runs.members(str(folder))
     printed = cells.Run(
         notebook, folder, VALUES
     ).finish()  # The limit that is left out is the run's.

@@ -11,7 +11,7 @@ import transformers
 
 from benchmarks import cells, kills
 from tests import live, support
-from tests.speech.pipeline.test_adapters import write_mms
+from tests.speech.model.test_adapters import write_mms
 
 SHORT = {"STEPS": 4, "EVALUATE_EVERY": 2, "CHECKPOINT_EVERY": 1, "NUM_BUCKETS": 1}
 SHARDED = {"SHARD_WEIGHTS": True, "CPU_DEVICES": 8}

@@ -7,9 +7,9 @@ CLASSIFIER = "runs/05_roberta_classifier/model"
 
 def hub_with_one_model():
     """Give the stored classifier for any hub name."""
-    from common import hub
+    from common.hub import downloads
 
-    hub._download = lambda *_: Path(CLASSIFIER).absolute()
+    downloads.download = lambda *_: Path(CLASSIFIER).absolute()
 
 
 def hub_and_no_wheels():

@@ -57,7 +57,7 @@ def test_one_whose_head_does_not_stops_and_its_advice_works(tmp_path, monkeypatc
 
 def hold_out_others():
     """Stand in for a later release, which holds out other rows."""
-    from common.text.pipeline import splitting
+    from common.text.rows import splitting
 
     own = splitting._hash
     splitting._hash = lambda text: own(text[::-1])

@@ -78,6 +78,19 @@ UNSEEN = [
         f"/names/common.runs.Run: {name} is new and has no default"
         for name in ("evaluate", "export")
     ),
+    # The manual showed no method of a model. These serve its `call`, or generation.
+    *(
+        f"/names/common.text.model.{name}Classifier/members/pool: {change}"
+        for name in ("Bert", "Electra")
+        for change in (
+            *(f"{old} is gone" for old in ("first", "key")),
+            *(f"{new} is new and has no default" for new in ("hidden", "real")),
+        )
+    ),
+    *(
+        f"/names/common.text.model.T5/members/decode_step: {change}"
+        for change in ("bias is gone", "memory has moved", "cache has moved")
+    ),
     # Hooks that only Keras called.
     "/names/common.callbacks.EarlyStopping/members/on_train_batch_end is gone",
     *(

@@ -8,7 +8,7 @@ import pytest
 
 from common import runtime
 from common.errors import InputError
-from common.runtime import hardware, jax_devices, libtpu, processes, session, tpu_compiler
+from common.runtime import hardware, jax_devices, libtpu, processes, tpu_compiler
 from common.training import stopping
 from tests import resumable, support
 
@@ -94,11 +94,11 @@ def test_a_restarted_kernel_on_kaggle_keeps_the_sessions_clock(
     monkeypatch.setattr(hardware, "has_tpu", lambda: has_tpu)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Interactive")
-    session.began()
+    hardware.session_start()
     assert stopping.Deadline(0, 0).hours == limit - 0.5
     for hours, counted in [(limit - 1, limit - 1), (limit + 1, 0)]:
         os.utime(*tmp_path.iterdir(), (time.time() - 3600 * hours,) * 2)
-        assert round((time.monotonic() - session.began()) / 3600) == counted
+        assert round((time.monotonic() - hardware.session_start()) / 3600) == counted
 
 
 @pytest.mark.parametrize(("chips", "passes", "size"), [(8, 1, 128), (1, 1, 16), (1, 8, 128)])

@@ -5,6 +5,7 @@ import soundfile
 import transformers
 
 from common.speech import corpus, pretrained, transcripts, writer
+from common.speech.model import Wav2Vec2ForCTC
 from tests import support
 
 TOKENS = ["|", "a", "b", "c", "[UNK]", "[PAD]"]  # The blank is last, as in XLS-R fine-tunes.
@@ -33,7 +34,7 @@ def write_records(folder, table, valid_table=(), language="en", workers=1, **opt
 def save_reference(folder, form="xls-r", model_class="Wav2Vec2ForCTC", **saving):
     """Save a small random model with transformers, and return it."""
     config = transformers.Wav2Vec2Config(
-        **pretrained._TINY,
+        **Wav2Vec2ForCTC.tiny,
         **FORMS[form],
         vocab_size=len(TOKENS),
         pad_token_id=TOKENS.index("[PAD]"),

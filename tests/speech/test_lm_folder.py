@@ -6,7 +6,7 @@ import huggingface_hub
 import pytest
 import transformers
 
-from common import hub, outputs
+from common import model_folders, outputs
 from common.errors import InputError
 from common.speech import decoding, language_model, lm_folder, pretrained, vocabulary
 from common.speech.ngram import kneser_ney
@@ -72,7 +72,7 @@ def test_a_bare_file_takes_the_weights_of_its_own_export(run, tmp_path):
 def test_our_export_brings_it_also_to_kaggle_and_a_published_one_is_mentioned(
     run, tmp_path, capsys
 ):
-    hub.copy_files(str(run), copy := tmp_path / "copy")
+    model_folders.copy_files(str(run), copy := tmp_path / "copy")
     assert lm_folder.brought_by(pretrained.open_ensemble(copy)) == str(copy / "language_model")
     (copy / "decoder.json").write_text('{"format_version": 2}')
     with pytest.raises(InputError, match=r"decoder\.json"):

@@ -7,10 +7,10 @@ import safetensors.torch
 import torch
 import transformers
 
-from common import hub
 from common.errors import InputError
+from common.hub import tensor_files
 from common.speech import pretrained
-from common.speech.model import mapping
+from common.speech.model import wav2vec2
 from tests import support
 from tests.speech import helpers
 
@@ -42,7 +42,7 @@ def test_every_layout_loads_the_same_weights(tmp_path, layout):
         path.unlink()
         torch.save(state, tmp_path / "pytorch_model.bin")
     elif layout == "weight_g":
-        old = {new: old for old, new in mapping._OLD_NAMES.items()}
+        old = {new: old for old, new in wav2vec2._OLD_NAMES.items()}
         safetensors.torch.save_file({old.get(name, name): t for name, t in state.items()}, path)
     elif layout == "bfloat16":
         state = {name: tensor.bfloat16() for name, tensor in state.items()}
@@ -120,4 +120,4 @@ def test_a_bin_file_without_pytorch_says_what_to_install(tmp_path, monkeypatch):
     (tmp_path / "pytorch_model.bin").touch()
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(InputError, match="Install PyTorch"):
-        hub.read_tensors(tmp_path)
+        tensor_files.read_folder(tmp_path)

@@ -10,6 +10,7 @@ import soundfile
 
 from common import submissions
 from common.errors import InputError
+from common.files import audio_files
 from common.speech import (
     audio,
     corpus,
@@ -20,7 +21,6 @@ from common.speech import (
     vocabulary,
     writer,
 )
-from common.speech.raw import decoder
 from tests.speech import helpers
 
 SOUNDS = {
@@ -31,7 +31,7 @@ SOUNDS = {
 
 @pytest.fixture
 def table(tmp_path, monkeypatch):
-    monkeypatch.setattr(decoder, "_BLOCK_VALUES", 10_000)
+    monkeypatch.setattr(audio_files, "_BLOCK_VALUES", 10_000)
     for name, sound in SOUNDS.items():
         soundfile.write(tmp_path / f"{name}.wav", sound, 16_000)
 
@@ -44,8 +44,8 @@ def table(tmp_path, monkeypatch):
 
 @pytest.fixture
 def decoded(monkeypatch):
-    names, blocks = [], decoder.blocks
-    monkeypatch.setattr(decoder, "blocks", lambda path: names.append(path.name) or blocks(path))
+    names, blocks = [], audio_files.blocks
+    monkeypatch.setattr(audio_files, "blocks", lambda path: names.append(path.name) or blocks(path))
     return names
 
 

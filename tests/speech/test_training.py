@@ -11,7 +11,7 @@ from common import checkpoints, compiled, training
 from common.errors import InputError
 from common.models import steps
 from common.speech import batches, evaluation, pretrained, reader, vocabulary
-from common.speech.model import wav2vec2
+from common.speech.model import Wav2Vec2ForCTC, wav2vec2
 from tests import support
 from tests.speech import helpers
 
@@ -62,7 +62,7 @@ def test_no_pass_has_more_samples_or_attention_than_a_full_batch(rows, seconds):
 
 def test_a_step_takes_each_devices_long_clips_in_more_passes(monkeypatch):
     monkeypatch.setattr(steps.Model, "train_step", lambda model, *_: model.accumulation_steps)
-    config = transformers.Wav2Vec2Config(**pretrained._TINY)
+    config = transformers.Wav2Vec2Config(**Wav2Vec2ForCTC.tiny)
     model = wav2vec2.Wav2Vec2ForCTC(config, initialise=False)
 
     def passes(rows, seconds):

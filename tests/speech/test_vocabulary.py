@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 
 from common.errors import InputError
 from common.speech import vocabulary
-from common.speech.model import ctc, head
-from common.speech.pipeline import vocabulary_files
+from common.speech.model import ctc, head, vocabulary_files
 from common.speech.vocabulary import Vocabulary
 from tests.speech.helpers import save_tokenizer
 

@@ -6,6 +6,7 @@ import transformers
 
 from common import batching
 from common.text import corpus, lossless, roberta_pretrained, t5_pretrained, tasks
+from common.text.model import T5, RobertaClassifier
 from tests import support
 
 T5_FORMS = {
@@ -53,7 +54,7 @@ def as_torch(rows, fill=0):
 def save_t5(folder, form="original"):
     """Save a small random model with transformers, and return it."""
     config = transformers.T5Config(
-        **t5_pretrained._TINY | {"d_kv": 8},  # So that heads x d_kv is not d_model.
+        **T5.tiny | {"d_kv": 8},  # So that heads x d_kv is not d_model.
         **T5_FORMS[form],
         num_decoder_layers=1,
         decoder_start_token_id=0,
@@ -74,7 +75,7 @@ def load_t5(model, **options):
 
 
 def save_roberta(folder, family="Roberta", head="ForSequenceClassification", **settings):
-    config = getattr(transformers, f"{family}Config")(**roberta_pretrained._TINY, **settings)
+    config = getattr(transformers, f"{family}Config")(**RobertaClassifier.tiny, **settings)
     model = support.random_model(getattr(transformers, family + head), config)
     model.save_pretrained(folder)
     lossless.for_tiny_roberta().save(folder)

@@ -1,6 +1,6 @@
 from common import paths
 from common.text import corpus, tasks
-from common.text.pipeline import splitting
+from common.text.rows import splitting
 from tests.text import helpers
 
 TASK = tasks.classification("text", "label")

@@ -12,8 +12,8 @@ from common.text import (
     roberta_pretrained,
     survey,
 )
-from common.text.pipeline import padding
 from common.text.targets import Targets
+from common.text.tokens import padding
 from tests import support
 from tests.text import helpers
 

@@ -9,6 +9,7 @@ import transformers
 
 from common import compiled, training
 from common.errors import InputError
+from common.models.generation import Generator
 from common.text import (
     corpus,
     encoding,
@@ -35,7 +36,7 @@ def test_generate_writes_as_long_and_in_the_same_way(tmp_path, method):
     t5_pretrained.export(model, checkpoint.tokenizer, folder, max_tokens=33, decoding=decoding)
 
     (row,) = helpers.random_ids(6)
-    (ours,) = generation.Generator(model, 33, decoding)(**helpers.as_batch([row], 8))
+    (ours,) = Generator(model, 33, decoding)(helpers.as_batch([row], 8))
     loaded = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
     assert loaded.generate(torch.tensor([row]))[0, 1:].tolist() == ours and len(ours) == 33
     assert t5_pretrained.generation_limit(t5_pretrained.open_checkpoint(str(folder))) == 33
@@ -140,7 +141,7 @@ def test_a_models_own_way_of_decoding_is_used_and_exported(tmp_path):
     reference.save_pretrained(folder)
     (model, checkpoint), decoding = helpers.load_t5(folder), t5_pretrained.choose_decoding(folder)
     limit, rows = t5_pretrained.generation_limit(checkpoint), helpers.random_ids(5, 9, 7, 3)
-    ours = generation.Generator(model, limit, decoding)(**BATCH)
+    ours = Generator(model, limit, decoding)(BATCH)
     t5_pretrained.export(model, checkpoint.tokenizer, tmp_path, max_tokens=limit, decoding=decoding)
     exported = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path)
     for theirs in (reference, exported):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from common.errors import InputError
 from common.text import corpus, survey, tasks
-from common.text.pipeline.padding import Encoded
+from common.text.tokens.padding import Encoded
 
 LABELLED, UNLABELLED = tasks.classification("text", "label"), tasks.classification("text", None)
 ODD_TEXTS = ["", " ", "text", "label", "1", "NA", 'a "b"', '"', "a,b", "a\tb", "a;b", "Hi,\nall"]

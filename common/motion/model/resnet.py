@@ -1,14 +1,17 @@
 """ResNet 18, 34 and 50, and the model that predicts an agent's paths from its raster."""
 
 import math
-from typing import Any
+import re
+from collections.abc import Collection
+from typing import Any, ClassVar
 
 import keras
 import numpy as np
 from keras import ops
 
 from common import weights
-from common.models import backends, layers, steps
+from common.errors import InputError
+from common.models import architecture, backends, layers, steps
 from common.motion import cutout, loss
 from common.motion.lyft.tracks import FUTURE_STEPS
 from common.training.averaging import MovingAverage
@@ -18,6 +21,15 @@ Tensor = Any
 _AXES = (2, 3, 1, 0)  # (outputs, inputs, rows, columns) to (rows, columns, inputs, outputs)
 _HEAD_STD = 1e-3
 _FAN_METRES_A_STEP, _FAN_RADIANS = 0.5, 1.2
+STEM = "resnet.embedder.embedder.convolution.weight"
+_BASIC = {"layer_type": "basic", "hidden_sizes": [64, 128, 256, 512]}
+_TIMM_MODELS: dict[str, dict[str, Any]] = {  # As transformers would describe them.
+    "resnet18": {**_BASIC, "depths": [2, 2, 2, 2]},
+    "resnet34": {**_BASIC, "depths": [3, 4, 6, 3]},
+    "resnet50": {},
+}
+_PARTS = {"conv": "convolution", "bn": "normalization", "0": "convolution", "1": "normalization"}
+_TIMM_NAME = re.compile(r"(?:layer(\d)\.(\d+)\.)?(?:(conv|bn)(\d)|downsample\.([01]))\.(\w+)")
 
 
 class ConvBatchNorm(keras.layers.Layer):
@@ -131,18 +143,18 @@ class ResNet(keras.Model):
 
     def weight_links(self) -> list[Link]:
         """Return a link for every weight, batch norm's statistics included."""
-        found = self.stem.weight_links("resnet.embedder.embedder")
+        links = self.stem.weight_links("resnet.embedder.embedder")
         for stage, blocks in enumerate(self.stages):
             for number, block in enumerate(blocks):
                 name = f"resnet.encoder.stages.{stage}.layers.{number}"
                 for step, layer in enumerate(block.steps):
-                    found += layer.weight_links(f"{name}.layer.{step}")
+                    links += layer.weight_links(f"{name}.layer.{step}")
                 if block.shortcut is not None:
-                    found += block.shortcut.weight_links(f"{name}.shortcut")
-        return found
+                    links += block.shortcut.weight_links(f"{name}.shortcut")
+        return links
 
 
-class MotionModel(steps.Model):
+class MotionModel(architecture.Architecture):
     """Predicts several paths, or modes, and how likely each is.
 
     The input is uint8 `(batch, channels, rows, columns)`. The output is a dict of float32
@@ -168,6 +180,19 @@ class MotionModel(steps.Model):
         >>> tuple(outputs["paths"].shape), tuple(outputs["logits"].shape)
         ((2, 3, 50, 2), (2, 3))
     """
+
+    model_types: ClassVar = {"resnet": "ResNetModel"}
+    supported: ClassVar = {"hidden_act": ["relu"], "model_args": [{}]}
+    tiny: ClassVar = {
+        "layer_type": "basic",
+        "embedding_size": 8,
+        "hidden_sizes": [8, 16],
+        "depths": [1, 1],
+    }
+    left_out: ClassVar = {
+        "classifier.*": "ImageNet's classes",
+        "*.num_batches_tracked": "PyTorch's own step counters",
+    }
 
     def __init__(
         self,
@@ -210,6 +235,35 @@ class MotionModel(steps.Model):
         """Return each row's negative log-likelihood."""
         truth = targets["positions"], targets["availabilities"]
         return loss.nll(outputs["paths"], outputs["logits"], *truth)
+
+    @classmethod
+    def standard_settings(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        """Describe a ResNet of timm's as transformers would."""
+        if "model_type" in settings or "architecture" not in settings:
+            return settings
+        if (name := str(settings["architecture"])) not in _TIMM_MODELS:
+            raise InputError(
+                f"MODEL's config.json has no model_type, and describes timm's {name}. Of timm's "
+                f"models only {', '.join(_TIMM_MODELS)} are built. Choose another MODEL."
+            )
+        changes = {"model_args": settings["model_args"]} if "model_args" in settings else {}
+        return {"model_type": "resnet", **_TIMM_MODELS[name], **changes}
+
+    @classmethod
+    def standard_name(cls, name: str, names: Collection[str]) -> str:
+        """Name a tensor of timm or of a headless model as a transformers classifier does."""
+        if name.startswith(("embedder.", "encoder.")):
+            return f"resnet.{name}"
+        if name.startswith("fc."):
+            return name.replace("fc", "classifier.1")
+        if not (match := _TIMM_NAME.fullmatch(name)):
+            return name
+        stage, block, kind, step, shortcut, tensor = match.groups()
+        place = "embedder.embedder"
+        if stage:
+            part = f"layer.{int(step) - 1}" if kind else "shortcut"
+            place = f"encoder.stages.{int(stage) - 1}.layers.{block}.{part}"
+        return f"resnet.{place}.{_PARTS[kind or shortcut]}.{tensor}"
 
     def weight_links(self) -> list[Link]:
         """Return a link for every weight."""

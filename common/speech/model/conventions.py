@@ -21,7 +21,7 @@ _CLIPS, _PAUSE_SAMPLES = 3, audio.SAMPLE_RATE // 5
 _LEAST_BLANK = 0.25  # The share of the frames.
 
 
-def heard(model: Any, tokens: Vocabulary, normalises: bool) -> Vocabulary:
+def detect(model: Any, tokens: Vocabulary, normalises: bool) -> Vocabulary:
     """Return `tokens` with the blank and the ending that `model` gives a few sample clips."""
     files = sorted(paths.samples("english", "clips").glob("*[0-9].mp3"))[:_CLIPS]
     clips = [np.pad(audio.load(file) / 2**15, (0, _PAUSE_SAMPLES)) for file in files]
@@ -44,5 +44,5 @@ def from_paths(frames: Sequence[Sequence[int]], tokens: Vocabulary) -> Vocabular
         return dataclasses.replace(tokens, ends_with_delimiter=False)
     written = ["".join(tokens.pieces[token] for token in clip) for clip in frames]
     closed = sum(bool(text.strip()) and text.endswith(" ") for text in written)
-    tokens = dataclasses.replace(tokens, blank_id=blank, is_blank_heard=blank != tokens.blank_id)
+    tokens = dataclasses.replace(tokens, blank_id=blank, is_blank_detected=blank != tokens.blank_id)
     return dataclasses.replace(tokens, ends_with_delimiter=closed > len(frames) / 2)

@@ -6,13 +6,22 @@ In both, padding never changes a clip's logits.
 """
 
 import math
-from typing import Any
+from collections.abc import Collection
+from typing import Any, ClassVar
 
 import keras
 from keras import ops
 
 from common import weights
-from common.models import keras_internals, layers, randomness, sharding, steps
+from common.models import (
+    architecture,
+    attention,
+    keras_internals,
+    layers,
+    randomness,
+    sharding,
+)
+from common.models.encoder_block import EncoderBlock
 from common.speech.model import ctc, spec_augment
 from common.weights import Link
 
@@ -22,6 +31,11 @@ _CONVOLUTION_EPSILON = 1e-5
 FULL_BATCH_SAMPLES = 246_400  # 15.4 s. A device takes longer clips fewer at a time.
 POSITIONS = "wav2vec2.encoder.pos_conv_embed.conv"
 _CONVOLUTION_AXES = (2, 1, 0)  # (outputs, inputs, width) to (width, inputs, outputs)
+_OLD_NAMES = {
+    f"{POSITIONS}.weight_g": f"{POSITIONS}.parametrizations.weight.original0",
+    f"{POSITIONS}.weight_v": f"{POSITIONS}.parametrizations.weight.original1",
+}
+_BODY = ("feature_extractor.", "feature_projection.", "encoder.", "masked_spec_embed")
 _BLOCK_PARTS = (
     *(f"attention.{name}_proj" for name in ("q", "k", "v", "out")),
     "layer_norm",
@@ -188,7 +202,7 @@ def _pad_time(hidden: Tensor, before: int, after: int) -> Tensor:
     return ops.pad(hidden, [(0, 0), (before, after), (0, 0)])
 
 
-class Wav2Vec2ForCTC(steps.Model):
+class Wav2Vec2ForCTC(architecture.Architecture):
     """Scores every token of the vocabulary, every 20 ms.
 
     Inputs are a dict of `audio`, float32 `(batch, samples)`, and `num_samples`, int32
@@ -200,6 +214,7 @@ class Wav2Vec2ForCTC(steps.Model):
         seed: Seeds the first weights, dropout and SpecAugment.
         initialise: False leaves the weights at zero or one, for `weights.load` to fill.
         for_cpu: Compute the same function in the form that is fast on a CPU.
+        language: In an MMS model, the one whose adapter layers and head are to train.
 
     Example:
         One second of audio gives 49 frames, each with a score for every token.
@@ -215,13 +230,45 @@ class Wav2Vec2ForCTC(steps.Model):
     """
 
     padded = "audio", "num_samples"
-    language = ""  # What an export calls its adapter layers and head, in an MMS model.
+    model_types: ClassVar = {"wav2vec2": "Wav2Vec2ForCTC"}
+    supported: ClassVar = {
+        **dict.fromkeys(("hidden_act", "feat_extract_activation"), (*layers.ACTIVATIONS,)),
+        "feat_extract_norm": ["group", "layer"],
+        "add_adapter": [False],  # Convolutions after the encoder. MMS's adapters are another thing.
+        "is_causal": [False],
+    }
+    other_tasks = r"Wav2Vec2For(XVector|\w+Classification)"
+    dropouts = tuple(
+        f"{name}_dropout" for name in ("hidden", "attention", "activation", "feat_proj", "final")
+    )
+    tiny: ClassVar = {
+        "hidden_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "intermediate_size": 64,
+        "conv_dim": [16] * 7,
+        "num_conv_pos_embeddings": 16,
+        "num_conv_pos_embedding_groups": 2,
+    }
+    left_out: ClassVar = {
+        **dict.fromkeys(
+            ("quantizer.*", "project_q.*", "project_hid.*"), "used only in pretraining"
+        ),
+        "wav2vec2.masked_spec_embed": "the config has no SpecAugment",
+    }
     _asked_passes, _length_passes = 1, 1
 
     def __init__(
-        self, config: Any, seed: int = 0, *, initialise: bool = True, for_cpu: bool = False
+        self,
+        config: Any,
+        seed: int = 0,
+        *,
+        initialise: bool = True,
+        for_cpu: bool = False,
+        language: str = "",
     ) -> None:
         super().__init__("wav2vec2", for_cpu=for_cpu)
+        self.language, self.is_frozen = language, bool(language)
         self.config = config
         width, epsilon = config.hidden_size, config.layer_norm_eps
         self.feature_encoder = FeatureEncoder(config)
@@ -238,7 +285,7 @@ class Wav2Vec2ForCTC(steps.Model):
         self.positions = PositionalConvolution(config, for_cpu)
         self.encoder_norm = layers.layer_norm(width, epsilon, "encoder_norm")
         self.blocks = [
-            layers.EncoderBlock(
+            EncoderBlock(
                 width=width,
                 heads=config.num_attention_heads,
                 inner_width=config.intermediate_size,
@@ -281,7 +328,7 @@ class Wav2Vec2ForCTC(steps.Model):
             hidden = self.encoder_norm(hidden)
         hidden = randomness.dropout(hidden, config.hidden_dropout, randomness.fold_in(key, 2))
 
-        bias = layers.attention_bias(real[:, None, None, :])
+        bias = attention.bias_of(real[:, None, None, :])
         hidden = self._through_blocks(hidden, bias, key)
         if config.do_stable_layer_norm:
             hidden = self.encoder_norm(hidden)
@@ -341,45 +388,55 @@ class Wav2Vec2ForCTC(steps.Model):
             hidden = block.run(hidden, bias, key=randomness.fold_in(key, 4 + index))
         return hidden
 
+    @classmethod
+    def standard_name(cls, name: str, names: Collection[str]) -> str:
+        """Return what transformers' `Wav2Vec2ForCTC` calls a tensor today."""
+        name = f"wav2vec2.{name}" if name.startswith(_BODY) else name
+        return _OLD_NAMES.get(name, name)
+
+    def unfrozen_weights(self) -> list[keras.Variable]:
+        """Return those of the head, and of any adapter layers."""
+        return [link.variable for link in self.language_links()]
+
     def weight_links(self) -> list[Link]:
         """Return a link for every weight."""
         std = self.config.initializer_range
-        found = []
+        links = []
         for index, convolution in enumerate(self.feature_encoder.convolutions):
             name = f"wav2vec2.feature_extractor.conv_layers.{index}"
             he_std = math.sqrt(2 / math.prod(convolution.kernel.shape[:2]))
-            found.append(Link(f"{name}.conv.weight", convolution.kernel, _CONVOLUTION_AXES, he_std))
+            links.append(Link(f"{name}.conv.weight", convolution.kernel, _CONVOLUTION_AXES, he_std))
             if convolution.use_bias:
-                found.append(Link(f"{name}.conv.bias", convolution.bias))
+                links.append(Link(f"{name}.conv.bias", convolution.bias))
             if index < len(self.feature_encoder.norms):
-                found += weights.norm(f"{name}.layer_norm", self.feature_encoder.norms[index])
+                links += weights.norm(f"{name}.layer_norm", self.feature_encoder.norms[index])
 
-        found += weights.norm("wav2vec2.feature_projection.layer_norm", self.feature_norm)
+        links += weights.norm("wav2vec2.feature_projection.layer_norm", self.feature_norm)
         projection_std = self.config.conv_dim[-1] ** -0.5
-        found += weights.dense(
+        links += weights.dense(
             "wav2vec2.feature_projection.projection", self.projection, projection_std
         )
         if self.mask_embedding is not None:
-            found.append(Link("wav2vec2.masked_spec_embed", self.mask_embedding, std=std))
+            links.append(Link("wav2vec2.masked_spec_embed", self.mask_embedding, std=std))
         name = f"{POSITIONS}.parametrizations.weight"
-        found += [
+        links += [
             Link(f"{name}.original0", self.positions.magnitude, _CONVOLUTION_AXES),
             Link(f"{name}.original1", self.positions.direction, _CONVOLUTION_AXES, std),
             Link(f"{POSITIONS}.bias", self.positions.bias),
             *weights.norm("wav2vec2.encoder.layer_norm", self.encoder_norm),
         ]
         for index, block in enumerate(self.blocks):
-            found += weights.block(f"wav2vec2.encoder.layers.{index}", block, _BLOCK_PARTS, std)
-        return found + self.language_links()
+            links += block.weight_links(f"wav2vec2.encoder.layers.{index}", _BLOCK_PARTS, std)
+        return links + self.language_links()
 
     def language_links(self) -> list[Link]:
         """Link what is particular to a language: the head, and any adapter layers."""
-        std, found = self.config.initializer_range, []
+        std, links = self.config.initializer_range, []
         for index, block in enumerate(self.blocks):
             if adapter := block.adapter:
                 name = f"wav2vec2.encoder.layers.{index}.adapter_layer"
-                found += weights.norm(f"{name}.norm", adapter.norm)
-                found += weights.dense(f"{name}.linear_1", adapter.narrow, std)
+                links += weights.norm(f"{name}.norm", adapter.norm)
+                links += weights.dense(f"{name}.linear_1", adapter.narrow, std)
                 # At zero, a fresh adapter leaves its block as it was pretrained.
-                found += weights.dense(f"{name}.linear_2", adapter.widen, None)
-        return found + weights.dense("lm_head", self.head, std)
+                links += weights.dense(f"{name}.linear_2", adapter.widen, None)
+        return links + weights.dense("lm_head", self.head, std)

@@ -9,11 +9,10 @@ from common.text.model.t5 import T5
 
 __all__ = ["T5", "BertClassifier", "DebertaClassifier", "ElectraClassifier", "RobertaClassifier"]
 
-# By a config's `model_type`: our class, and the name of transformers' own.
-ENCODERS: dict[str, tuple[type[Classifier], str]] = {
-    "roberta": (RobertaClassifier, "RobertaForSequenceClassification"),
-    "xlm-roberta": (RobertaClassifier, "XLMRobertaForSequenceClassification"),
-    "bert": (BertClassifier, "BertForSequenceClassification"),
-    "electra": (ElectraClassifier, "ElectraForSequenceClassification"),
-    "deberta-v2": (DebertaClassifier, "DebertaV2ForSequenceClassification"),
-}
+# What notebook 05 takes. `MODEL="tiny"` is the first.
+CLASSIFIERS: list[type[Classifier]] = [
+    RobertaClassifier,
+    BertClassifier,
+    ElectraClassifier,
+    DebertaClassifier,
+]

@@ -1,31 +1,32 @@
-"""What the encoders of notebook 05 share: their inputs, their blocks and the three losses."""
+"""What the models of notebook 05 share: their inputs, their pooling, a head and its losses."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
+import keras
 import numpy as np
 from keras import ops
 
 from common import training, weights
-from common.models import configs, layers, losses, randomness, steps
-from common.weights import Link
+from common.models import (
+    architecture,
+    attention,
+    layers,
+    losses,
+    randomness,
+    sharding,
+)
 
 Tensor = Any
 # Added to the ids of a pair's second text, for a model that has an embedding for each segment.
 SECOND_TEXT = 2**24
+_OLD_NAMES = {"gamma": "weight", "beta": "bias"}
 PROBLEM_TYPES = {  # Ours, and transformers' name for each.
     "single_label": "single_label_classification",
     "multi_label": "multi_label_classification",
     "regression": "regression",
 }
-BLOCK_PARTS = (
-    *(f"attention.self.{name}" for name in ("query", "key", "value")),
-    "attention.output.dense",
-    "attention.output.LayerNorm",
-    "intermediate.dense",
-    "output.dense",
-    "output.LayerNorm",
-)
 
 
 class Head(layers.Dense):
@@ -40,6 +41,10 @@ class Head(layers.Dense):
 
     scales: tuple[float, ...] = ()
 
+    def __init__(self, width: int, outputs: int) -> None:
+        super().__init__(outputs, kernel_initializer="zeros", name="head", dtype="float32")
+        self.build((None, width))
+
     def call(self, inputs: Tensor) -> Tensor:
         """Return `x W + b`."""
         if not self.scales:
@@ -53,8 +58,13 @@ class Head(layers.Dense):
         return ops.matmul(inputs, amplified(self.kernel)) + amplified(self.bias)
 
 
-class Classifier(steps.Model):
-    """An encoder, with a head that reads the vector of a text's first token.
+def first_position(self: Any, hidden: Tensor, real: Tensor) -> Tensor:
+    """Pool `(batch, positions, width)` into `(batch, width)`, given which positions are `real`."""
+    return hidden[:, 0]
+
+
+class Classifier(architecture.Architecture):
+    """Encodes a text's tokens, pools their vectors into one, and gives that to a head.
 
     Inputs are a dict of int32 `tokens` `(batch, length)` and `num_tokens` `(batch,)`. The output
     is float32 `(batch, outputs)`. Targets are int32 classes `(batch, 1)`, or for the other two
@@ -70,36 +80,37 @@ class Classifier(steps.Model):
         prefix: What the encoder's tensors start with, and the name of this Keras model.
         head_name: The last layer's name in a checkpoint.
         may_be_new: Patterns of the tensors that a checkpoint may lack, if it has no head.
-        left_out: Patterns of the published tensors that a classifier has no use for.
     """
 
     padded = "tokens", "num_tokens"
     prefix: ClassVar[str]
-    head_name: ClassVar[str]
+    head_name: ClassVar[str] = "classifier"
     may_be_new: ClassVar[tuple[str, ...]] = ("classifier.*",)
-    left_out: ClassVar[Mapping[str, str]]
+    left_out: ClassVar[Mapping[str, str]] = {
+        "*.embeddings.*_ids": "constants",
+        "qa_outputs.*": "the head of another task",
+    }
+    pool = first_position
 
     def __init__(
         self, config: Any, seed: int = 0, *, initialise: bool = True, for_cpu: bool = False
     ) -> None:
         super().__init__(self.prefix, for_cpu=for_cpu)
         self.check(config)
-        self.config, width = config, config.hidden_size
+        self.config = config
         self.add_encoder()
-        self.pooler = layers.dense(width, width, "pooler", for_cpu=for_cpu)
-        self.head = Head(
-            config.num_labels, kernel_initializer="zeros", name="head", dtype="float32"
-        )
-        self.head.build((None, width))
+        self.add_head()
         self.keys = randomness.KeySource(seed)
         self.built = True
         if initialise:
             weights.initialise(self.weight_links(), seed)
 
     @classmethod
-    def check(cls, config: Any) -> None:
-        """Refuse the settings with which transformers would compute another function."""
-        configs.check(config)
+    def standard_name(cls, name: str, names: Collection[str]) -> str:
+        """Add the prefix that a bare encoder lacks, and rename the first BERTs' layer norms."""
+        name = re.sub(r"(?<=LayerNorm\.)(gamma|beta)$", lambda old: _OLD_NAMES[old[0]], name)
+        has_prefix = any(other.startswith(f"{cls.prefix}.") for other in names)
+        return name if has_prefix else f"{cls.prefix}.{name}"
 
     @classmethod
     def max_tokens(cls, config: Any) -> int | None:
@@ -109,15 +120,56 @@ class Classifier(steps.Model):
     @classmethod
     def has_segments(cls, config: Any) -> bool:
         """Return whether the model reads `SECOND_TEXT`."""
-        return config.type_vocab_size > 1
+        return getattr(config, "type_vocab_size", 1) > 1
 
     def add_encoder(self) -> None:
-        """Make the layers below the pooler."""
+        """Make the layers that `encode` uses, with its `words` and its `blocks` among them."""
         raise NotImplementedError
 
-    def weight_links(self) -> list[Link]:
-        """Return a link for every weight."""
+    def add_head(self) -> None:
+        """Make the layers that `classify` uses: the `head`, and a dense `pooler` before it."""
+        width = self.config.hidden_size
+        self.pooler = layers.dense(width, width, "pooler", for_cpu=self.for_cpu)
+        self.head = Head(width, self.config.num_labels)
+
+    @sharding.gathering()
+    def call(self, inputs: dict[str, Tensor], training: bool = False) -> Tensor:
+        """Return the logits."""
+        key, tokens = self.keys.draw(training, inputs), inputs["tokens"]
+        real = layers.length_mask(inputs["num_tokens"], ops.shape(tokens)[1])
+        # Any other pooling, such as a user's, may read every position.
+        first_only = getattr(self.pool, "__func__", None) is first_position
+        return self.classify(self.pool(self.encode(tokens, real, key, first_only), real), key)
+
+    def encode(self, tokens: Tensor, real: Tensor, key: Any, first_only: bool = False) -> Tensor:
+        """Return each token's vector: `(batch, positions, width)`.
+
+        Args:
+            real: Booleans `(batch, positions)`, which are false for padding.
+            key: The dropout key, None outside training.
+            first_only: No other position will be read, so the others may be left out.
+        """
         raise NotImplementedError
+
+    def classify(self, pooled: Tensor, key: Any) -> Tensor:
+        """Return the logits of `(batch, width)`."""
+        raise NotImplementedError
+
+    def run_blocks(
+        self, hidden: Tensor, real: Tensor, key: Any, first_only: bool = False
+    ) -> Tensor:
+        """Take embeddings through `EncoderBlock`s. They use the dropout keys from 3 on."""
+        bias = attention.bias_of(real[:, None, None, :])
+        for index, block in enumerate(self.blocks):
+            is_cut = first_only and index == len(self.blocks) - 1
+            hidden = block.run(
+                hidden, bias, key=randomness.fold_in(key, 3 + index), first_only=is_cut
+            )
+        return hidden
+
+    def unfrozen_weights(self) -> list[keras.Variable]:
+        """Return those of the head, and of the dense layer before it."""
+        return [*self.pooler.weights, *self.head.weights]
 
     def check_optimizer(self) -> None:
         """Also have the head take its steps in the units of its targets."""
@@ -135,59 +187,3 @@ class Classifier(steps.Model):
         if self.config.problem_type == PROBLEM_TYPES["multi_label"]:
             return ops.mean(ops.softplus(outputs) - outputs * targets, axis=1, keepdims=True)
         return losses.cross_entropy(outputs[:, None], targets)
-
-    def block_options(self) -> dict[str, Any]:
-        """Return the arguments that all the blocks have."""
-        config = self.config
-        return {
-            "width": config.hidden_size,
-            "heads": config.num_attention_heads,
-            "inner_width": config.intermediate_size,
-            "activation_name": config.hidden_act,
-            "epsilon": config.layer_norm_eps,
-            "pre_norm": False,
-            "hidden_dropout": config.hidden_dropout_prob,
-            "attention_dropout": config.attention_probs_dropout_prob,
-            "activation_dropout": 0.0,
-            "for_cpu": self.for_cpu,
-        }
-
-    def add_bert_layers(self, embedding_size: int) -> None:
-        """Make the embeddings and blocks that BERT, RoBERTa and ELECTRA have alike."""
-        config, width, count = self.config, embedding_size, self.config.num_hidden_layers
-        self.words = layers.Embedding(config.vocab_size, width, "words")
-        self.positions = layers.Embedding(config.max_position_embeddings, width, "positions")
-        self.segments = layers.Embedding(config.type_vocab_size, width, "segments")
-        self.embedding_norm = layers.layer_norm(width, config.layer_norm_eps, "embedding_norm")
-        self.blocks = [
-            layers.EncoderBlock(
-                **self.block_options(), name=f"block_{index}", first_only=index == count - 1
-            )
-            for index in range(count)
-        ]
-
-    def bert_links(self) -> list[Link]:
-        """Link the layers of `add_bert_layers`."""
-        std, name = self.config.initializer_range, f"{self.prefix}.embeddings"
-        found = [
-            Link(f"{name}.word_embeddings.weight", self.words.table, std=std),
-            Link(f"{name}.position_embeddings.weight", self.positions.table, std=std),
-            Link(f"{name}.token_type_embeddings.weight", self.segments.table, std=std),
-            *weights.norm(f"{name}.LayerNorm", self.embedding_norm),
-        ]
-        for index, block in enumerate(self.blocks):
-            found += weights.block(f"{self.prefix}.encoder.layer.{index}", block, BLOCK_PARTS, std)
-        return found
-
-    def run_blocks(self, hidden: Tensor, real: Tensor, key: randomness.Key | None) -> Tensor:
-        """Return the first token's vector after the blocks, which see only the `real` places."""
-        bias = layers.attention_bias(real[:, None, None, :])
-        for index, block in enumerate(self.blocks):
-            hidden = block.run(hidden, bias, key=randomness.fold_in(key, 3 + index))
-        return hidden[:, 0]
-
-    def head_dropout(self, values: Tensor, key: randomness.Key | None, use: int) -> Tensor:
-        """Drop out at the head's rate, which is the hidden layers' unless it has its own."""
-        rate = self.config.classifier_dropout
-        rate = self.config.hidden_dropout_prob if rate is None else rate
-        return randomness.dropout(values, rate, randomness.fold_in(key, use))

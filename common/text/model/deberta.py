@@ -11,14 +11,15 @@ import numpy as np
 from keras import ops
 
 from common import weights
-from common.models import layers, randomness, sharding
-from common.text.model import classifier
+from common.models import architecture, attention, layers, randomness
+from common.models.encoder_block import EncoderBlock
+from common.text.model import bert, classifier
 from common.weights import Link
 
 Tensor = Any
 _PARTS = (
     *(f"attention.self.{name}_proj" for name in ("query", "key", "value")),
-    *classifier.BLOCK_PARTS[3:],
+    *bert.BLOCK_PARTS[3:],
 )
 
 
@@ -53,7 +54,7 @@ def _by_position(scores: Tensor) -> Tensor:
     return ops.reshape(flat, (batch, heads, length, narrower))[..., :length]
 
 
-class DisentangledBlock(layers.EncoderBlock):
+class DisentangledBlock(EncoderBlock):
     """A block whose attention also reads the embeddings of distances."""
 
     def call(  # type: ignore[override]
@@ -65,7 +66,7 @@ class DisentangledBlock(layers.EncoderBlock):
         scale = self.scale / 3**0.5
 
         def split(layer: Any, values: Tensor) -> Tensor:
-            return layers.split_heads(layer(values), self.heads)
+            return attention.split_heads(layer(values), self.heads)
 
         query, keys = split(self.to_query, hidden) * scale, split(self.to_keys, hidden)
         as_keys = split(self.to_keys, distances[:, 1:])[0]
@@ -76,22 +77,46 @@ class DisentangledBlock(layers.EncoderBlock):
             bias = bias + ops.cast(scores, "float32")
 
         values, rate = split(self.to_values, hidden), self.attention_dropout
-        mixed = layers.attend(query, keys, values, bias, rate, randomness.fold_in(key, 0))
-        output = self.attention_output(layers.join_heads(mixed))
+        mixed = attention.attend(query, keys, values, bias, rate, randomness.fold_in(key, 0))
+        output = self.attention_output(attention.join_heads(mixed))
         output = randomness.dropout(output, self.hidden_dropout, randomness.fold_in(key, 1))
         hidden = self.attention_norm(hidden + output)
         return self.feed_forward_norm(hidden + self._feed_forward(hidden, key))
 
 
-class DebertaClassifier(classifier.Classifier):
+class DebertaClassifier(bert.BertClassifier):
     """Takes a `transformers.DebertaV2Config`, as v3 does too. See `Classifier` for the rest."""
 
-    prefix, head_name = "deberta", "classifier"
+    model_types: ClassVar = {"deberta-v2": "DebertaV2ForSequenceClassification"}
+    supported: ClassVar = {
+        **dict.fromkeys(("hidden_act", "pooler_hidden_act", "conv_act"), (*layers.ACTIVATIONS,)),
+        "relative_attention": [True],
+        "position_biased_input": [False],
+        "type_vocab_size": [0],
+        "conv_groups": [1],
+    }
+    prefix = "deberta"
     may_be_new = "classifier.*", "pooler.*"
     left_out: ClassVar = {
+        **classifier.Classifier.left_out,
         **dict.fromkeys(("*_predictions.*", "cls.*", "*._weight"), "used only in pretraining"),
         "deberta.embeddings.position_embeddings.weight": "used only in pretraining",
     }
+
+    @classmethod
+    def refused_settings(cls, config: Any) -> dict[str, Any]:
+        """Also refuse the forms that transformers builds where a config does not say."""
+        given = {name: value for name, value in vars(config).items() if value is not None}
+        defaults = {"share_att_key": False, "norm_rel_ebd": "none", "pos_att_type": []}
+        published: architecture.Supported = {
+            "share_att_key": [True],
+            "norm_rel_ebd": ["layer_norm"],
+            "pos_att_type": [["c2p", "p2c"], ["p2c", "c2p"]],
+            "embedding_size": [config.hidden_size],
+            "attention_head_size": [config.hidden_size // config.num_attention_heads],
+        }
+        refused = architecture.unsupported(defaults | given, published)
+        return super().refused_settings(config) | refused
 
     @classmethod
     def max_tokens(cls, config: Any) -> None:
@@ -116,50 +141,50 @@ class DebertaClassifier(classifier.Classifier):
             self.convolution.build((None, None, width))
             self.convolution_norm = layers.layer_norm(width, epsilon, "convolution_norm")
 
-    @sharding.gathering()
-    def call(self, inputs: dict[str, Tensor], training: bool = False) -> Tensor:
-        """Return the logits."""
-        config, key, tokens = self.config, self.keys.draw(training, inputs), inputs["tokens"]
-
-        def dropout(values: Tensor, rate: float | None, use: int) -> Tensor:
-            rate = config.hidden_dropout_prob if rate is None else rate
-            return randomness.dropout(values, rate, randomness.fold_in(key, use))
-
-        length, middle = ops.shape(tokens)[1], len(self.rows) // 2
-        real = layers.length_mask(inputs["num_tokens"], length)
+    def encode(self, tokens: Tensor, real: Tensor, key: Any, first_only: bool = False) -> Tensor:
+        """Return each token's vector."""
+        config, length, middle = self.config, ops.shape(tokens)[1], len(self.rows) // 2
         hidden = self.embedding_norm(self.words(tokens))
-        hidden = embedded = dropout(hidden * ops.cast(real[..., None], hidden.dtype), None, 0)
+        hidden = embedded = self._dropout(hidden * ops.cast(real[..., None], hidden.dtype), key, 0)
         apart = ops.clip(length - ops.arange(2 * length + 1, dtype="int32"), -middle, middle)
         distances = self.distance_norm(self.distances(ops.take(self.rows, apart + middle)[None]))
 
-        bias = layers.attention_bias(real[:, None, None, :])
+        bias = attention.bias_of(real[:, None, None, :])
         for index, block in enumerate(self.blocks):
             hidden = block.run(hidden, bias, distances, key=randomness.fold_in(key, 4 + index))
             if index == 0 and self.convolution is not None:
                 activation = layers.activation(getattr(config, "conv_act", "tanh"))
-                nearby = activation(dropout(self.convolution(embedded), None, 3))
+                nearby = activation(self._dropout(self.convolution(embedded), key, 3))
                 hidden = self.convolution_norm(hidden + nearby)
+        return hidden
 
-        pooled = self.pooler(dropout(hidden[:, 0], config.pooler_dropout, 1))
-        pooled = layers.activation(config.pooler_hidden_act)(pooled)
-        return self.head(dropout(pooled, getattr(config, "cls_dropout", None), 2))
+    def classify(self, pooled: Tensor, key: Any) -> Tensor:
+        """Return the logits."""
+        config = self.config
+        hidden = self.pooler(self._dropout(pooled, key, 1, config.pooler_dropout))
+        hidden = layers.activation(config.pooler_hidden_act)(hidden)
+        return self.head(self._dropout(hidden, key, 2, getattr(config, "cls_dropout", None)))
+
+    def _dropout(self, values: Tensor, key: Any, use: int, rate: float | None = None) -> Tensor:
+        rate = self.config.hidden_dropout_prob if rate is None else rate
+        return randomness.dropout(values, rate, randomness.fold_in(key, use))
 
     def weight_links(self) -> list[Link]:
         """Return a link for every weight."""
         std, name = self.config.initializer_range, "deberta.encoder"
-        found = [
+        links = [
             Link("deberta.embeddings.word_embeddings.weight", self.words.table, std=std),
             *weights.norm("deberta.embeddings.LayerNorm", self.embedding_norm),
             Link(f"{name}.rel_embeddings.weight", self.distances.table, std=std),
             *weights.norm(f"{name}.LayerNorm", self.distance_norm),
         ]
         for index, block in enumerate(self.blocks):
-            found += weights.block(f"{name}.layer.{index}", block, _PARTS, std)
+            links += block.weight_links(f"{name}.layer.{index}", _PARTS, std)
         if self.convolution is not None:
-            found += [
+            links += [
                 Link(f"{name}.conv.conv.weight", self.convolution.kernel, (2, 1, 0), std),
                 Link(f"{name}.conv.conv.bias", self.convolution.bias),
                 *weights.norm(f"{name}.conv.LayerNorm", self.convolution_norm),
             ]
-        found += weights.dense("pooler.dense", self.pooler, std)
-        return found + weights.dense(self.head_name, self.head, std)
+        links += weights.dense("pooler.dense", self.pooler, std)
+        return links + weights.dense(self.head_name, self.head, std)

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from common import weights
 from common.models import layers, randomness
-from common.text.model import bert
+from common.text.model import bert, classifier
 
 Tensor = Any
 
@@ -12,9 +12,10 @@ Tensor = Any
 class ElectraClassifier(bert.BertClassifier):
     """BERT with another head, and perhaps narrower embeddings. Takes an `ElectraConfig`."""
 
-    prefix, head_name = "electra", "classifier.out_proj"
-    may_be_new = ("classifier.*",)  # type: ignore[assignment]
+    model_types: ClassVar = {"electra": "ElectraForSequenceClassification"}
+    prefix, head_name, may_be_new = "electra", "classifier.out_proj", ("classifier.*",)
     left_out: ClassVar = {
+        **classifier.Classifier.left_out,
         "discriminator_predictions.*": "used only in pretraining",
         "generator_*": "used only in pretraining",
         "electra.embeddings_project.*": "the embeddings are as wide as the blocks",
@@ -33,14 +34,15 @@ class ElectraClassifier(bert.BertClassifier):
         hidden = super().embed(tokens, key)
         return hidden if self.widen is None else self.widen(hidden)
 
-    def pool(self, first: Tensor, key: randomness.Key | None) -> Tensor:
-        """Turn the first token's vector into what the head reads."""
-        return layers.activation("gelu")(self.pooler(self.head_dropout(first, key, 1)))
+    def classify(self, pooled: Tensor, key: Any) -> Tensor:
+        """Return the logits."""
+        hidden = layers.activation("gelu")(self.pooler(self.head_dropout(pooled, key, 1)))
+        return self.head(self.head_dropout(hidden, key, 2))
 
     def weight_links(self) -> list[weights.Link]:
         """Return a link for every weight."""
-        std, found = self.config.initializer_range, self.bert_links()
+        std, links = self.config.initializer_range, self.bert_links()
         if self.widen is not None:
-            found += weights.dense("electra.embeddings_project", self.widen, std)
-        found += weights.dense("classifier.dense", self.pooler, std)
-        return found + weights.dense(self.head_name, self.head, std)
+            links += weights.dense("electra.embeddings_project", self.widen, std)
+        links += weights.dense("classifier.dense", self.pooler, std)
+        return links + weights.dense(self.head_name, self.head, std)

@@ -5,13 +5,13 @@ from typing import Any, ClassVar
 from keras import ops
 
 from common import weights
-from common.models import layers, randomness, sharding
-from common.text.model import classifier
+from common.models import randomness
+from common.text.model import bert, classifier
 
 Tensor = Any
 
 
-class RobertaClassifier(classifier.Classifier):
+class RobertaClassifier(bert.BertClassifier):
     """Takes a `transformers.RobertaConfig` or `XLMRobertaConfig`. See `Classifier` for the rest.
 
     Example:
@@ -27,8 +27,22 @@ class RobertaClassifier(classifier.Classifier):
         (2, 3)
     """
 
-    prefix, head_name = "roberta", "classifier.out_proj"
+    model_types: ClassVar = {
+        "roberta": "RobertaForSequenceClassification",
+        "xlm-roberta": "XLMRobertaForSequenceClassification",
+    }
+    tiny: ClassVar = {
+        "vocab_size": 384,
+        "hidden_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "intermediate_size": 64,
+        "max_position_embeddings": 514,
+        "type_vocab_size": 1,
+    }
+    prefix, head_name, may_be_new = "roberta", "classifier.out_proj", ("classifier.*",)
     left_out: ClassVar = {
+        **classifier.Classifier.left_out,
         "lm_head.*": "used only in pretraining",
         "roberta.pooler.*": "the classifier has its own",
     }
@@ -38,15 +52,9 @@ class RobertaClassifier(classifier.Classifier):
         """Positions are numbered from just past the padding id, so 514 of them hold 512 tokens."""
         return config.max_position_embeddings - config.pad_token_id - 1
 
-    def add_encoder(self) -> None:
-        """Make the embeddings and the blocks."""
-        self.add_bert_layers(self.config.hidden_size)
-
-    @sharding.gathering()
-    def call(self, inputs: dict[str, Tensor], training: bool = False) -> Tensor:
-        """Return the logits."""
-        config, key, tokens = self.config, self.keys.draw(training, inputs), inputs["tokens"]
-        real = layers.length_mask(inputs["num_tokens"], ops.shape(tokens)[1])
+    def encode(self, tokens: Tensor, real: Tensor, key: Any, first_only: bool = False) -> Tensor:
+        """Return each token's vector."""
+        config = self.config
         segments = ops.zeros((1, 1), "int32")
         if self.has_segments(config):
             tokens, segments = tokens % classifier.SECOND_TEXT, tokens // classifier.SECOND_TEXT
@@ -55,8 +63,11 @@ class RobertaClassifier(classifier.Classifier):
         hidden = self.words(tokens) + self.segments(segments)
         hidden = self.embedding_norm(hidden + self.positions(places))
         hidden = randomness.dropout(hidden, config.hidden_dropout_prob, randomness.fold_in(key, 0))
-        first = self.head_dropout(self.run_blocks(hidden, real, key), key, 1)
-        return self.head(self.head_dropout(ops.tanh(self.pooler(first)), key, 2))
+        return self.run_blocks(hidden, real, key, first_only)
+
+    def classify(self, pooled: Tensor, key: Any) -> Tensor:
+        """Return the logits."""
+        return super().classify(self.head_dropout(pooled, key, 1), key)
 
     def weight_links(self) -> list[weights.Link]:
         """Return a link for every weight."""

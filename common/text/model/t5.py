@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import keras
 import numpy as np
@@ -11,11 +11,20 @@ from keras import ops
 
 from common import weights
 from common.errors import InputError
-from common.models import backends, layers, losses, randomness, sharding, steps
+from common.models import (
+    architecture,
+    attention,
+    backends,
+    layers,
+    losses,
+    randomness,
+    sharding,
+    steps,
+)
+from common.models.attention import KeysAndValues
 from common.weights import Link
 
 Tensor = Any
-KeysAndValues = tuple[Tensor, Tensor]  # Each `(batch, heads, positions, head_size)`.
 EMBEDDINGS, HEAD = "shared.weight", "lm_head.weight"
 
 
@@ -30,18 +39,26 @@ class Unprojected(NamedTuple):
 Source = KeysAndValues | Unprojected
 
 
-class Memory(NamedTuple):
-    """The encoder's result, as each of the decoder's blocks uses it."""
+class EncoderMemory(NamedTuple):
+    """The encoder's result, as each of the decoder's blocks uses it.
+
+    Attributes:
+        bias: Hides the input's padding.
+        decoder_bias: In generation, that of the decoder's own positions.
+    """
 
     sources: list[Source]
     bias: Tensor
+    decoder_bias: Tensor = None
 
-    def of_rows(self, take: Callable[[Tensor], Tensor]) -> "Memory":
+    def of_rows(self, take: Callable[[Tensor], Tensor]) -> "EncoderMemory":
         """Return the memory of the rows that `take` picks out of a tensor."""
-        if not isinstance(first := self.sources[0], Unprojected):
-            return Memory(keras.tree.map_structure(take, self.sources), take(self.bias))
-        hidden = take(first.hidden)  # Every block reads the same.
-        return Memory([Unprojected(hidden, *each[1:]) for each in self.sources], take(self.bias))
+        if isinstance(first := self.sources[0], Unprojected):
+            hidden = take(first.hidden)  # Every block reads the same.
+            sources: list[Source] = [Unprojected(hidden, *source[1:]) for source in self.sources]
+        else:
+            sources = keras.tree.map_structure(take, self.sources)
+        return self._replace(sources=sources, bias=take(self.bias))
 
 
 def position_buckets(num_buckets: int, max_distance: int, *, causal: bool) -> np.ndarray:
@@ -83,45 +100,11 @@ def projecting_pays(config: Any, length: int | None, queries: int | None) -> boo
     return projected < 1.5 * unprojected
 
 
-class RMSNorm(keras.layers.Layer):
-    """Scales to a root mean square of 1, in float32. There is no centring and no offset."""
-
-    def __init__(self, config: Any) -> None:
-        super().__init__(name="norm")
-        self.epsilon = config.layer_norm_epsilon
-        self.gamma = self.add_weight((config.d_model,), "ones", name="gamma", autocast=False)
-        self.built = True
-
-    def call(self, hidden: Tensor) -> Tensor:
-        """Normalise the last axis."""
-        values = ops.cast(hidden, "float32")
-        scale = ops.rsqrt(ops.mean(ops.square(values), axis=-1, keepdims=True) + self.epsilon)
-        return ops.cast(values * scale * self.gamma, hidden.dtype)
-
-
-class Attention(keras.layers.Layer):
-    """One attention sub-layer, in two halves so that keys and values can be cached."""
-
-    def __init__(self, config: Any, name: str, for_cpu: bool) -> None:
-        super().__init__(name=name, autocast=False)
-        self.heads, self.dropout = config.num_heads, config.dropout_rate
-        width, inner = config.d_model, config.num_heads * config.d_kv
-        dense = partial(layers.dense, use_bias=False, for_cpu=for_cpu)
-        with keras.name_scope(name):
-            self.norm = RMSNorm(config)
-            self.to_query = dense(width, inner, "query")
-            self.to_keys = dense(width, inner, "keys")
-            self.to_values = dense(width, inner, "values")
-            self.to_output = dense(inner, width, "output")
-        self.built = True
-
-    def project(self, source: Tensor) -> KeysAndValues:
-        """Return the keys and values of `(batch, positions, width)`."""
-        keys, values = self.to_keys(source), self.to_values(source)
-        return layers.split_heads(keys, self.heads), layers.split_heads(values, self.heads)
+class ReassociatingAttention(attention.Attention):
+    """Attention to the input that can do without the input's keys and values."""
 
     def reassociate(self, hidden: Tensor) -> Unprojected:
-        """Return what `mix` needs to do without keys and values."""
+        """Return what `gather` needs to do without keys and values."""
         to_keys, to_values = (
             ops.reshape(ops.cast(layer.kernel, hidden.dtype), (hidden.shape[-1], self.heads, -1))
             for layer in (self.to_keys, self.to_values)
@@ -129,21 +112,15 @@ class Attention(keras.layers.Layer):
         kernels = ops.transpose(to_keys, (1, 2, 0)), ops.transpose(to_values, (1, 0, 2))
         return Unprojected(hidden[:, None], *kernels)
 
-    def mix(self, normed: Tensor, source: Source, bias: Tensor, key: Tensor) -> Tensor:
-        """Return what to add to the hidden state. T5 does not scale its queries."""
-        query = layers.split_heads(self.to_query(normed), self.heads)
-        options = bias, self.dropout, randomness.fold_in(key, 0)
-        if isinstance(source, Unprojected):
-            # Reassociated: the kernels multiply the few queries, and not the long input.
-            wide = _by_head(query, source.to_keys)
-            batch, _, _, width = shape = ops.shape(wide)
-            wide = ops.reshape(wide, (batch, 1, -1, width))
-            mixed = ops.reshape(layers.attend(wide, source.hidden, source.hidden, *options), shape)
-            mixed = _by_head(mixed, source.to_values)
-        else:
-            mixed = layers.attend(query, *source, *options)
-        output = self.to_output(layers.join_heads(mixed))
-        return randomness.dropout(output, self.dropout, randomness.fold_in(key, 1))
+    def gather(self, query: Tensor, source: Source, bias: Tensor, key: Any) -> Tensor:
+        """Have the kernels of an `Unprojected` multiply the few queries, and not the long input."""
+        if not isinstance(source, Unprojected):
+            return super().gather(query, source, bias, key)
+        wide = _by_head(query, source.to_keys)
+        batch, _, _, width = shape = ops.shape(wide)
+        wide = ops.reshape(wide, (batch, 1, -1, width))
+        mixed = attention.attend(wide, source.hidden, source.hidden, bias, self.dropout, key)
+        return _by_head(ops.reshape(mixed, shape), source.to_values)
 
 
 def _by_head(vectors: Tensor, kernels: Tensor) -> Tensor:
@@ -153,43 +130,30 @@ def _by_head(vectors: Tensor, kernels: Tensor) -> Tensor:
     return ops.swapaxes(ops.reshape(ops.matmul(rows, kernels), (heads, batch, positions, -1)), 0, 1)
 
 
-class FeedForward(keras.layers.Layer):
-    """The feed-forward sub-layer, with a gate in v1.1."""
-
-    def __init__(self, config: Any, for_cpu: bool) -> None:
-        super().__init__(name="feed_forward")
-        self.activation, self.dropout = layers.activation(config.dense_act_fn), config.dropout_rate
-        width, inner = config.d_model, config.d_ff
-        dense = partial(layers.dense, use_bias=False, for_cpu=for_cpu)
-        with keras.name_scope(self.name):
-            self.norm = RMSNorm(config)
-            self.expand = dense(width, inner, "expand")
-            self.gate = None
-            if config.is_gated_act:
-                self.gate = dense(width, inner, "gate")
-            self.contract = dense(inner, width, "contract")
-        self.built = True
-
-    def call(self, hidden: Tensor, key: Tensor | None = None) -> Tensor:
-        """Return what to add to the hidden state."""
-        normed = self.norm(hidden)
-        inner = self.activation(self.expand(normed))
-        if self.gate is not None:
-            inner = inner * self.gate(normed)
-        output = self.contract(randomness.dropout(inner, self.dropout, randomness.fold_in(key, 0)))
-        return randomness.dropout(output, self.dropout, randomness.fold_in(key, 1))
-
-
 class TransformerBlock(steps.RematBlock):
     """Self-attention, then in the decoder attention to the input, then a feed-forward network."""
 
     def __init__(self, config: Any, name: str, *, decoder: bool, for_cpu: bool) -> None:
         super().__init__(name, saves_only_dense=not for_cpu, autocast=False)
+        norm = partial(layers.RMSNorm, epsilon=config.layer_norm_epsilon)
+        rate, shared = config.dropout_rate, {"width": config.d_model, "for_cpu": for_cpu}
+        # T5 does not scale its queries.
+        options = {"heads": config.num_heads, "head_size": config.d_kv, "scale": 1.0, **shared}
+        options |= {"dropout": rate, "output_dropout": rate}
         with keras.name_scope(name):
-            self.self_attention = Attention(config, "self_attention", for_cpu)
+            self.self_attention = attention.Attention("self_attention", norm, **options)
             if decoder:
-                self.cross_attention = Attention(config, "cross_attention", for_cpu)
-            self.feed_forward = FeedForward(config, for_cpu)
+                self.cross_attention = ReassociatingAttention("cross_attention", norm, **options)
+            self.feed_forward = layers.FeedForward(
+                norm,
+                inner_width=config.d_ff,
+                activation_name=config.dense_act_fn,
+                gating="separate" if config.is_gated_act else "none",
+                inner_dropout=rate,
+                output_dropout=rate,
+                use_bias=False,
+                **shared,
+            )
         self.built = True
 
     def call(
@@ -205,14 +169,12 @@ class TransformerBlock(steps.RematBlock):
         Args:
             memory: A `Source`, or the encoder's bare result for this block to project.
         """
-        attention = self.self_attention
-        normed = attention.norm(hidden)
-        hidden += attention.mix(normed, attention.project(normed), bias, randomness.fold_in(key, 0))
+        hidden += self.self_attention(hidden, bias, key=randomness.fold_in(key, 0))
         if memory is not None:
             memory = memory if isinstance(memory, tuple) else self.cross_attention.project(memory)
             normed = self.cross_attention.norm(hidden)
             hidden += self.cross_attention.mix(
-                normed, memory, memory_bias, randomness.fold_in(key, 1)
+                normed, memory, memory_bias, key=randomness.fold_in(key, 1)
             )
         return hidden + self.feed_forward(hidden, key=randomness.fold_in(key, 2))
 
@@ -226,17 +188,12 @@ class TransformerBlock(steps.RematBlock):
         position: Tensor,
     ) -> tuple[Tensor, KeysAndValues]:
         """Decode one position of `(batch, beams, width)`, and add it to the cache."""
-        attention = self.self_attention
-        normed = ops.reshape(attention.norm(hidden), (-1, 1, hidden.shape[-1]))
-        keys, values = (
-            ops.slice_update(old, [0, 0, position, 0], new)
-            for old, new in zip(cache, attention.project(normed), strict=True)
-        )
-        hidden += ops.reshape(attention.mix(normed, (keys, values), bias, None), hidden.shape)
+        attended, cache = self.self_attention.step(hidden, bias, cache, position)
+        hidden += attended
         # A row's beams act as its positions here, so they share one copy of the memory.
         normed = self.cross_attention.norm(hidden)
-        hidden += self.cross_attention.mix(normed, memory, memory_bias, None)
-        return hidden + self.feed_forward(hidden), (keys, values)
+        hidden += self.cross_attention.mix(normed, memory, memory_bias)
+        return hidden + self.feed_forward(hidden), cache
 
 
 class Stack(keras.layers.Layer):
@@ -256,21 +213,22 @@ class Stack(keras.layers.Layer):
                 TransformerBlock(config, f"block_{i}", decoder=decoder, for_cpu=for_cpu)
                 for i in range(depth)
             ]
-            self.norm = RMSNorm(config)
+            self.norm = layers.RMSNorm(config.d_model, "norm", epsilon=config.layer_norm_epsilon)
         self.built = True
 
     def bias(self, length: Tensor | int) -> Tensor:
         """Return float32 `(1, heads, length, length)`. In the decoder, it hides the future."""
-        places = ops.arange(length, dtype="int32")
-        offsets = places[None, :] - places[:, None]
+        offsets = attention.offsets(length)
         # Comparisons and a product, since a TPU is slow at lookups and at their gradients.
-        each, (first, last) = offsets[..., None], self.ranges
-        chosen = ops.cast(ops.logical_and(each >= first, each <= last), "float32")
+        offset, (first, last) = offsets[..., None], self.ranges
+        chosen = ops.cast(ops.logical_and(offset >= first, offset <= last), "float32")
         with backends.highest_precision():
             bias = ops.einsum("qkn,nh->hqk", chosen, self.position_biases)[None]
-        return bias + layers.attention_bias(offsets <= 0) if self.causal else bias
+        return bias + attention.bias_of(offsets <= 0) if self.causal else bias
 
-    def run(self, hidden: Tensor, bias: Tensor, memory: Memory | None, key: Tensor) -> Tensor:
+    def run(
+        self, hidden: Tensor, bias: Tensor, memory: EncoderMemory | None, key: Tensor
+    ) -> Tensor:
         """Map embeddings `(batch, positions, width)` to the same shape."""
         hidden = ops.cast(hidden, self.compute_dtype)
         hidden = randomness.dropout(hidden, self.dropout, randomness.fold_in(key, 0))
@@ -280,7 +238,7 @@ class Stack(keras.layers.Layer):
         return randomness.dropout(self.norm(hidden), self.dropout, randomness.fold_in(key, 1))
 
 
-class T5(steps.Model):
+class T5(architecture.Architecture):
     """Scores every token of the vocabulary at each place of a target, given those before it.
 
     Inputs are a dict of int32 `tokens` `(batch, length)`, `num_tokens` `(batch,)` and
@@ -309,6 +267,28 @@ class T5(steps.Model):
     """
 
     padded = "tokens", "num_tokens"
+    model_types: ClassVar = {
+        "t5": "T5ForConditionalGeneration",
+        "mt5": "MT5ForConditionalGeneration",
+    }
+    supported: ClassVar = {
+        "dense_act_fn": [*layers.ACTIVATIONS],
+        "is_encoder_decoder": [True],
+        "is_causal": [],
+    }
+    other_tasks = r"M?T5(EncoderModel|For(?!ConditionalGeneration)\w+)"
+    dropouts = ("dropout_rate",)
+    tiny: ClassVar = {
+        "vocab_size": 384,
+        "d_model": 32,
+        "d_kv": 16,
+        "d_ff": 64,
+        "num_layers": 2,
+        "num_heads": 2,
+    }
+    left_out: ClassVar = {
+        "decoder.*.EncDecAttention.relative_attention_bias.weight": "T5 never uses it"
+    }
 
     def __init__(
         self,
@@ -343,7 +323,7 @@ class T5(steps.Model):
         key, targets = self.keys.draw(training, inputs), inputs["targets"]
         if sharding.is_on():  # Each block's kernels are then gathered only within it.
             hidden, padding = self._read(inputs, randomness.fold_in(key, 0))
-            memory = Memory([hidden] * len(self.decoder.blocks), padding)
+            memory = EncoderMemory([hidden] * len(self.decoder.blocks), padding)
         else:
             memory = self.encode(inputs, targets.shape[1], randomness.fold_in(key, 0))
         start = ops.zeros_like(targets[:, :1]) + self.config.decoder_start_token_id
@@ -353,13 +333,13 @@ class T5(steps.Model):
 
     def encode(
         self, inputs: dict[str, Tensor], queries: int | None, key: Tensor | None = None
-    ) -> Memory:
+    ) -> EncoderMemory:
         """Read the input, once for as many as `queries` positions of the decoder in each row."""
         hidden, padding = self._read(inputs, key)
         readers = [block.cross_attention for block in self.decoder.blocks]
         # Reassociating would keep every block's kernels whole throughout.
         pays = sharding.is_on() or projecting_pays(self.config, inputs["tokens"].shape[1], queries)
-        return Memory(
+        return EncoderMemory(
             [r.project(hidden) if pays else r.reassociate(hidden) for r in readers], padding
         )
 
@@ -367,7 +347,7 @@ class T5(steps.Model):
         """Return the encoder's result, and the bias that hides its padding."""
         tokens, length = inputs["tokens"], ops.shape(inputs["tokens"])[1]
         real = layers.length_mask(inputs["num_tokens"], length)
-        padding = layers.attention_bias(real[:, None, None, :])
+        padding = attention.bias_of(real[:, None, None, :])
         bias = self.encoder.bias(length) + padding
         return self.encoder.run(self.embedding(tokens), bias, None, key), padding
 
@@ -377,21 +357,22 @@ class T5(steps.Model):
         zeros = ops.zeros(shape, self.decoder.compute_dtype)
         return [(zeros, zeros) for _ in self.decoder.blocks]
 
-    def decode_step(
-        self,
-        tokens: Tensor,
-        position: Tensor,
-        bias: Tensor,
-        memory: Memory,
-        cache: list[KeysAndValues],
-    ) -> tuple[Tensor, list[KeysAndValues]]:
-        """Return the logits that follow `tokens` `(batch, beams)`, and the new cache.
+    def start_decoding(
+        self, inputs: dict[str, Tensor], beams: int, length: int
+    ) -> tuple[int, EncoderMemory, list[KeysAndValues]]:
+        """Return the start token, the memory and an empty cache, as `generation.Decoder` asks."""
+        memory = self.encode(inputs, beams * length)._replace(
+            decoder_bias=self.decoder.bias(length)
+        )
+        cache = self.empty_cache(inputs["tokens"].shape[0] * beams, length)
+        return self.config.decoder_start_token_id, memory, cache
 
-        Args:
-            bias: From `decoder.bias`, for the cache's length.
-        """
+    def decode_step(
+        self, tokens: Tensor, position: Tensor, memory: EncoderMemory, cache: list[KeysAndValues]
+    ) -> tuple[Tensor, list[KeysAndValues]]:
+        """Return the logits that follow `tokens` `(batch, beams)`, and the new cache."""
         hidden = ops.cast(self.embedding(tokens), self.decoder.compute_dtype)
-        bias = ops.take(bias, ops.reshape(position, (1,)), axis=2)
+        bias = ops.take(memory.decoder_bias, ops.reshape(position, (1,)), axis=2)
         updated = []
         for block, source, old in zip(self.decoder.blocks, memory.sources, cache, strict=True):
             with sharding.gathering_after(hidden, block) as hidden:
@@ -407,27 +388,36 @@ class T5(steps.Model):
         """Return a link for every weight, with the spreads of T5's own initialisation."""
         config = self.config
         std = config.d_model**-0.5
-        found = [Link(EMBEDDINGS, self.embedding.table, std=1.0, layer=self.embedding)]
+        links = [Link(EMBEDDINGS, self.embedding.table, std=1.0, layer=self.embedding)]
         if self.head is not self.embedding:
             spread = 1.0 if self.scaled else std
-            found.append(Link(HEAD, self.head.table, std=spread, layer=self.head))
+            links.append(Link(HEAD, self.head.table, std=spread, layer=self.head))
         for stack in (self.encoder, self.decoder):
             name = f"{stack.name}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
-            found.append(Link(name, stack.position_biases, std=std))
+            links.append(Link(name, stack.position_biases, std=std))
             for index, block in enumerate(stack.blocks):
                 layer = f"{stack.name}.block.{index}.layer"
-                found += _attention_links(
+                links += _attention_links(
                     f"{layer}.0", "SelfAttention", block.self_attention, config
                 )
                 if stack.causal:
-                    found += _attention_links(
+                    links += _attention_links(
                         f"{layer}.1", "EncDecAttention", block.cross_attention, config
                     )
-                found += _feed_forward_links(
+                links += _feed_forward_links(
                     f"{layer}.{1 + stack.causal}", block.feed_forward, config
                 )
-            found.append(Link(f"{stack.name}.final_layer_norm.weight", stack.norm.gamma))
-        return found
+            links.append(Link(f"{stack.name}.final_layer_norm.weight", stack.norm.gamma))
+        return links
+
+    def unfrozen_weights(self) -> list[keras.Variable]:
+        """Return the embeddings of any new tokens."""
+        return [table.update for table in (self.embedding, self.head) if table.update is not None]
+
+    def exported_settings(self) -> dict[str, Any]:
+        """Say what the head is. transformers 5 overwrites the first, and 4 lacks the second."""
+        is_tied = self.head is self.embedding
+        return {"tie_word_embeddings": is_tied, "scale_decoder_outputs": self.scaled}
 
     def _logits(self, hidden: Tensor) -> Tensor:
         if self.scaled:
@@ -436,7 +426,7 @@ class T5(steps.Model):
         return self.head.scores(ops.cast(hidden, "float32"))
 
 
-def _attention_links(name: str, kind: str, layer: Attention, config: Any) -> list[Link]:
+def _attention_links(name: str, kind: str, layer: attention.Attention, config: Any) -> list[Link]:
     std = config.d_model**-0.5
     return [
         Link(f"{name}.layer_norm.weight", layer.norm.gamma),
@@ -449,9 +439,10 @@ def _attention_links(name: str, kind: str, layer: Attention, config: Any) -> lis
     ]
 
 
-def _feed_forward_links(name: str, layer: FeedForward, config: Any) -> list[Link]:
-    gated = {"wi_0": layer.expand, "wi_1": layer.gate}
-    found = [Link(f"{name}.layer_norm.weight", layer.norm.gamma)]
-    for part, dense in ({"wi": layer.expand} if layer.gate is None else gated).items():
-        found += weights.dense(f"{name}.DenseReluDense.{part}", dense, config.d_model**-0.5)
-    return found + weights.dense(f"{name}.DenseReluDense.wo", layer.contract, config.d_ff**-0.5)
+def _feed_forward_links(name: str, layer: layers.FeedForward, config: Any) -> list[Link]:
+    is_gated = layer.gating == "separate"
+    parts = {"wi_0": layer.expand, "wi_1": layer.gate} if is_gated else {"wi": layer.expand}
+    links = [Link(f"{name}.layer_norm.weight", layer.norm.gamma)]
+    for part, dense in parts.items():
+        links += weights.dense(f"{name}.DenseReluDense.{part}", dense, config.d_model**-0.5)
+    return links + weights.dense(f"{name}.DenseReluDense.wo", layer.contract, config.d_ff**-0.5)

@@ -8,10 +8,10 @@ import torch
 import transformers
 from torch.nn import functional
 
-from common import callbacks, compiled, hub, runs, weights
+from common import callbacks, compiled, runs, weights
 from common.motion import data, evaluation, loss, pretrained
 from common.motion.lyft import metrics
-from common.motion.model import mapping, resnet
+from common.motion.model import resnet
 from tests import support
 from tests.motion import helpers
 from tests.resumable import DEFAULTS
@@ -53,9 +53,9 @@ def source():
 )
 def test_features_match_pytorch_before_widening(name, size):
     checkpoint = pretrained.open_checkpoint(name)
-    model, tensors = resnet.ResNet(checkpoint.config), hub.read_tensors(checkpoint.folder)
+    model, tensors = resnet.ResNet(checkpoint.config), checkpoint.tensors(None)
     links = model.weight_links()
-    weights.load(links, mapping.standard_names(tensors), source=name, left_out=mapping.LEFT_OUT)
+    weights.load(links, tensors, source=name, left_out=checkpoint.kind.left_out)
     assert len(links) == len(model.weights)
 
     images = torch.rand(2, 3, size, size, generator=torch.Generator().manual_seed(0))

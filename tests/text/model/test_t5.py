@@ -9,8 +9,9 @@ from transformers.models.t5.modeling_t5 import T5Attention
 
 from common import batching, compiled
 from common.errors import InputError
+from common.models.generation import Generator
 from common.text import generation, lossless, t5_pretrained
-from common.text.model import t5
+from common.text.model import T5, t5
 from tests import support, tiny_models
 from tests.text import helpers
 
@@ -51,8 +52,8 @@ def test_real_checkpoints_generate_as_transformers_does(name):
     model, reference = helpers.load_t5(name)[0], Reference.from_pretrained(name).eval()
     rows = transformers.AutoTokenizer.from_pretrained(name)(PROMPTS).input_ids
     for method, beams in (("greedy", 1), ("beam", 4)):
-        generate = generation.Generator(model, 24, generation.Decoding(method, beams))
-        found = generate(**helpers.as_batch(rows, 40, 4))[:3]
+        generate = Generator(model, 24, generation.Decoding(method, beams))
+        found = generate(helpers.as_batch(rows, 40, 4))[:3]
         assert found == helpers.generate(reference, rows, 24, num_beams=beams)
 
 
@@ -94,7 +95,7 @@ def test_only_short_targets_go_without_keys_and_values():
 
 
 def test_mt5_matches_transformers_before_and_after_export(tmp_path):
-    config = transformers.MT5Config(**t5_pretrained._TINY, num_decoder_layers=1)
+    config = transformers.MT5Config(**T5.tiny, num_decoder_layers=1)
     reference = support.random_model(transformers.MT5ForConditionalGeneration, config)
     reference.lm_head.weight = torch.nn.Parameter(0.1 * torch.randn_like(reference.shared.weight))
     reference.save_pretrained(tmp_path)
@@ -133,7 +134,7 @@ def test_bfloat16_gives_a_finite_loss_and_still_generates(tmp_path):
     with support.bfloat16():
         model, _ = helpers.load_t5(tmp_path, dropout=0)
         batch, targets = helpers.as_batch(rows, 16), np.array([target], np.int32)
-        assert len(generation.Generator(model, 3, generation.Decoding("beam"))(**batch)[0]) == 3
+        assert len(Generator(model, 3, generation.Decoding("beam"))(batch)[0]) == 3
         loss, _ = support.loss_and_gradients(
             model, [], {**batch, "targets": targets}, targets, np.full((1, 6), 1 / 6, "float32")
         )

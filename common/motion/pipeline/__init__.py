@@ -1,1 +1,0 @@
-"""From records and zarrs to batches."""

@@ -1,1 +1,0 @@
-"""What reads tables of clips, exclusion lists and vocabularies, behind the public modules."""

@@ -1,1 +1,0 @@
-"""Audio and transcripts as users have them: decoding the one, and spelling the other one way."""

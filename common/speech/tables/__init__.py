@@ -1,0 +1,1 @@
+"""Tables of clips: their columns, segments and copies, and the rows that are left out."""

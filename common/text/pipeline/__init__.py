@@ -1,1 +1,0 @@
-"""From files to padded token ids: row sources, tokenizers and shapes."""
