@@ -151,7 +151,7 @@ RUNS: dict[str, Run] = {
             | {"MODEL": "HuggingFaceTB/SmolLM2-135M-Instruct"}
             | {"LORA_RANK": 16, "LEARNING_RATE": 5e-4}
         ),
-        {"accuracy": (0.2222 - 0.02, 1)},
+        {"accuracy": (0.885 - 0.02, 1)},
     ),
     "emobank": Run(
         "05_roberta_classifier",

@@ -38,6 +38,15 @@ XLS_R: dict[str, Any] = {
 }
 XLS_R_1B = XLS_R | {"hidden_size": 1280, "num_hidden_layers": 48, "intermediate_size": 5120}
 T5_LARGE = {"d_model": 1024, "d_ff": 4096, "num_layers": 24, "num_heads": 16}
+QWEN_1_5B: dict[str, Any] = {
+    "vocab_size": 151_936,
+    "hidden_size": 1536,
+    "intermediate_size": 8960,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 2,
+    "rope_theta": 1e6,
+}
 ONE_CHIP = ("xls-r-1b-lora",)
 
 
@@ -72,6 +81,12 @@ def large_t5(folder: Path) -> dict[str, Any]:
     return {**text(folder), "TASK": "pairs", "MODEL": str(folder / "model")}
 
 
+def qwen(folder: Path) -> dict[str, Any]:
+    """Write Qwen2.5-1.5B's config. With no tokenizer, each character is a token."""
+    transformers.Qwen2Config(**QWEN_1_5B).save_pretrained(folder / "model")
+    return {**text(folder), "MODEL": str(folder / "model")}
+
+
 RUNS: dict[str, tuple[str, Callable[[Path], dict[str, Any]]]] = {
     "xls-r-300m": ("02", speech),
     **dict.fromkeys(
@@ -80,6 +95,7 @@ RUNS: dict[str, tuple[str, Callable[[Path], dict[str, Any]]]] = {
     "t5-large": ("04", large_t5),
     "t5-base": ("04", lambda folder: {**text(folder), "TASK": "pairs"}),
     "roberta-base": ("05", text),
+    "qwen-1.5b-lora": ("05", qwen),
     "resnet-50": ("07", lambda _: {"TRAIN_DATA": str(paths.samples("motion/scenes/train.zarr"))}),
 }
 

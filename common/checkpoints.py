@@ -34,7 +34,7 @@ def check_places(
     def check() -> None:
         if (folder / locks.NAME).exists():
             outputs.lock(folder)
-        if settings and settings.get("FOLDS", 1) > 1:
+        if settings and _has_folds(settings):
             earlier_folds(resume_from)
         else:
             _in_resume_from(resume_from)
@@ -86,7 +86,7 @@ def to_resume(settings: Mapping[str, Any]) -> Description | None:
     settings = kernel.peek(settings)
 
     def peek(folder: Path, resume_from: str) -> Description | None:
-        if settings.get("FOLDS", 1) > 1:
+        if _has_folds(settings):
             folds = earlier_folds(resume_from) or folder / paths.FOLDS
             return fold_state.read(folds) if (folds / fold_runs.NAME).is_file() else None
         stored = _in_resume_from(resume_from) or divergence.sound(disk.checkpoints_in(folder))
@@ -168,3 +168,7 @@ def _latest_whole(stored: list[Path], is_needed: bool = True) -> Description | N
             "afresh, set RESTART=True and no RESUME_FROM."
         )
     return None
+
+
+def _has_folds(settings: Mapping[str, Any]) -> bool:
+    return settings.get("FOLDS", 1) > 1 or bool(settings.get("FOLD_COLUMN"))

@@ -43,8 +43,8 @@ class Link:
 
     @property
     def value(self) -> np.ndarray:
-        """The tensor as a checkpoint has it, with any update merged in."""
-        value = self.variable.numpy()
+        """The tensor as a checkpoint has it: in float32, with any update merged in."""
+        value = np.asarray(self.variable.numpy(), np.float32)
         if self.layer and self.layer.update is not None:
             value = self.layer.merged(value)
         return self.to_torch(value)
@@ -56,8 +56,8 @@ class Link:
         return tuple(shape[axis] for axis in np.argsort(self.axes)) if self.axes else shape
 
     def to_keras(self, tensor: np.ndarray) -> np.ndarray:
-        """Return `tensor` in the variable's layout."""
-        return np.asarray(tensor.transpose(self.axes) if self.axes else tensor, np.float32)
+        """Return `tensor` in the variable's layout and dtype."""
+        return np.asarray(tensor.transpose(self.axes) if self.axes else tensor, self.variable.dtype)
 
     def to_torch(self, value: np.ndarray) -> np.ndarray:
         """Return a value or gradient of the variable in the checkpoint's layout."""

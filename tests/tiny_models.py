@@ -11,7 +11,7 @@ from common import batching, compiled, training
 from common.motion import data, raster
 from common.motion.model import resnet
 from common.speech.model import wav2vec2
-from common.text.model import deberta, roberta, t5
+from common.text.model import deberta, llama, modernbert, roberta, t5
 
 ROWS = 16
 
@@ -86,6 +86,28 @@ def regressor(for_cpu=True):
     return model, (inputs, ids(ROWS, 2).astype("float32") / 8, weight)
 
 
+def decoder(for_cpu=True):
+    """Qwen3, with grouped heads, on the shares of two classes."""
+    sizes = {"hidden_size": 8, "intermediate_size": 16, "head_dim": 4, "vocab_size": 8}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 1}
+    config = transformers.Qwen3Config(**sizes, attention_dropout=0.1, initializer_range=0.3)
+    inputs, _, weight = classifier()[1]
+    shares = ids(ROWS, 1).astype("float32") / 8
+    model = llama.LlamaClassifier(config, for_cpu=for_cpu)
+    return model, (inputs, np.hstack([shares, 1 - shares]), weight)
+
+
+def modern(for_cpu=True):
+    """ModernBERT, with a global block and a local one."""
+    sizes = {"hidden_size": 8, "intermediate_size": 16, "num_attention_heads": 2, "vocab_size": 8}
+    config = transformers.ModernBertConfig(
+        **sizes, num_hidden_layers=2, local_attention=4, classifier_pooling="mean"
+    )
+    config.update({"initializer_range": 0.3, "pad_token_id": 0})
+    modernbert.ModernBertClassifier.set_dropout(config, 0.1)
+    return modernbert.ModernBertClassifier(config, for_cpu=for_cpu), classifier()[1]
+
+
 def motion(for_cpu=True):
     sizes = {"embedding_size": 4, "hidden_sizes": [4], "depths": [1], "num_channels": 5}
     model = resnet.MotionModel(
@@ -100,7 +122,7 @@ def motion(for_cpu=True):
 
 
 RELEASED = {make.__name__: make for make in (speech, text_to_text, classifier, motion)}
-ALL = RELEASED | {"regressor": regressor}
+ALL = RELEASED | {make.__name__: make for make in (regressor, decoder, modern)}
 
 
 def compiled_model(name, *, for_cpu=True, **options):

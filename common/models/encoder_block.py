@@ -33,6 +33,7 @@ class EncoderBlock(steps.RematBlock):
     """Self-attention and a feed-forward network, with norms before or after each.
 
     Args:
+        drops_attended: Whether attention's result gets the `hidden_dropout` too.
         adapter_width: That of an `Adapter` after the feed-forward network, if it is not 0.
     """
 
@@ -50,12 +51,14 @@ class EncoderBlock(steps.RematBlock):
         activation_dropout: float,
         name: str,
         for_cpu: bool,
+        drops_attended: bool = True,
         adapter_width: int = 0,
     ) -> None:
         # Without autocast, the attention bias stays in float32.
         super().__init__(name, saves_only_dense=not for_cpu, autocast=False)
         self.heads, self.scale, self.pre_norm = heads, (width // heads) ** -0.5, pre_norm
         self.hidden_dropout = hidden_dropout
+        self.attended_dropout = hidden_dropout if drops_attended else 0.0
         self.attention_dropout = attention_dropout
         self.activation_dropout = activation_dropout
         self.activation = layers.activation(activation_name)
@@ -99,7 +102,7 @@ class EncoderBlock(steps.RematBlock):
             randomness.fold_in(key, 0),
         )
         output = self.attention_output(attention.join_heads(mixed))
-        return randomness.dropout(output, self.hidden_dropout, randomness.fold_in(key, 1))
+        return randomness.dropout(output, self.attended_dropout, randomness.fold_in(key, 1))
 
     def _feed_forward(self, hidden: Tensor, key: Tensor | None) -> Tensor:
         inner = self.activation(self.expand(hidden))

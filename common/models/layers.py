@@ -35,7 +35,21 @@ def activation(name: str) -> Callable[[Tensor], Tensor]:
 
 
 class Dense(keras.layers.Dense):
-    """Keras's dense layer and its LoRA, without a gradient of the kernel's size."""
+    """Keras's dense layer and its LoRA, without a gradient of the kernel's size.
+
+    Args:
+        storage: The kernel's dtype. Only a frozen one may have fewer than 32 bits.
+    """
+
+    def __init__(self, units: int, *, storage: str = "float32", **options: Any) -> None:
+        super().__init__(units, **options)
+        self.storage = storage
+
+    def add_weight(self, *arguments: Any, **options: Any) -> keras.Variable:
+        """Make a variable as Keras does, but the kernel in its `storage`."""
+        if options.get("name") == "kernel":
+            options["dtype"] = self.storage
+        return super().add_weight(*arguments, **options)
 
     def call(self, inputs: Tensor) -> Tensor:
         """Return `x W + (x A) B`. Keras would first form `W + A B`, and differentiate that."""
@@ -78,11 +92,9 @@ def dense(inputs: int, units: int, name: str, *, for_cpu: bool, **options: Any) 
     return layer
 
 
-def layer_norm(
-    width: int, epsilon: float, name: str, *, has_bias: bool = True
-) -> keras.layers.LayerNormalization:
+def layer_norm(width: int, epsilon: float, name: str) -> keras.layers.LayerNormalization:
     """Return a built layer norm for `(batch, positions, width)`."""
-    layer = keras.layers.LayerNormalization(epsilon=epsilon, center=has_bias, name=name)
+    layer = keras.layers.LayerNormalization(epsilon=epsilon, name=name)
     layer.build((None, None, width))
     return layer
 
@@ -90,7 +102,7 @@ def layer_norm(
 class RMSNorm(keras.layers.Layer):
     """Scales to a root mean square of 1, in float32. There is no centring and no offset."""
 
-    beta = None
+    beta: keras.Variable | None = None
 
     def __init__(self, width: int, name: str, *, epsilon: float) -> None:
         super().__init__(name=name)
@@ -159,15 +171,23 @@ def length_mask(lengths: Tensor, size: Tensor | int) -> Tensor:
 
 
 class Embedding(keras.layers.Layer):
-    """Looks up float32 rows. Unlike Keras's, it has dense gradients on TensorFlow too.
+    """Looks up rows. Unlike Keras's, it has dense gradients on TensorFlow too.
 
     Attributes:
         update: What is added to the rows of new tokens, so that they learn in a frozen table.
     """
 
-    def __init__(self, rows: int, width: int, name: str, new_tokens: range = range(0)) -> None:
+    def __init__(
+        self,
+        rows: int,
+        width: int,
+        name: str,
+        new_tokens: range = range(0),
+        *,
+        storage: str = "float32",
+    ) -> None:
         super().__init__(name=name, dtype="float32")
-        self.table = self.add_weight((rows, width), "zeros", name="table")
+        self.table = self.add_weight((rows, width), "zeros", storage, name="table")
         self.first_new, self.update = new_tokens.start, None
         if new_tokens:
             self.update = self.add_weight((len(new_tokens), width), "zeros", name="new_rows")

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
 from common.models import keras_internals
 from common.runtime import layouts
@@ -29,11 +30,11 @@ def devices() -> int:
 
 def bytes_per_device(variables: Sequence[keras.Variable], count: int | None = None) -> int:
     """Return what one of `count` devices stores of these variables, by default as they lie now."""
-    count = count or devices()
-    return sum(
-        4 * math.prod(v.shape) // (1 if layouts.axis(v, count) is None else count)
-        for v in variables
-    )
+    count, total = count or devices(), 0
+    for variable in variables:
+        size = math.prod(variable.shape) * np.dtype(variable.dtype).itemsize
+        total += size if layouts.axis(variable, count) is None else size // count
+    return total
 
 
 def jit_options() -> dict[str, Any]:

@@ -233,6 +233,11 @@ class Model(keras_internals.BuiltModel):
         """Make one update from one global batch."""
         if self.compute_dtype == "float16":
             raise InputError("These models only predict in float16. Set PRECISION='auto' to train.")
+        if any(weight.dtype != "float32" for weight in self.trainable_weights):
+            raise InputError(
+                "This model holds its frozen weights in 16 bits, in which small steps would be "
+                "lost. To train them, set LORA_RANK=0, and MODEL to this run's model folder."
+            )
         if keras.backend.backend() == "tensorflow":
             return self._tensorflow_step(*arguments)
         if self.accumulation_steps == 1:

@@ -123,7 +123,7 @@ def setup(
         accelerator: `auto` takes the best there is; `tpu`, `gpu` and `cpu` insist.
         cpu_devices: How many devices to simulate when running on the CPU.
         precision: `auto` is `bfloat16` on a TPU, or a GPU that has it, and `float32` elsewhere.
-            `float16` is only for predicting. Weights and losses are float32 in all.
+            `float16` is only for predicting. Losses and all that trains are float32.
         seed: Seeds Python, NumPy and the backend.
         preflight: `v5e-8` or `v5e-1` builds the model on the CPU as that TPU would have
             it, for `common.preflight`.

@@ -1,4 +1,4 @@
-"""Choose the number format in which models compute. Weights and losses are float32 in all."""
+"""Choose the number format in which models compute. Losses and all that trains are float32."""
 
 import os
 

@@ -30,7 +30,7 @@ def for_classifier(train: Corpus, valid: Corpus, targets: Targets) -> Baselines:
     if not rows:
         return {}
     truth, labels = targets.truth([row.targets[0] for row in rows]), [r.targets[0] for r in valid]
-    if targets.problem == SINGLE:
+    if targets.problem == SINGLE and not targets.is_soft:
         counts = np.bincount(truth, minlength=len(targets.names))
         name, mean = "the commonest class", counts / len(rows)
     else:
@@ -68,8 +68,12 @@ def _linear(
         return linear_model.Ridge().fit(train, truth).predict(valid).reshape(means.shape)
     found = means.copy()
     if targets.problem == SINGLE:
+        weights = None
+        if targets.is_soft:  # A row counts for each of its classes, by that one's share.
+            rows, classes = truth.nonzero()
+            train, weights, truth = train[rows], truth[rows, classes], classes
         if np.ptp(truth):
-            model = linear_model.LogisticRegression(C=_C).fit(train, truth)
+            model = linear_model.LogisticRegression(C=_C).fit(train, truth, weights)
             found[:, model.classes_] = model.predict_proba(valid)
         return found
     for label, is_present in enumerate(truth.T >= 0.5):
@@ -80,11 +84,12 @@ def _linear(
 
 
 def _words(row: Example) -> list[str]:
-    """Return the words of any script. Those of a pair's second text are told from the first's."""
-    first, second = (
-        _WORD.findall(text[:_MOST_CHARACTERS].casefold()) for text in (row.text, row.pair)
-    )
-    return [*first, *(f"2:{word}" for word in second)]
+    """Return the words of any script. Those of each later text are told from the first's."""
+    return [
+        f"{number}:{word}" if number > 1 else word
+        for number, text in enumerate(row.texts, 1)
+        for word in _WORD.findall(text[:_MOST_CHARACTERS].casefold())
+    ]
 
 
 def _spread(rows: Iterable[Example], most: int) -> list[Example]:
@@ -92,6 +97,6 @@ def _spread(rows: Iterable[Example], most: int) -> list[Example]:
     total = sum(1 for _ in rows)
     is_drawn = np.random.default_rng(0).permutation(total) < most
     return [
-        row._replace(text=row.text[:_MOST_CHARACTERS], pair=row.pair[:_MOST_CHARACTERS])
+        row.with_texts([text[:_MOST_CHARACTERS] for text in row.texts])
         for row in itertools.compress(rows, is_drawn)
     ]

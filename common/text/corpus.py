@@ -224,8 +224,11 @@ def splits(
         hold_out: With no `valid_data`, take some training rows for it. Folds have no need to.
     """
     train = read(train_data, task, "TRAIN_DATA", code_page, has_header=has_header)
-    valid = read(valid_data, task, "VALID_DATA", code_page, has_header=has_header)
+    wanted = {field: names for field, names in task.required.items() if field != "FOLD_COLUMN"}
+    valid_task = task._replace(required=wanted)
+    valid = read(valid_data, valid_task, "VALID_DATA", code_page, has_header=has_header)
     if not valid:
+        hold_out &= "FOLD_COLUMN" not in task.required
         return _hold_out(train) if train and hold_out else (train, valid)
     taken = set(map(_identity, valid.sources))
     own = [source for source in train.sources if _identity(source) not in taken]

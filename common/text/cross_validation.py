@@ -17,7 +17,7 @@ from common.files import fingerprints, rejections
 from common.runtime import processes
 from common.text import ensembles, evaluation
 from common.text.corpus import Corpus
-from common.text.rows import splitting
+from common.text.rows import fold_column, splitting
 from common.text.targets import MULTI, SINGLE, Targets
 from common.text.tokens import padding
 from common.training import (
@@ -44,6 +44,7 @@ class Folds:
     """Each training row's fold. With a `count` under 2, there is one run, which `valid` scores.
 
     Copies stay together, as do the rows of a group. Each fold gets its share of every class.
+    If `train` has a `FOLD_COLUMN`, that decides instead, and no fold trains on a copy of its rows.
 
     Args:
         rows: From the survey of `train`.
@@ -51,17 +52,44 @@ class Folds:
     Attributes:
         rows: What a fold trains on, on average. All folds take the same number of steps.
         of_row: The fold that validates on each row, from 1.
+        names: Those of the folds in tables: their numbers, or their values in `FOLD_COLUMN`.
     """
 
     def __init__(
         self, train: Corpus, valid: Corpus, targets: Targets, count: int, *, rows: int, seed: int
     ) -> None:
         self.train, self.valid, self.count = train, valid, max(count, 1) if train else 1
-        self.rows = rows - rows // self.count * (self.count > 1)
-        self.of_row = self._deal(targets, seed) if self.count > 1 else np.zeros(0, np.int32)
+        self.of_row, self._inputs = np.zeros(0, np.int32), np.zeros(0, np.uint64)
+        self.names = [str(number) for number in range(1, self.count + 1)]
+        if train and "FOLD_COLUMN" in train.task.required:
+            self._read_column(count)
+        elif self.count > 1:
+            self.of_row = self._assign(targets, seed)
+        self.rows = rows - rows // self.count if self.count > 1 else rows
 
-    @progress.waiting("Dealing the rows to folds")
-    def _deal(self, targets: Targets, seed: int) -> np.ndarray:
+    def trains_on(self, number: int) -> np.ndarray:
+        """Return a boolean for each row: whether that fold's model trains on it."""
+        is_held = self.of_row == number
+        return ~np.isin(self._inputs, self._inputs[is_held]) if len(self._inputs) else ~is_held
+
+    @progress.waiting("Reading the folds")
+    def _read_column(self, count: int) -> None:
+        self.of_row, self.names = fold_column.read(self.train, count)
+        self.count = len(self.names)
+        self._inputs = np.fromiter(map(splitting.input_key, self.train), np.uint64)
+        for number, name in enumerate(self.names, 1):
+            held, trained = int((self.of_row == number).sum()), int(self.trains_on(number).sum())
+            if not trained:
+                raise InputError(
+                    f"Every row of {self.train} has a copy in the fold {name!r}, so that one has "
+                    "nothing to train on. Clear FOLD_COLUMN, and set FOLDS."
+                )
+            copies = len(self.of_row) - held - trained
+            left_out = f" It does not train on their {copies:,} copies elsewhere." if copies else ""
+            print(f"Fold {number} is the {held:,} rows with {name!r} in FOLD_COLUMN.{left_out}")
+
+    @progress.waiting("Assigning the rows to folds")
+    def _assign(self, targets: Targets, seed: int) -> np.ndarray:
         labels = [example.targets[0] for example in self.train]
         groups, hashes = splitting.clusters(self.train)
         if len(hashes) < self.count:
@@ -70,7 +98,9 @@ class Folds:
                 "rows. Lower FOLDS, or check GROUP_COLUMN."
             )
         kinds = targets.truth(labels)
-        if targets.problem != SINGLE:
+        if targets.is_soft:
+            kinds = kinds.argmax(axis=1)
+        elif targets.problem != SINGLE:
             kinds = splitting.strata(kinds, are_labels=targets.problem == MULTI)
         found = splitting.assign_folds(kinds, groups, self.count, seed) + 1
         sizes = ", ".join(f"{size:,}" for size in np.bincount(found)[1:])
@@ -154,12 +184,12 @@ class Training:
             if self._run and (reason := self._run.reason_to_stop()):
                 self._stop(f"before fold {number}", reason)
             print(f"\nFold {number} of {folds.count}")
-            self._number, held = number, folds.of_row == number
+            self._number, held, trained = number, folds.of_row == number, folds.trains_on(number)
             own = {"OUTPUT_DIR": str(self._place / paths.FOLDS / str(number)), "RESTART": False}
             own["RESUME_FROM"] = processes.from_leader(
                 partial(self._fold_state.resume_from, number)
             )
-            parts = folds.train.part(~held), folds.train.part(held), int((~held).sum())
+            parts = folds.train.part(trained), folds.train.part(held), int(trained.sum())
             yield Fold(*parts, self._settings | own, self._must_match | {"FOLD": number})
 
     def add(self, run: runs.Run) -> None:
@@ -188,7 +218,7 @@ class Training:
                 run.best.metrics, run.scores, run.best.predictions, run.history, alone, run.folder
             )
 
-        train, valid = self._folds.train, self._folds.valid
+        train, valid, names = self._folds.train, self._folds.valid, self._folds.names
         numbers = range(1, self._folds.count + 1)
         folders = [self._place / paths.FOLDS / str(number) for number in numbers]
         shares = {str(folder / "model"): 1 / len(folders) for folder in folders}
@@ -201,9 +231,9 @@ class Training:
             found[held] = own.predict(part, shapes)
             judged = own.judge(part, found[held])
             stored = processes.from_leader(partial(_stored_scores, folders[number - 1], judged))
-            rows[str(number)] = stored | judged.metrics
+            rows[names[number - 1]] = stored | judged.metrics
         overall = evaluator.judge(train, found, probabilities=True)
-        overall.predictions.insert(3, "fold", self._folds.of_row)
+        overall.predictions.insert(3, "fold", np.take(names, self._folds.of_row - 1))
         means = pd.DataFrame(rows).dropna().mean(axis=1)
         beside = means[means.index.str.startswith((report.BASELINE, report.LAST))].to_dict()
         rows = {n: {k: v for k, v in own.items() if k not in beside} for n, own in rows.items()}
@@ -218,7 +248,7 @@ class Training:
             scores.loc["VALID_DATA"] = pd.Series(held_out.metrics)
             metrics |= {f"valid_{name}": value for name, value in held_out.metrics.items()}
         scores = scores.astype({"examples": int})
-        history, paces = processes.from_leader(lambda: _gathered(folders))
+        history, paces = processes.from_leader(lambda: _gathered(folders, names))
         self._write(scores, metrics, overall, held_out, history, paces)
         return Result(overall.metrics, scores, overall.predictions, history, ensemble, self._folder)
 
@@ -298,10 +328,12 @@ def _stored_scores(folder: Path, judged: callbacks.Evaluation) -> dict[str, floa
     return {name: value for name, value in scores.items() if name not in ("step", "last_step")}
 
 
-def _gathered(folders: Sequence[Path]) -> tuple[pd.DataFrame, dict[str, float]]:
+def _gathered(
+    folders: Sequence[Path], names: Sequence[str]
+) -> tuple[pd.DataFrame, dict[str, float]]:
     """Return the folds' histories as one, and the sum of their `pace.json`."""
     histories = [pd.read_csv(own / "history.csv", float_precision="round_trip") for own in folders]
-    history = pd.concat(own.assign(fold=n) for n, own in enumerate(histories, 1))
+    history = pd.concat(own.assign(fold=n) for n, own in zip(names, histories, strict=True))
     paces = [json.loads((own / pace.NAME).read_bytes()) for own in folders]
     total: Counter[str] = Counter()
     for own in paces:

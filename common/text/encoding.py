@@ -103,6 +103,7 @@ def for_roberta(
 
     Args:
         max_input: It counts the special tokens. 0 is the model's `longest_input`.
+        paired: Whether rows have several texts. What stands between them is never cut.
     """
     max_input = max_input or longest_input(config, tokenizer)
     parameters.at_least(MIN_INPUT_TOKENS, MAX_INPUT_TOKENS=max_input)
@@ -115,48 +116,63 @@ def for_roberta(
     frame = tokenizer.frame(paired=paired)
     classes = {label: index for index, label in enumerate(targets.names)}
     has_segments = paired and kind.has_segments(config) and tokenizer.marks_second_text()
-    room, unknown = max_input - sum(map(len, frame)), tokenizer.original.unk_token_id
     before, between, after = frame
+    room, unknown = max_input - sum(map(len, frame)), tokenizer.original.unk_token_id
+    end, pad = tokenizer.original.eos_token_id, config.pad_token_id or 0
 
     def encode(examples: Sequence[Example]) -> list[Encoded]:
-        firsts = tokenizer.encode_inputs([example.text for example in examples], room)
-        seconds: list[list[int]] = [[]] * len(examples)
-        if paired:
-            seconds = tokenizer.encode_inputs([example.pair for example in examples], room)
-        encoded = []
-        for example, first, second in zip(examples, firsts, seconds, strict=True):
-            uncut = len(first) + len(second) + max_input - room, 0
-            if is_cut := uncut[0] > max_input:
-                kept_first, kept_second = share(len(first), len(second), room)
-                first, second = tokenizer.cut(first, kept_first), tokenizer.cut(second, kept_second)
-            is_cut |= len(example.text) > MAX_CHARACTERS or len(example.pair) > MAX_CHARACTERS
-            tokens = [*before, *first, *between, *second, *after]
-            unread = tokens.count(unknown)
-            if has_segments:
-                last = len(second) + len(after)
-                tokens[-last:] = [token + classifier.SECOND_TEXT for token in tokens[-last:]]
-            target, values = label(example.targets[0]) if example.targets else ([], [])
-            encoded.append(Encoded(tokens, target, is_cut, False, False, unread, uncut, values))
-        return encoded
+        rows = [example.texts if paired else (example.text,) for example in examples]
+        ids = iter(tokenizer.encode_inputs([text for texts in rows for text in texts], room))
+        return [
+            join(example, texts, [next(ids) for _ in texts])
+            for example, texts in zip(examples, rows, strict=True)
+        ]
+
+    def join(example: Example, texts: Sequence[str], fields: list[list[int]]) -> Encoded:
+        # A decoder that was trained elsewhere may have no separator, and a pair then has none.
+        separator = [end] if fields[2:] and not between and end is not None else between
+        special = len(before) + len(separator) * (len(fields) - 1) + len(after)
+        length = special + sum(map(len, fields))
+        if is_cut := length > max_input:
+            if max_input < special + len(fields):
+                raise InputError(
+                    f"MAX_INPUT_TOKENS={max_input} cannot hold a token of each of {len(fields)} "
+                    "texts. Raise it, or give TEXT_COLUMN fewer."
+                )
+            kept = share(list(map(len, fields)), max_input - special)
+            fields = list(map(tokenizer.cut, fields, kept))
+        is_cut |= max(map(len, texts)) > MAX_CHARACTERS
+        tokens = [*before, *fields[0]]
+        second = len(tokens) + len(separator)
+        for field in fields[1:]:
+            tokens += [*separator, *field]
+        tokens += after
+        if has_segments:
+            tokens[second:] = [token + classifier.SECOND_TEXT for token in tokens[second:]]
+        unread = sum(field.count(unknown) for field in fields)
+        target, values = label(example.targets[0]) if example.targets else ([], [])
+        # A decoder adds no special tokens to an empty text, and needs one to read.
+        return Encoded(tokens or [pad], target, is_cut, False, False, unread, (length, 0), values)
 
     def label(typed: str) -> tuple[list[int], list[int]]:
         if not targets.values:
             return [classes[typed]], []
         return [0], np.array(targets.numbers(typed), np.float32).view(np.int32).tolist()
 
-    settings = "roberta", frame, paired, has_segments, targets, room, unknown
+    settings = "roberta", frame, paired, has_segments, targets, room, unknown, end, pad
     identified = _identified(encode, tokenizer, *settings)
     return replace(identified, targets=targets, paired=paired, max_input=max_input)
 
 
-def share(first: int, second: int, room: int) -> tuple[int, int]:
-    """Return how many tokens of two texts fit in `room`, cutting the longer one first.
+def share(lengths: Sequence[int], room: int) -> list[int]:
+    """Return how many tokens of each text fit in `room`, cutting the longest first.
 
     Example:
-        >>> share(3, 50, room=10), share(40, 50, room=11)
-        ((3, 7), (5, 6))
+        >>> share([3, 50], room=10), share([40, 50], room=11), share([90, 2, 30], room=20)
+        ([3, 7], [5, 6], [9, 2, 9])
     """
-    if first + second <= room:
-        return first, second
-    shorter = min(first, second, room // 2)
-    return (shorter, room - shorter) if first <= second else (room - shorter, shorter)
+    kept = list(lengths)
+    for done, place in enumerate(sorted(range(len(kept)), key=kept.__getitem__)):
+        kept[place] = min(kept[place], room // (len(kept) - done))
+        room -= kept[place]
+    return kept

@@ -160,7 +160,7 @@ class Ensemble:
             inputs["MAX_INPUT_TOKENS"],
             paired=getattr(self._first.encode, "paired", False),
         )
-        model = roberta_pretrained.build_model(checkpoint, checkpoint.targets)
+        model = roberta_pretrained.build_model(checkpoint, checkpoint.targets, only_predicts=True)
         return ClassificationEvaluator(model, encode, self._first.batch_size)
 
 

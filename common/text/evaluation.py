@@ -147,9 +147,7 @@ class ClassificationEvaluator:
         """Score every row. `confidence` is the probability of the predicted class."""
         self._shapes = shapes
         # Text is left behind, and `examples` may be good for only one pass.
-        found = [
-            (row._replace(text="", pair=""), own) for row, own in self._logits(examples, shapes)
-        ]
+        found = [(row.with_texts(()), own) for row, own in self._logits(examples, shapes)]
         rows, logits = zip(*found, strict=True)
         return self.judge(rows, self.targets.activate(np.array(logits)))
 
@@ -167,9 +165,13 @@ class ClassificationEvaluator:
             self.targets.table(ids, found, labels, probabilities=probabilities),
         )
 
-    def classify(self, text: str, pair: str = "", count: int = 5) -> pd.Series:
-        """Return the probabilities of the `count` likeliest labels of a text, or all its values."""
-        example = Example("", text, pair)
+    def classify(self, text: str | Sequence[str], pair: str = "", count: int = 5) -> pd.Series:
+        """Return the probabilities of the `count` likeliest labels of a text, or all its values.
+
+        Args:
+            text: For several text columns, a list with one for each.
+        """
+        example = Example("", "").with_texts([text, pair] if isinstance(text, str) else text)
         length = len(self.encode([example])[0].tokens)
         # A shape that validation has compiled saves compiling another.
         shapes = [shape for shape in self._shapes if shape.tokens >= length]

@@ -1,8 +1,10 @@
 """Tell from the label columns which problem they pose, and what the head's outputs must be."""
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NoReturn
 
 import numpy as np
 import regex
@@ -20,6 +22,7 @@ __all__ = ["choose"]
 _MAX_LABELS = 100_000
 _FEW_VALUES = 10  # So few different fractions may as well be the names of classes.
 _FEW_GRADES, _MOST_NUMBERED = 20, 200  # Between these, classes are numbered from 0 or 1.
+_MOST_ADD_UP = 0.9  # If this share of the rows add up to 1, the others may be mistakes.
 _FAR_FROM_ONE = 5  # Targets whose standard deviation is this many times off 1 are rescaled.
 _LARGEST = 1e18  # Above this, float32 cannot hold a square.
 _MEANINGS = {
@@ -75,7 +78,7 @@ def choose(
     if known and not (train or valid):
         targets = known
     elif problem == SINGLE:
-        targets = _classes(rows, known) if len(rows.columns) == 1 else _one_hot(rows, known)
+        targets = _classes(rows, known) if len(rows.columns) == 1 else _class_columns(rows, known)
     elif problem == MULTI and len(rows.columns) == 1 and _are_lists(rows, known):
         targets = _listed(rows, known)
     else:
@@ -102,12 +105,16 @@ def _decide(rows: LabelColumns, known: Targets | None) -> tuple[str, str]:
         rows.ask(f"has a 1 in exactly one of its {rows} in every row.{_offers(SINGLE, MULTI)}")
     if rows.numbers <= {0, 1}:
         return MULTI, f"the {rows} hold only 0 and 1"
+    if (adds_up := rows.add_up()).all():
+        return SINGLE, f"the {rows} add up to 1 in every row, as the shares of classes do"
     odd = {cell for read in rows.values for cell, number in read.items() if number not in (0, 1)}
     strays = rows.total([row for row in rows.labelled if odd.intersection(row.split(JOINER))])
     if 2 * strays < (total := rows.total(rows.labelled)) and strays <= max(1, total / 100):
         rows.refuse(
             odd, f"among 0s and 1s. Mend it. {rows.if_unlabelled(odd)}{_offers(REGRESSION)}"
         )
+    if rows.total([*itertools.compress(rows.labelled, adds_up)]) >= _MOST_ADD_UP * total:
+        _refuse_sum(rows, adds_up, f"as most rows' do. Mend it.{_offers(MULTI, REGRESSION)}")
     return REGRESSION, f"the {rows} hold numbers other than 0 and 1"
 
 
@@ -166,16 +173,34 @@ def _offers(*problems: str) -> str:
     return "".join(f" Set PROBLEM={problem!r} if {_MEANINGS[problem]}." for problem in problems)
 
 
-def _one_hot(rows: LabelColumns, known: Targets | None) -> Targets:
-    """Return the classes of columns that each stand for one."""
-    if not rows.are_one_hot():
-        rows.ask(
-            f"needs a 1 in one of its {rows} and a 0 in the others, in every row, with "
-            f"PROBLEM='single_label'. Check LABEL_COLUMN.{_offers(MULTI)}"
-        )
-    places = zip(rows.labelled, rows.table().argmax(axis=1), strict=True)
-    rows.read_as({row: rows.columns[place] for row, place in places})
-    return Targets.of(_column_names(rows, known))
+def _class_columns(rows: LabelColumns, known: Targets | None) -> Targets:
+    """Return the classes of columns that each stand for one, with a row's 1 or its share."""
+    names, table = _column_names(rows, known), rows.table()
+    if rows.are_one_hot():
+        places = zip(rows.labelled, table.argmax(axis=1), strict=True)
+        rows.read_as({row: rows.columns[place] for row, place in places})
+        return Targets.of(names)
+    if rows.words:
+        rows.refuse(rows.words, f"and each must hold numbers. {rows.if_unlabelled(rows.words)}")
+    if not (adds_up := rows.add_up()).all():
+        advice = f"as PROBLEM='single_label' needs. Check LABEL_COLUMN.{_offers(MULTI)}"
+        _refuse_sum(rows, adds_up, advice)
+    rows.check_decimal_mark()
+    shares = zip(rows.labelled, (table / table.sum(axis=1, keepdims=True)).tolist(), strict=True)
+    rows.read_as({row: JOINER.join(map(str, numbers)) for row, numbers in shares})
+    outputs_of = {place: names.index(column) for place, column in enumerate(rows.columns)}
+    return Targets(SINGLE, names, outputs_of=outputs_of, is_soft=True)
+
+
+def _refuse_sum(rows: LabelColumns, adds_up: np.ndarray, advice: str) -> NoReturn:
+    odd = set(itertools.compress(rows.labelled, ~adds_up))
+    data, example = next(
+        (data, row) for data in (rows.train, rows.valid) for row in data if row.targets[0] in odd
+    )
+    raise InputError(
+        f"{data}, row {example.id}, has {example.label[:60]} in its {rows}. They do not add up to "
+        f"1, {advice}"
+    )
 
 
 def _classes(rows: LabelColumns, known: Targets | None) -> Targets:

@@ -6,6 +6,7 @@ from typing import Any
 from common import hub, warm_start
 from common.errors import InputError
 from common.files import json_files
+from common.text.tasks import AnyOf
 
 __all__ = ["inputs"]
 
@@ -22,7 +23,7 @@ def inputs(
 ) -> dict[str, Any]:
     """Return the `given` parameters, with a stored value or a fallback in place of each None.
 
-    A column that is taken from a model comes as a tuple of names: the model's, then the fallback.
+    A column that is taken from a model comes as `AnyOf` two names: the model's, or the fallback.
 
     Args:
         models: Hub names or folders.
@@ -59,14 +60,19 @@ def stored(model: str) -> dict[str, Any]:
 
 def to_store(given: Mapping[str, Any]) -> dict[str, Any]:
     """Return the entry of config.json for what `inputs` returned."""
-    plain = {name: own[0] if isinstance(own, tuple) else own for name, own in given.items()}
+    plain = {name: own[0] if isinstance(own, AnyOf) else own for name, own in given.items()}
     return {"format_version": FORMAT_VERSION, **plain}
 
 
 def _compare(name: str, value: Any, trained: list[Any], is_training: bool) -> None:
     """Say where the user's value differs from the models' own."""
-    if set(trained) <= {value}:
+    if all(known == value for known in trained):
         return
+    if name == "TEXT_COLUMN" and not is_training and {_count(value)} != set(map(_count, trained)):
+        raise InputError(
+            f"MODEL was trained with TEXT_COLUMN={trained[0]!r}, and {value!r} names another "
+            "number of columns. Set it to as many, in that order, or to None."
+        )
     if name == "PAIR_COLUMN" and value and not (all(trained) or is_training):
         raise InputError("MODEL was trained on single texts, and not pairs. Clear PAIR_COLUMN.")
     if not ("COLUMN" in name and value and trained[0]):  # Another file may have other names.
@@ -74,12 +80,17 @@ def _compare(name: str, value: Any, trained: list[Any], is_training: bool) -> No
 
 
 def _choose(name: str, trained: list[Any], fallback: Any) -> Any:
-    if "COLUMN" in name and len(set(trained)) > 1:
+    if "COLUMN" in name and len(different := sorted(set(map(repr, trained)))) > 1:
         raise InputError(
-            f"The models in MODEL were trained with {name} as {sorted(set(trained))}. Set {name} "
-            "to the column that all should read, or take one out of MODEL."
+            f"The models in MODEL were trained with {name} as [{', '.join(different)}]. "
+            f"Set {name} to the column that all should read, or take one out of MODEL."
         )
     if trained[0] == fallback:
         return fallback
     print(f"{name} is {trained[0]!r}, as when MODEL was trained.")
-    return (trained[0], fallback) if "COLUMN" in name and fallback else trained[0]
+    is_one_column = "COLUMN" in name and isinstance(trained[0], str)
+    return AnyOf((trained[0], fallback)) if is_one_column and fallback else trained[0]
+
+
+def _count(columns: Any) -> int:
+    return len(columns) if isinstance(columns, list) else 1

@@ -1,6 +1,7 @@
 """Build a classifier from a Hugging Face folder, and write it back as one."""
 
 import copy
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from common import hub, warm_start, weights
+from common.errors import InputError
 from common.hub.tensor_files import Tensors
 from common.models import loader
 from common.runtime import processes
@@ -20,6 +22,8 @@ from common.text.tokens import tokenizer
 from common.text.tokens.tokenizer import Tokenizer
 
 __all__ = ["build_model", "export", "load_export", "open_checkpoint"]
+
+_FARTHEST_MEAN = 20  # In the units that a target is learned in.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +62,9 @@ def open_checkpoint(model: str, *, pretrained: bool = True) -> PretrainedClassif
         return PretrainedClassifier(**vars(opened), tokenizer=lossless.for_tiny_roberta())
     fallback = None if pretrained else lossless.for_tiny_roberta
     loaded = tokenizer.load(opened.files, opened.config, fallback)
-    return PretrainedClassifier(**vars(opened), tokenizer=loaded, targets=_head_if_any(opened))
+    targets = _head_if_any(opened)
+    loaded = opened.kind.prepare_tokenizer(opened.config, loaded, has_head=targets is not None)
+    return PretrainedClassifier(**vars(opened), tokenizer=loaded, targets=targets)
 
 
 def targets_of(model: str) -> Targets | None:
@@ -88,16 +94,18 @@ def build_model(
     seed: int = 0,
     lora_rank: int = 0,
     will_train: bool = False,
+    only_predicts: bool = False,
 ) -> Classifier:
     """Return the checkpoint's model, with a head for `labels`.
 
-    A new head for values or for several labels starts by predicting their means.
+    A new head for values or for several labels starts by predicting their means, if it has a bias.
 
     Args:
         dropout: One rate for every dropout layer. None keeps the checkpoint's.
         lora_rank: If not 0, freeze the model, and train updates of this rank to its dense
             layers, and the head.
         will_train: Whether a device needs room for gradients and an optimizer too.
+        only_predicts: As under LoRA, a decoder then holds its weights in the run's precision.
     """
     config, targets = copy.deepcopy(checkpoint.config), Targets.of(labels)
     config.id2label = dict(enumerate(targets.names))
@@ -126,11 +134,15 @@ def build_model(
         seed=seed,
         lora_rank=lora_rank,
         will_train=will_train,
+        frozen=bool(lora_rank or only_predicts),
     )
     model.head.scales = targets.scales
     if loader.has_values(model) and not checkpoint.has_head_for(targets):
         model.head.kernel.assign(model.head.kernel * np.array(targets.scales or 1, np.float32))
-        model.head.bias.assign(targets.first_bias.astype(np.float32))
+        if model.head.use_bias:
+            model.head.bias.assign(targets.first_bias.astype(np.float32))
+        elif targets.problem == REGRESSION:
+            _check_centred(targets)
     return model
 
 
@@ -167,7 +179,18 @@ def export(
 def load_export(folder: Path) -> Classifier:
     """Return the model that `export` wrote."""
     checkpoint = open_checkpoint(str(folder))
-    return build_model(checkpoint, checkpoint.targets or ())
+    return build_model(checkpoint, checkpoint.targets or (), only_predicts=True)
+
+
+def _check_centred(targets: Targets) -> None:
+    """Refuse targets whose mean a head with no bias could reach only by losing their detail."""
+    for name, mean, scale in itertools.zip_longest(targets.names, targets.means, targets.scales):
+        if abs(mean or 0) > _FARTHEST_MEAN * (scale or 1):
+            raise InputError(
+                f"The values of {name!r} in LABEL_COLUMN lie close around {mean:.4g}, and a "
+                f"decoder's head has no bias to put there. Subtract {mean:.4g} from them, or "
+                "choose an encoder as MODEL."
+            )
 
 
 def _head_if_any(opened: loader.Checkpoint) -> Targets | None:

@@ -33,6 +33,7 @@ class Targets:
             output.
         means: Of each output's training targets. Classes have none.
         scales: The unit in which each of a regression's targets is learned, unless all are 1.
+        is_soft: A row has a share of each class, and not just one of them.
         is_from_checkpoint: Its names are as a run, perhaps an earlier release's, read them.
             Training on from it reads them again.
         is_from_run: This notebook trained its head, so data with fewer labels is a later stage.
@@ -46,6 +47,7 @@ class Targets:
     outputs_of: Mapping[Any, int] = field(default_factory=dict)
     means: tuple[float, ...] = ()
     scales: tuple[float, ...] = ()
+    is_soft: bool = False
     is_from_checkpoint: bool = field(default=False, compare=False)
     is_from_run: bool = field(default=False, compare=False, repr=False)
     top_ks: set[int] = field(default_factory=set, compare=False, repr=False)
@@ -58,11 +60,13 @@ class Targets:
     @property
     def values(self) -> int:
         """How many numbers a row trains on: 0 if it has one class instead."""
-        return 0 if self.problem == SINGLE else len(self.names)
+        return 0 if self.problem == SINGLE and not self.is_soft else len(self.names)
 
     @property
     def monitor(self) -> str:
         """The score that picks the best model by default."""
+        if self.is_soft:
+            return "log_loss"
         return {SINGLE: "macro_f1", MULTI: "micro_f1", REGRESSION: "rmse"}[self.problem]
 
     @property
@@ -90,7 +94,7 @@ class Targets:
 
     def truth(self, labels: Sequence[str]) -> np.ndarray:
         """Return each row's class `(rows,)`, or else its `numbers` `(rows, outputs)`."""
-        if self.problem == SINGLE:
+        if not self.values:
             classes = {name: number for number, name in enumerate(self.names)}
             return np.array([classes[label] for label in labels])
         return np.array([self.numbers(label) for label in labels])
@@ -106,14 +110,16 @@ class Targets:
         """Return the scores that apply to what `activate` gave. After an overflow, all are NaN."""
         is_sound, truth = np.isfinite(found).all(), self.truth(labels)
         found = found if is_sound else self.activate(np.zeros_like(found))
-        if self.problem == SINGLE:
+        if self.is_soft:
+            own = scores.soft_classes(truth, found, self.names)
+        elif self.problem == SINGLE:
             own = scores.single_label(truth, found, self.names)
         elif self.problem == MULTI:
             own = scores.multi_label(truth, found)
         else:
             own = scores.regression(truth, found, self.grades)
         for k in sorted(self.top_ks):
-            own |= scores.map_at(k, truth, found)
+            own |= scores.map_at(k, truth.argmax(axis=1) if self.is_soft else truth, found)
         return own if is_sound else {name: type(value)(math.nan) for name, value in own.items()}
 
     def table(
@@ -127,15 +133,18 @@ class Targets:
         """Return each row's `id`, its `reference` if there are `labels`, and its `prediction`.
 
         Args:
-            probabilities: Add that of every class. Those of several labels are always there.
+            probabilities: Add that of every class. Several labels and soft ones always have it.
         """
         sides = {} if labels is None else {"reference": self.truth(labels)}
-        sides["prediction"] = found.argmax(axis=1) if self.problem == SINGLE else found
-        table = {"id": ids} | {side: self._as_cells(own) for side, own in sides.items()}
+        table: dict[str, Any] = {"id": ids}
+        for side, rows in (sides | {"prediction": found}).items():
+            table[side] = self._as_cells(rows)
         if self.problem == SINGLE:
             table["confidence"] = found.max(axis=1).round(6)
         if self.problem == REGRESSION:
-            each = sides if len(self.names) > 1 else {}
+            each = sides | {"prediction": found} if len(self.names) > 1 else {}
+        elif self.is_soft:
+            each = sides | {"probability": found}
         else:
             each = {"probability": found} if probabilities or self.problem == MULTI else {}
         for side, own in each.items():
@@ -157,7 +166,7 @@ class Targets:
     def _as_cells(self, rows: np.ndarray) -> Any:
         names = np.array(self.names, object)
         if self.problem == SINGLE:
-            return names[rows]
+            return names[rows.argmax(axis=1) if rows.ndim > 1 else rows]
         if self.problem == MULTI:
             return [json.dumps(own, ensure_ascii=False) for own in self._present(rows)]
         if len(names) == 1:

@@ -12,7 +12,6 @@ from common.files import columns, json_files, tables
 __all__ = ["apps", "classification", "pairs", "squad"]
 
 Cells = dict[str, Any]
-Column = str | Sequence[str]  # Its name, or the names that it may have, best first.
 Place = tuple[int, int]
 
 # Rows that have no label, or that are left out on purpose, do not count against `MAX_REJECTED`.
@@ -23,6 +22,13 @@ _NO_LOSSES = (
 JOINER = "\x1f"  # Stands between the cells of several label columns.
 _QUESTION = "question: {} context: "
 _OTHER_COLUMNS = "For columns of your own, set TASK='pairs', INPUT_COLUMN and TARGET_COLUMN."
+
+
+class AnyOf(tuple[str, ...]):
+    """The names that one column may have, best first."""
+
+
+Column = str | AnyOf
 
 
 class Example(NamedTuple):
@@ -36,6 +42,8 @@ class Example(NamedTuple):
             worth training on.
         group: Rows that share one are held out together, as copies are.
         flaw: What is odd about a row that is used all the same.
+        more_texts: A classifier's texts after the second.
+        fold: Its cell in `FOLD_COLUMN`.
         place: The number of its source in the corpus, and its line there.
     """
 
@@ -47,7 +55,24 @@ class Example(NamedTuple):
     needed: int = 0
     group: str = ""
     flaw: str = ""
+    more_texts: tuple[str, ...] = ()
+    fold: str = ""
     place: Place = (0, 0)
+
+    @property
+    def texts(self) -> tuple[str, ...]:
+        """Its text, its pair, which may be empty, and any more."""
+        return self.text, self.pair, *self.more_texts
+
+    @property
+    def shown(self) -> str:
+        """Its texts as one, for a table."""
+        return " | ".join(filter(None, self.texts))
+
+    def with_texts(self, texts: Sequence[str]) -> "Example":
+        """Return it with other `texts`: any number of them."""
+        text, pair, *more = [*texts, "", ""][: max(len(texts), 2)]
+        return self._replace(text=text, pair=pair, more_texts=tuple(more))
 
     @property
     def label(self) -> str:
@@ -76,6 +101,7 @@ class Task(NamedTuple):
     advice: str = ""  # What to add to the error for a missing column.
     prompt: Callable[[str, str], str] = lambda question, context: question  # For a typed input.
     problem: str = ""  # A classifier's `PROBLEM`, which decides whether splits are stratified.
+    paired: bool = False  # Whether a classifier's rows have several texts.
 
     def with_ids(self, column: str | None, *, required: bool = False) -> "Task":
         """Return the task with its ids in `column`, or as it is for None.
@@ -120,10 +146,10 @@ def squad(*, labelled: bool = True) -> Task:
         references = tuple(dict.fromkeys(text for text, _ in answers)) or ("",)
         text = _squad_input(question, context)
         is_absent = bool(answers) and answers[0][0] not in context
-        flaw = "answer not in its context" * is_absent
+        flaw = "answer not in its context" if is_absent else ""
         yield Example(row_id, text, "", references[:1], references, needed, context, flaw)
 
-    required = _named("question", "context", *["answers"] * labelled)
+    required = _named("question", "context") | (_named("answers") if labelled else {})
     return Task(required, _named("id"), convert, _OTHER_COLUMNS, _squad_input)
 
 
@@ -148,7 +174,7 @@ def apps(max_solutions: int, *, labelled: bool = True) -> Task:
         yield from [Skipped(row_id, "solution past MAX_SOLUTIONS")] * (len(solutions) - len(kept))
 
     optional = {"id": ["problem_id", "id"], **_named("starter_code")}
-    required = _named("question", *["solutions"] * labelled)
+    required = _named("question") | (_named("solutions") if labelled else {})
     return Task(required, optional, convert, _OTHER_COLUMNS, lambda text, _: _apps_input(text))
 
 
@@ -173,47 +199,55 @@ def pairs(input_column: Column, target_column: str | None, prefix: str = "") -> 
 
 
 def classification(
-    text_column: Column,
+    text_column: Column | Sequence[str],
     label_column: str | Sequence[str] | None,
     pair_column: Column = "",
     *,
     group_column: str = "",
     problem: str = "auto",
+    fold_column: str = "",
 ) -> Task:
-    """Texts, or pairs of them, with labels. `problems.choose` says what those mean.
+    """One or several texts in each row, with labels. `problems.choose` says what those mean.
 
     Args:
+        text_column: One, or a list of several. Any `pair_column` comes after them.
         label_column: One or several. None reads unlabelled rows, and keeps even those with no text.
         group_column: Rows that have one value in it are held out together.
         problem: With `multi_label`, an empty cell is a row to which no label applies.
+        fold_column: Names each training row's fold.
     """
     problem = problem.strip().lower()
-    named = [] if label_column is None else paths.as_list(label_column) or [""]
-    if len(set(map(columns.plain, named))) < len(named):
-        raise InputError(f"LABEL_COLUMN={named} names a column twice. Take one out.")
-    fields = [f"LABEL_COLUMN[{n}]" if named[1:] else "LABEL_COLUMN" for n in range(len(named))]
+    is_one = isinstance(text_column, str | AnyOf)
+    texts = _fields("TEXT_COLUMN", [text_column] if is_one else list(text_column) or [""])
+    texts |= {"PAIR_COLUMN": _names(pair_column)} if pair_column else {}
+    labels = (
+        {} if label_column is None else _fields("LABEL_COLUMN", paths.as_list(label_column) or [""])
+    )
 
     def convert(row_id: str, cells: Cells) -> Iterator[Example]:
-        text, pair = _text(cells.get("TEXT_COLUMN")), _text(cells.get("PAIR_COLUMN"))
+        text, *others = [_text(cells.get(field)) for field in texts]
+        pair, more = "".join(others[:1]), tuple(others[1:])
         if label_column is None:
-            yield Example(row_id, text, pair)
+            yield Example(row_id, text, pair, more_texts=more)
             return
-        found = [_label(cells.get(field)) for field in fields]
-        if found == [""] and problem != "multi_label":  # Among several, it may mean 0.
+        typed = [_label(cells.get(field)) for field in labels]
+        if typed == [""] and problem != "multi_label":  # Among several, it may mean 0.
             raise UnusableRowError("empty label")
-        if not (text.strip() or pair.strip()):
+        if not (text.strip() or any(map(str.strip, others))):
             raise UnusableRowError("empty text")
-        labels = (JOINER.join(found),)
+        targets = (JOINER.join(typed),)
         group = _text(cells.get("GROUP_COLUMN")).strip() if group_column else ""
-        yield Example(row_id, text, pair, labels, labels, 0, group)
+        fold = _text(cells.get("FOLD_COLUMN")).strip() if fold_column else ""
+        yield Example(row_id, text, pair, targets, targets, 0, group, "", more, fold)
 
-    required = {"TEXT_COLUMN": _names(text_column)}
-    required |= {"PAIR_COLUMN": _names(pair_column)} if pair_column else {}
-    required |= {field: [name] for field, name in zip(fields, named, strict=True)}
+    required = texts | labels
     required |= {"GROUP_COLUMN": [group_column]} if group_column else {}
-    is_joined = len(named) == 1 and "," in named[0]
+    required |= {"FOLD_COLUMN": [fold_column]} if fold_column else {}
+    is_joined = any(
+        "," in required.get(field, [""])[0] for field in ("TEXT_COLUMN", "LABEL_COLUMN")
+    )
     advice = 'Give several as a list: ["a", "b"].' if is_joined else ""
-    return Task(required, _named("id"), convert, advice, problem=problem)
+    return Task(required, _named("id"), convert, advice, problem=problem, paired=len(texts) > 1)
 
 
 def row_id(cells: Cells, fallback: str) -> str:
@@ -243,6 +277,15 @@ def _any_text(value: Any) -> str:
     return text.encode(errors="replace").decode()
 
 
+def _fields(parameter: str, named: Sequence[Any]) -> dict[str, list[str]]:
+    """Return the field of each of a parameter's columns, with the names that it may have."""
+    if len(named) == 1:
+        return {parameter: _names(named[0])}
+    if len(set(map(columns.plain, named))) < len(named):
+        raise InputError(f"{parameter}={named} names a column twice. Take one out.")
+    return {f"{parameter}[{number}]": [name] for number, name in enumerate(named)}
+
+
 def _names(column: Column) -> list[str]:
     return [column] if isinstance(column, str) else list(column)
 
@@ -253,7 +296,7 @@ def _label(value: Any) -> str:
     return _text(value).replace(JOINER, " ").strip()
 
 
-def _named(*names: str) -> columns.Columns:
+def _named(*names: str) -> dict[str, list[str]]:
     return {name: [name] for name in names}
 
 

@@ -59,7 +59,8 @@ class Stage:
         built = self._changes(
             self.compiled | self.recipe, other.compiled | other.recipe, other.steps
         )
-        return changes(self.parameters, settings) + built
+        given = {name: value for name, value in settings.items() if value is not None}
+        return changes(self.parameters, given) + built
 
     def _changes(self, then: dict[str, Any], now: dict[str, Any], steps: int) -> list[str]:
         if steps != self.steps:  # A schedule stretches with its run, but its peak stays.
@@ -134,6 +135,12 @@ def of_run(
     shaping = {f"the model's {n}": v for n, v in config.items() if n not in _CONFIG_METADATA}
     # As it is typed: "auto" on another device is the same run.
     shaping |= {"PRECISION": settings.get("PRECISION")}
+    pool = getattr(model, "pool", None)
+    shaping |= {
+        "the pooling": _checksum(getattr(pool, "__func__", pool))
+        if user_code.is_users(pool)
+        else None
+    }
     shaping |= {name: _plain(value) for name, value in recipe.items()}
     structure = fingerprints.of_values("", names).checksum
     stage = Stage(steps, structure, _as_json(_compiled(model, steps)), _as_json(shaping))

@@ -1,12 +1,13 @@
 """Read and restore all that training changes in a model: weights, optimizer and seeds."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 
 import keras
 import numpy as np
 
 from common.errors import InputError
-from common.models import backends, keras_internals, sharding
+from common.models import backends, keras_internals
 
 Arrays = dict[str, np.ndarray]
 MODEL, OPTIMIZER, BEST = "model/", "optimizer/", "best/"  # The groups in a checkpoint.
@@ -98,8 +99,8 @@ def check(arrays: Arrays, step: int) -> None:
 
 
 def size(named: Sequence[keras.Variable]) -> int:
-    """Return the bytes that these variables take, at four to a number."""
-    return sharding.bytes_per_device(named, 1)
+    """Return the bytes that these variables take in a file, at four to a number."""
+    return 4 * sum(math.prod(variable.shape) for variable in named)
 
 
 def diverged(what: str) -> FloatingPointError:

@@ -72,7 +72,17 @@ def logits(checkpoint, batch):
 @pytest.mark.parametrize(
     ("family", "settings", "named"),
     [
-        ("bert", {"model_type": "llama"}, "llama"),
+        ("bert", {"model_type": "gemma2"}, "gemma2"),
+        ("bert", {"model_type": "qwen2", "use_sliding_window": True}, "sliding_window=4096"),
+        ("bert", {"model_type": "qwen3", "rope_scaling": {"type": "yarn", "factor": 4.0}}, "yarn"),
+        ("bert", {"model_type": "llama", "partial_rotary_factor": 0.5}, "partial_rotary"),
+        ("bert", {"model_type": "llama", "attn_logit_softcapping": 50.0}, "softcapping"),
+        ("bert", {"model_type": "llama", "is_causal": False}, "is_causal"),
+        (
+            "bert",
+            {"model_type": "modernbert", "rope_scaling": {"rope_type": "linear", "factor": 2.0}},
+            "linear",
+        ),
         ("bert", {"model_type": "t5"}, "describes a t5"),
         ("bert", {"model_type": None}, "no model_type"),
         ("bert", {"is_decoder": True}, "is_decoder=True"),
@@ -102,7 +112,7 @@ def test_a_refusal_names_the_setting_and_downloads_no_weights(fake_hub, family, 
 @pytest.mark.parametrize(
     "settings",
     [
-        {"model_type": "llama"},
+        {"model_type": "gemma2"},
         {"architecture": "vit_base"},
         {"architecture": "resnet18", "model_args": {"act_layer": "silu"}},
     ],
@@ -110,7 +120,7 @@ def test_a_refusal_names_the_setting_and_downloads_no_weights(fake_hub, family, 
 def test_a_kit_takes_no_model_that_no_notebook_takes(fake_hub, tmp_path, settings):
     (fake_hub.repository / "config.json").write_text(json.dumps(settings))
     (fake_hub.repository / "model.safetensors").touch()
-    with pytest.raises(InputError, match=r"llama|vit_base|model_args"):
+    with pytest.raises(InputError, match=r"gemma2|vit_base|model_args"):
         offline.write_kit(["owner/model"], tmp_path)
     assert not tensor_files.find(fake_hub.snapshot)
 
@@ -125,6 +135,8 @@ def test_a_kit_takes_no_model_that_no_notebook_takes(fake_hub, tmp_path, setting
         ("mt5", "MT5ForConditionalGeneration", {"feed_forward_proj": "gated-gelu"}),
         ("t5", "T5ForConditionalGeneration", {"tokenizer_class": "ByT5Tokenizer"}),
         ("t5", "T5WithLMHeadModel", {"output_past": True, "n_positions": 512}),
+        ("qwen2", "Qwen2ForCausalLM", {"sliding_window": 32768, "use_sliding_window": False}),
+        ("modernbert", "ModernBertForMaskedLM", {"position_embedding_type": "sans_pos"}),  # mmBERT
         ("electra", "ElectraForPreTraining", {"embedding_size": 128, "summary_type": "first"}),
         ("bert", "BertForMaskedLM", {"pruned_heads": {}, "directionality": "bidi"}),
     ],
@@ -307,3 +319,12 @@ def test_audio_settings_come_from_the_file_that_transformers_prefers(tmp_path):
     nested.write_text('{"feature_extractor": {"sampling_rate": 8000}}')
     with pytest.raises(InputError, match="sampling_rate=8000"):
         speech.open_checkpoint(str(tmp_path))
+
+
+def test_checking_a_model_for_a_kit_starts_no_device(tmp_path):
+    transformers.LlamaConfig().save_pretrained(tmp_path)
+    done = support.python(
+        f"from common.cli import catalogue; catalogue.check_model({str(tmp_path)!r})\n"
+        "from jax._src import xla_bridge; print(xla_bridge.backends_are_initialized())"
+    )
+    assert done.stdout.split() == ["False"], done.stderr

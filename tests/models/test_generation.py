@@ -1,3 +1,6 @@
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
 import keras
 import numpy as np
 import pytest
@@ -83,3 +86,32 @@ def test_sampling_has_the_distribution_of_transformers(top_k, top_p, temperature
     decoding = generation.Decoding("sample", top_k=top_k, top_p=top_p, temperature=temperature)
     tokens = sample(*map(keras.ops.convert_to_tensor, (logits.repeat(2000, 0), draws)), decoding)
     np.testing.assert_allclose(np.bincount(tokens, minlength=12) / 2000, expected, atol=1e-3)
+
+
+class Table(NamedTuple):
+    """For each row, the logits of the token after each token."""
+
+    logits: Any
+
+    def of_rows(self, take):
+        return Table(take(self.logits))
+
+
+class Bigrams(keras.Model):
+    """A decoder that is nothing like T5: its input is a table for each row."""
+
+    padded, config = ("tables", "sizes"), SimpleNamespace(eos_token_id=3)
+
+    def start_decoding(self, inputs, beams, length):
+        return 0, Table(inputs["tables"]), keras.ops.zeros((len(inputs["sizes"]) * beams, 1))
+
+    def decode_step(self, tokens, position, memory, cache):
+        return keras.ops.matmul(keras.ops.one_hot(tokens, 4), memory.logits), cache
+
+
+def test_any_decoder_can_generate_and_a_beam_finds_what_greed_misses():
+    # 1 is likelier at first, but 1, end has 0.6 * 0.5 and 2, end has 0.4 * 0.9.
+    chances = np.float32([[0, 0.6, 0.4, 0], [0, 0.25, 0.25, 0.5], [0, 0.05, 0.05, 0.9], [1] * 4])
+    batch = {"tables": np.log(chances + 1e-9)[None], "sizes": np.int32([4])}
+    assert Generator(Bigrams(), 5, generation.Decoding())(batch) == [[1, 3]]
+    assert Generator(Bigrams(), 5, generation.Decoding("beam", 2, 0.0))(batch) == [[2, 3]]

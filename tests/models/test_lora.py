@@ -12,6 +12,8 @@ from tests import support, tiny_models
 RANK, RATE = 2, 0.05
 REFERENCES = {
     "classifier": (transformers.RobertaForSequenceClassification, "classifier"),
+    "decoder": (transformers.Qwen3ForSequenceClassification, "score"),
+    "modern": (transformers.ModernBertForSequenceClassification, "classifier"),
     "text_to_text": (transformers.T5ForConditionalGeneration, None),
     "speech": (transformers.Wav2Vec2ForCTC, "lm_head"),
 }
@@ -37,6 +39,9 @@ def reference_loss(name, reference, inputs, targets, sample_weight):
             labels = torch.tensor(targets["labels"][row : row + 1, : targets["num_labels"][row]])
             loss = reference(own["audio"][:, : own["num_samples"]], labels=labels).loss
             loss = loss / labels.numel()
+        elif name == "decoder":
+            logits = reference(own["tokens"][:, : own["num_tokens"]].long()).logits
+            loss = functional.cross_entropy(logits, torch.tensor(targets[row : row + 1]))
         else:
             tokens = own["tokens"][:, : own["num_tokens"]].long()
             wanted = torch.tensor(targets[row]).long()

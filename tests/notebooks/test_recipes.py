@@ -18,7 +18,7 @@ from tests import live, resumable, support
 TINY = {"MODEL": "tiny", "STEPS": 4, "EVALUATE_EVERY": 2, "NUM_BUCKETS": 1, "OUTPUT_DIR": "run"}
 TINY |= {"LEARNING_RATE": 3e-3, "DROPOUT": 0}
 PAGE = (support.ROOT / "docs/recipes.md").read_text()
-LOSS, SCORE, BY_LAYER, LION, TEXT_FILTER, CLIP_FILTER = re.findall(
+LOSS, SCORE, BY_LAYER, LION, POOLING, TEXT_FILTER, CLIP_FILTER = re.findall(
     r"the\s+cell with `([^`]+)`:\n\n```python\n(.*?)```", PAGE, re.S
 )
 RESULTS = "plots.curves"
@@ -76,6 +76,11 @@ def test_each_edit_of_the_classifier_is_a_new_run_that_does_what_the_manual_says
         kept = (texts.str.split().str.len() >= 8).sum()
         assert f"TRAIN_DATA was {len(texts):,} rows" in add(kernel, TEXT_FILTER)
         assert 0 < kernel.value("train_survey.rows") == kept < len(texts)
+
+        kernel.type()
+        kernel.cells = [re.sub(r".*load_export=.*\n", "", cell) for cell in kernel.cells]
+        kernel.cells[kernel.cells.index(kernel.cell("model.compile("))] += "\n" + POOLING[1]
+        assert "the pooling differs" in kernel.run("model.compile(", RESULTS).text
 
         kernel.edit(**TINY | {"MONITOR": "mcc", "FOLDS": 2, "STEPS": 240, "EVALUATE_EVERY": 40})
         kernel.run("corpus.splits", "model.compile(")

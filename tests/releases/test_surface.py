@@ -54,7 +54,7 @@ BREAKS = [
             ("04_t5_text_to_text/TASK", "str", "squad"),
             ("05_roberta_classifier/MAX_INPUT_TOKENS", "int", 256),
             ("05_roberta_classifier/PAIR_COLUMN", "str", ""),
-            ("05_roberta_classifier/TEXT_COLUMN", "str", "text"),
+            ("05_roberta_classifier/DROPOUT", "float", 0.1),
             ("02_wav2vec2_ctc/MAX_SECONDS", "float", 15.4),
             ("02_wav2vec2_ctc/STEPS", "int", 80),
             ("04_t5_text_to_text/STEPS", "int", 120),
@@ -63,6 +63,8 @@ BREAKS = [
             ("07_lyft_resnet/VALID_CHOP_FRAMES", "int", 0),
         ]
     ),
+    "/notebooks/05_roberta_classifier/TEXT_COLUMN was \"str = 'text'\" "
+    "and is 'Optional[object] = None'",
     "/notebooks/07_lyft_resnet/REDUCE_MODES was \"str = 'likeliest'\" and is \"str = 'mixture'\"",
 ]
 _TEXT_MODELS = "T5", *(f"{each}Classifier" for each in ("Bert", "Deberta", "Electra", "Roberta"))

@@ -1,12 +1,14 @@
 import json
 
 import numpy as np
+import tokenizers
 import torch
 import transformers
 
-from common import batching
-from common.text import corpus, lossless, roberta_pretrained, t5_pretrained, tasks
+from common import batching, compiled
+from common.text import corpus, encoding, lossless, roberta_pretrained, t5_pretrained, tasks
 from common.text.model import T5, RobertaClassifier
+from common.text.targets import Targets
 from tests import support
 
 T5_FORMS = {
@@ -80,6 +82,51 @@ def save_roberta(folder, family="Roberta", head="ForSequenceClassification", **s
     model.save_pretrained(folder)
     lossless.for_tiny_roberta().save(folder)
     return model
+
+
+def save_decoder(folder, family="Qwen2", head="ForCausalLM", ends_text=False, **settings):
+    """Save a random decoder of odd sizes, whose byte tokenizer pads with its end token."""
+    special = ["<|end|>", "<|tool|>"]
+    pieces = [*special, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    transformers.Qwen2Tokenizer(
+        vocab={piece: number for number, piece in enumerate(pieces)},
+        merges=[],
+        **dict.fromkeys(("eos_token", "pad_token", "unk_token"), special[0]),
+        extra_special_tokens=special[1:],
+        add_eos_token=ends_text,
+    ).save_pretrained(folder)
+    edit(folder / "tokenizer_config.json", add_bos_token=False)  # As Qwen2.5 has it.
+    sizes = {"vocab_size": 263, "hidden_size": 36, "intermediate_size": 23, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 6, "num_key_value_heads": 2, "eos_token_id": 0}
+    config = getattr(transformers, f"{family}Config")(**sizes | settings)
+    model = support.random_model(getattr(transformers, family + head), config, scale=0.2)
+    model.save_pretrained(folder)
+    return model
+
+
+def assert_real_weights_match(name, texts, length, folder):
+    """Compare logits and gradients with those of the published model under our new head."""
+    model, checkpoint = load_roberta(name, labels := ["a", "b", "c"], dropout=0)
+    encode = encoding.for_roberta(
+        checkpoint.tokenizer, checkpoint.config, Targets.of(labels), 0, paired=False
+    )
+    inputs = as_batch([row.tokens for row in encode([tasks.Example("", t) for t in texts])], length)
+    model.head.kernel.assign(np.random.default_rng(0).normal(0, 0.05, model.head.kernel.shape))
+    logits = compiled.function(model, model)(inputs)
+
+    roberta_pretrained.export(model, checkpoint.tokenizer, folder)
+    reference = support.load_strictly(transformers.AutoModelForSequenceClassification, folder)
+    published = transformers.AutoModel.from_pretrained(name, dtype="float32").eval()
+    setattr(reference, model.prefix, published)
+    theirs = transformers.AutoTokenizer.from_pretrained(folder)(texts, padding=True)
+    theirs = {key: torch.tensor(theirs[key]) for key in ("input_ids", "attention_mask")}
+    expected = reference(**theirs, labels=torch.tensor([0, 2]))
+    np.testing.assert_allclose(logits, expected.logits.detach(), rtol=0, atol=1e-3)
+    assert np.ptp(logits, axis=0).max() > 0.05
+    expected.loss.backward()
+    batch = inputs, np.int32([[0], [2]]), np.float32([[0.5], [0.5]])
+    _, gradients = support.loss_and_gradients(model, model.weight_links(), *batch)
+    support.assert_gradients_match(gradients, reference)
 
 
 def load_roberta(model, labels=None, **options):

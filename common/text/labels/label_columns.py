@@ -11,6 +11,8 @@ from common.errors import InputError
 from common.text.labels import cells, spellings
 from common.text.tasks import JOINER, Example
 
+_MOST_ROUNDED = 0.1  # Three shares of 0.3.
+
 
 class Rows(Protocol):
     """What is needed here of a `Corpus`."""
@@ -126,6 +128,14 @@ class LabelColumns:
     def are_one_hot(self) -> bool:
         """Return whether every row has a 1 in just one of its columns, and a 0 in the others."""
         return not self.words and self.numbers <= {0, 1} and all(self.table().sum(axis=1) == 1)
+
+    def add_up(self) -> np.ndarray:
+        """Return for each of the `labelled` contents whether it is shares of 1, or of 100%."""
+        table = self.table() / (100 if any("%" in cell for cell in self.cells) else 1)
+        # Each share may have been rounded to the digits that the file has.
+        digits = next((n for n in range(1, 6) if np.allclose(table, table.round(n), 0, 1e-9)), 6)
+        slack = min(len(self.columns) * 0.5 * 10.0**-digits, _MOST_ROUNDED) + 1e-6
+        return (abs(table.sum(axis=1) - 1) <= slack) & (table >= 0).all(axis=1)
 
     def read_as(self, labels: Mapping[str, str]) -> None:
         """Have both corpora give these contents as these labels, and skip all others."""

@@ -29,6 +29,16 @@ def single_label(
     return scores | lower(validation_loss=-np.log(of_truth).mean())
 
 
+def soft_classes(
+    shares: np.ndarray, probabilities: np.ndarray, names: Sequence[str]
+) -> dict[str, float]:
+    """Score against each class's share. All but the losses go by a row's first largest share."""
+    logs = np.log(np.maximum(probabilities, np.finfo(float).eps))
+    loss = -(shares * logs).sum(axis=1).mean()
+    scores = single_label(shares.argmax(axis=1), probabilities, names)
+    return scores | lower(log_loss=loss, validation_loss=loss)
+
+
 def multi_label(truth: np.ndarray, probabilities: np.ndarray) -> dict[str, float]:
     """Score probabilities `(rows, labels)`. On both sides, a label is present from a half up."""
     present, said = truth >= 0.5, probabilities >= 0.5

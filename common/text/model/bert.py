@@ -45,6 +45,11 @@ class BertClassifier(classifier.Classifier):
         for name in config.to_dict().keys() & {"classifier_dropout", "cls_dropout"}:
             setattr(config, name, None)
 
+    @classmethod
+    def has_segments(cls, config: Any) -> bool:
+        """Return whether the model reads `SECOND_TEXT`."""
+        return config.type_vocab_size > 1
+
     def add_encoder(self) -> None:
         """Make the embeddings and the blocks."""
         self.add_bert_layers(self.config.hidden_size)
@@ -55,11 +60,8 @@ class BertClassifier(classifier.Classifier):
 
     def embed(self, tokens: Tensor, key: randomness.Key | None) -> Tensor:
         """Add up each token's word, segment and position."""
-        # Padding to a multiple of 8 may reach past the last position.
-        places = ops.arange(ops.shape(tokens)[1], dtype="int32")[None]
-        places = ops.minimum(places, self.config.max_position_embeddings - 1)
         words, segments = tokens % classifier.SECOND_TEXT, tokens // classifier.SECOND_TEXT
-        hidden = self.words(words) + self.segments(segments) + self.positions(places)
+        hidden = self.words(words) + self.segments(segments) + self.positions(self.places(tokens))
         rate = self.config.hidden_dropout_prob
         return randomness.dropout(self.embedding_norm(hidden), rate, randomness.fold_in(key, 0))
 
@@ -100,15 +102,19 @@ class BertClassifier(classifier.Classifier):
             EncoderBlock(**self.block_options(), name=f"block_{index}") for index in range(count)
         ]
 
-    def bert_links(self) -> list[Link]:
-        """Link the layers of `add_bert_layers`."""
+    def embedding_links(self) -> list[Link]:
+        """Link the layers that `embed` uses."""
         std, name = self.config.initializer_range, f"{self.prefix}.embeddings"
-        links = [
+        return [
             Link(f"{name}.word_embeddings.weight", self.words.table, std=std),
             Link(f"{name}.position_embeddings.weight", self.positions.table, std=std),
             Link(f"{name}.token_type_embeddings.weight", self.segments.table, std=std),
             *weights.norm(f"{name}.LayerNorm", self.embedding_norm),
         ]
+
+    def bert_links(self) -> list[Link]:
+        """Link the layers of `add_bert_layers`."""
+        std, links = self.config.initializer_range, self.embedding_links()
         for index, block in enumerate(self.blocks):
             links += block.weight_links(f"{self.prefix}.encoder.layer.{index}", BLOCK_PARTS, std)
         return links

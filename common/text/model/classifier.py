@@ -41,8 +41,10 @@ class Head(layers.Dense):
 
     scales: tuple[float, ...] = ()
 
-    def __init__(self, width: int, outputs: int) -> None:
-        super().__init__(outputs, kernel_initializer="zeros", name="head", dtype="float32")
+    def __init__(self, width: int, outputs: int, *, use_bias: bool = True) -> None:
+        super().__init__(
+            outputs, use_bias=use_bias, kernel_initializer="zeros", name="head", dtype="float32"
+        )
         self.build((None, width))
 
     def call(self, inputs: Tensor) -> Tensor:
@@ -55,7 +57,8 @@ class Head(layers.Dense):
             fixed = ops.stop_gradient(value)
             return fixed + (value - fixed) * np.array(self.scales, np.float32)
 
-        return ops.matmul(inputs, amplified(self.kernel)) + amplified(self.bias)
+        outputs = ops.matmul(inputs, amplified(self.kernel))
+        return outputs + amplified(self.bias) if self.use_bias else outputs
 
 
 def first_position(self: Any, hidden: Tensor, real: Tensor) -> Tensor:
@@ -67,19 +70,23 @@ class Classifier(architecture.Architecture):
     """Encodes a text's tokens, pools their vectors into one, and gives that to a head.
 
     Inputs are a dict of int32 `tokens` `(batch, length)` and `num_tokens` `(batch,)`. The output
-    is float32 `(batch, outputs)`. Targets are int32 classes `(batch, 1)`, or for the other two
-    kinds of `config.problem_type`, float32 `(batch, outputs)`. Their weights are `(batch, 1)`.
+    is float32 `(batch, outputs)`. Targets are int32 classes `(batch, 1)`. The classes' shares, and
+    the targets of any other `config.problem_type`, are float32 `(batch, outputs)`. Their weights
+    are `(batch, 1)`.
 
     Args:
         config: The architecture's transformers config.
         seed: Seeds the first weights and dropout.
         initialise: False leaves the weights at zero or one, for `weights.load` to fill.
         for_cpu: Compute the same function in the form that is fast on a CPU.
+        frozen: Only the head and LoRA's updates will train, so a large model may hold the rest in
+            the precision that it computes in.
 
     Attributes:
         prefix: What the encoder's tensors start with, and the name of this Keras model.
         head_name: The last layer's name in a checkpoint.
         may_be_new: Patterns of the tensors that a checkpoint may lack, if it has no head.
+        is_large: Whether its layers take the dtype in `storage` for their matrices.
     """
 
     padded = "tokens", "num_tokens"
@@ -90,14 +97,23 @@ class Classifier(architecture.Architecture):
         "*.embeddings.*_ids": "constants",
         "qa_outputs.*": "the head of another task",
     }
+    is_large: ClassVar[bool] = False
     pool = first_position
 
     def __init__(
-        self, config: Any, seed: int = 0, *, initialise: bool = True, for_cpu: bool = False
+        self,
+        config: Any,
+        seed: int = 0,
+        *,
+        initialise: bool = True,
+        for_cpu: bool = False,
+        frozen: bool = False,
     ) -> None:
         super().__init__(self.prefix, for_cpu=for_cpu)
         self.check(config)
         self.config = config
+        self.storage = self.compute_dtype if frozen and self.is_large else "float32"
+        self.is_frozen = self.storage != "float32"
         self.add_encoder()
         self.add_head()
         self.keys = randomness.KeySource(seed)
@@ -120,7 +136,12 @@ class Classifier(architecture.Architecture):
     @classmethod
     def has_segments(cls, config: Any) -> bool:
         """Return whether the model reads `SECOND_TEXT`."""
-        return getattr(config, "type_vocab_size", 1) > 1
+        return False
+
+    @classmethod
+    def prepare_tokenizer(cls, config: Any, tokenizer: Any, *, has_head: bool) -> Any:
+        """Return the checkpoint's tokenizer as a classifier needs it. This may change `config`."""
+        return tokenizer
 
     def add_encoder(self) -> None:
         """Make the layers that `encode` uses, with its `words` and its `blocks` among them."""
@@ -135,17 +156,21 @@ class Classifier(architecture.Architecture):
     @sharding.gathering()
     def call(self, inputs: dict[str, Tensor], training: bool = False) -> Tensor:
         """Return the logits."""
-        key, tokens = self.keys.draw(training, inputs), inputs["tokens"]
-        real = layers.length_mask(inputs["num_tokens"], ops.shape(tokens)[1])
+        key, real = self.keys.draw(training, inputs), self.real_positions(inputs)
         # Any other pooling, such as a user's, may read every position.
         first_only = getattr(self.pool, "__func__", None) is first_position
-        return self.classify(self.pool(self.encode(tokens, real, key, first_only), real), key)
+        hidden = self.encode(inputs["tokens"], real, key, first_only)
+        return self.classify(self.pool(hidden, real), key)
+
+    def real_positions(self, inputs: dict[str, Tensor]) -> Tensor:
+        """Return booleans `(batch, positions)`, which are false for padding."""
+        return layers.length_mask(inputs["num_tokens"], ops.shape(inputs["tokens"])[1])
 
     def encode(self, tokens: Tensor, real: Tensor, key: Any, first_only: bool = False) -> Tensor:
         """Return each token's vector: `(batch, positions, width)`.
 
         Args:
-            real: Booleans `(batch, positions)`, which are false for padding.
+            real: From `real_positions`.
             key: The dropout key, None outside training.
             first_only: No other position will be read, so the others may be left out.
         """
@@ -154,6 +179,12 @@ class Classifier(architecture.Architecture):
     def classify(self, pooled: Tensor, key: Any) -> Tensor:
         """Return the logits of `(batch, width)`."""
         raise NotImplementedError
+
+    def places(self, tokens: Tensor) -> Tensor:
+        """Return `(1, length)`: each token's row in a table of position embeddings."""
+        # Padding to a multiple of 8 may reach past the last position.
+        places = ops.arange(ops.shape(tokens)[1], dtype="int32")[None]
+        return ops.minimum(places, self.config.max_position_embeddings - 1)
 
     def run_blocks(
         self, hidden: Tensor, real: Tensor, key: Any, first_only: bool = False
@@ -186,4 +217,6 @@ class Classifier(architecture.Architecture):
             return ops.mean(ops.square(errors), axis=1, keepdims=True)
         if self.config.problem_type == PROBLEM_TYPES["multi_label"]:
             return ops.mean(ops.softplus(outputs) - outputs * targets, axis=1, keepdims=True)
+        if "float" in str(targets.dtype) and targets.shape[-1] != 1:
+            return -ops.sum(targets * ops.log_softmax(outputs), axis=1, keepdims=True)
         return losses.cross_entropy(outputs[:, None], targets)

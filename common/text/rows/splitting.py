@@ -17,6 +17,7 @@ HELD_OUT_SHARE, MAX_HELD_OUT = 0.1, 1000
 _BANDS = 10  # A regression's strata.
 _MOST_FOR_CLASSES = 0.25  # The share that may be held out, so that every class has a row.
 _NO_CLASS = re.compile(rf"\[|.*{JOINER}|[+-]?\d*[.,]\d*[1-9]")  # A list, columns or a fraction.
+_SHARE = re.compile(r"[.,]\d*[1-9]|%")
 _IGNORED = re.compile("[\\s\u200b\ufeff]+|(?<=i)\u0307")  # The last is what is left of İ's dot.
 
 
@@ -27,7 +28,7 @@ def input_key(example: Example) -> int:
         >>> input_key(Example("1", "Where  is it?")) == input_key(Example("2", "where is IT ?"))
         True
     """
-    return _hash(f"{_plain(example.text)} {_plain(example.pair)}")
+    return _hash(" ".join(map(_plain, example.texts)))
 
 
 def clusters(examples: Iterable[Example]) -> tuple[np.ndarray, np.ndarray]:
@@ -39,7 +40,7 @@ def clusters(examples: Iterable[Example]) -> tuple[np.ndarray, np.ndarray]:
     keys, ranks = array("Q"), array("Q")
     for example in examples:
         keys.append(input_key(example))
-        texts = f"{example.text}\0{example.pair}" if example.pair else example.text
+        texts = "\0".join(example.texts) if example.pair or example.more_texts else example.text
         ranks.append(_hash(example.group or texts))
     links = np.concatenate([_equal_pairs(np.asarray(column)) for column in (keys, ranks)], axis=1)
     graph = sparse.coo_array((np.ones(links.shape[1], bool), links), (len(keys),) * 2)
@@ -56,6 +57,8 @@ def classes_of(examples: Iterable[Example], problem: str) -> np.ndarray:
     for example in examples:
         label = example.targets[0]
         if problem != "single_label" and (problem != "auto" or _NO_CLASS.match(label)):
+            return np.zeros(0, int)
+        if JOINER in label and _SHARE.search(label):
             return np.zeros(0, int)
         label_of.append(numbers.setdefault(label, len(numbers)))
     classes = np.unique(list(map(spellings.same, numbers)), return_inverse=True)[1]

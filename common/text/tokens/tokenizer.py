@@ -2,18 +2,23 @@
 
 import copy
 import hashlib
+import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import tokenizers
+import transformers
 
 from common import outputs
 from common.errors import InputError
 from common.files import json_files
 from common.text.tokens import tokenizer_files
 
-_FILES = ("tokenizer.json", "spiece.model", "spm.model", "sentencepiece.bpe.model", "merges.txt")
+_FILES = (
+    *("tokenizer.json", "tokenizer.model", "spiece.model", "spm.model"),
+    *("sentencepiece.bpe.model", "merges.txt"),
+)
 _BYTE_CLASS = "ByT5Tokenizer"  # It needs no file.
 # A tokenizer takes over a hundred bytes for each character that it is given.
 FIRST_CHARACTERS, MAX_CHARACTERS = 2**16, 2**20
@@ -103,6 +108,40 @@ class Tokenizer:
         inside = [ids[place] for place in range(first, last) if is_special[place]]
         return Frame(ids[:first], inside, ids[last:])
 
+    def spare_token(self, taken: Sequence[int | None]) -> int:
+        """Return a special token that ends no text: the pad, unless it has another use."""
+        original = self.original
+        framing = itertools.chain(*self.frame(paired=True))
+        used = {*taken, *framing, original.eos_token_id, original.bos_token_id}
+        added = original.added_tokens_decoder
+        special = sorted((number for number in added if added[number].special), reverse=True)
+        choices = [number for number in (original.pad_token_id, *special) if number is not None]
+        if not choices:
+            raise InputError("MODEL's tokenizer has no special token to pad with. Choose another.")
+        return next((number for number in choices if number not in used), choices[0])
+
+    def with_pad(self, number: int) -> "Tokenizer":
+        """Return it, with this token as what transformers pads with."""
+        if self.original.pad_token_id != number:
+            self.original.pad_token = self.original.convert_ids_to_tokens(number)
+        return self
+
+    def with_separator(self) -> "Tokenizer":
+        """Return it, or if it would run a pair's texts together, one that puts its end between."""
+        original, (before, between, after) = self.original, self.frame(paired=True)
+        if between or original.eos_token_id is None or not hasattr(original, "backend_tokenizer"):
+            return self
+        first, separator, last = map(
+            original.convert_ids_to_tokens, (before, [original.eos_token_id], after)
+        )
+        special = {*first, *separator, *last}
+        original.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+            single=[*first, "$A", *last],
+            pair=[*first, "$A", *separator, "$B", *last],
+            special_tokens=[(token, original.convert_tokens_to_ids(token)) for token in special],
+        )
+        return Tokenizer(original)
+
     def marks_second_text(self) -> bool:
         """Return whether transformers gives a pair's second text a segment of its own."""
         return any(self.original("a", "a").get("token_type_ids", ()))
@@ -124,7 +163,7 @@ class Tokenizer:
         settings = json_files.read_object(path := folder / "tokenizer_config.json")
         settings["clean_up_tokenization_spaces"] = self.cleans_up
         settings["truncation_side"] = self.original.truncation_side
-        settings["padding_side"] = "right"  # A classifier reads the first place.
+        settings["padding_side"] = "right"  # Positions are counted from the first token.
         settings |= {"model_max_length": max_tokens} if max_tokens else {}
         outputs.write_json(path, settings)
 
@@ -204,6 +243,7 @@ def _holds_one(folder: Path, config: Any) -> bool:
     named = json_files.read_object(path).get("tokenizer_class") if path.is_file() else None
     named = named or getattr(config, "tokenizer_class", None)
     # A list of words is read by BERT's rules, or by a class that the folder names, as PhoBERT's.
-    is_known = bool(named) or config.model_type in ("bert", "electra")
+    usual = transformers.TOKENIZER_MAPPING.get(type(config), None)
+    is_known = bool(named) or "vocab.txt" in getattr(usual, "vocab_files_names", {}).values()
     has_words = is_known and (folder / "vocab.txt").is_file()
     return named == _BYTE_CLASS or has_words

@@ -1,7 +1,9 @@
-"""BERT, ELECTRA and DeBERTa against transformers. Only MiniLM, a BERT, has real weights here."""
+"""The encoders against transformers. ELECTRA and DeBERTa have only random weights here."""
 
 import json
+import re
 
+import keras
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -13,7 +15,7 @@ from transformers.models.deberta_v2 import modeling_deberta_v2
 from common import compiled
 from common.errors import InputError
 from common.text import encoding, lossless, roberta_pretrained
-from common.text.model import classifier, deberta
+from common.text.model import CLASSIFIERS, BertClassifier, classifier, deberta
 from common.text.targets import Targets
 from common.text.tasks import Example
 from tests import support
@@ -27,6 +29,16 @@ V3 = {  # As published, but for the sizes.
     **{"position_biased_input": False, "type_vocab_size": 0, "layer_norm_eps": 1e-7},
 }
 V2 = V3 | {"conv_kernel_size": 3, "conv_act": "gelu", "attention_head_size": 7}
+MODERN = {"hidden_size": 18, "num_hidden_layers": 4, "local_attention": 6, "pad_token_id": 1}
+MODERN |= dict.fromkeys(("bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 2)
+BIASES = dict.fromkeys(("norm_bias", "attention_bias", "mlp_bias", "classifier_bias"), True)
+TEXTS = [
+    "My card never came, and I have waited since the first of May. The branch told me to phone, "
+    "the phone line sent me to the app, and the app asks for a number that is printed on the very "
+    "card that I lack. Meanwhile two payments have bounced, and my landlord is losing patience. "
+    "Could somebody please send another one by courier?",
+    "Where is the nearest cash machine?",
+]
 VALUES = np.float32([[0.5, 1, 0], [1, 0, 0.25], [0, 0, 0]])
 
 
@@ -45,6 +57,12 @@ def save(folder, family, head="ForSequenceClassification", **settings):
         ("Electra", {"embedding_size": 10}, "multi_label"),
         pytest.param("DebertaV2", V2, "single_label", marks=pytest.mark.both_backends),
         ("DebertaV2", V3 | {"max_position_embeddings": 12}, "regression"),  # Longer than that.
+        ("DistilBert", {"hidden_dim": 13}, "multi_label"),
+        pytest.param(
+            *("ModernBert", MODERN | {"classifier_pooling": "mean"}, "single_label"),
+            marks=pytest.mark.both_backends,
+        ),
+        ("ModernBert", MODERN | BIASES | {"global_attn_every_n_layers": 2}, "regression"),
     ],
 )
 def test_logits_loss_and_gradients_match_and_go_back(tmp_path, family, settings, problem):
@@ -54,7 +72,7 @@ def test_logits_loss_and_gradients_match_and_go_back(tmp_path, family, settings,
     theirs, ours = helpers.as_torch(rows), helpers.as_batch(rows, 42, 3)
     if family == "DebertaV2":
         reference.deberta.embeddings.position_ids = torch.arange(64)[None]
-    else:
+    elif family in ("Bert", "Electra"):
         theirs["token_type_ids"] = (torch.arange(37) >= 3).long().expand(2, 37)
         ours["tokens"][:, 3:] += classifier.SECOND_TEXT
     targets = np.int32([[2], [1], [0]]) if problem == "single_label" else VALUES
@@ -81,7 +99,10 @@ def test_logits_loss_and_gradients_match_and_go_back(tmp_path, family, settings,
     support.assert_gradients_match(gradients, reference)
 
 
-@pytest.mark.parametrize(("family", "settings"), [("Electra", {}), ("DebertaV2", V2)])
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("Electra", {}), ("DebertaV2", V2), ("ModernBert", MODERN | {"num_hidden_layers": 2})],
+)
 def test_bfloat16_stays_near_float32(tmp_path, family, settings):
     reference, rows = save(tmp_path, family, **settings), helpers.random_ids(9, 5)
     with support.bfloat16():
@@ -136,6 +157,9 @@ def test_a_real_bert_matches_transformers_on_pairs_gradients_included(tmp_path):
         ("Bert", "ForMaskedLM", {}, []),
         ("Bert", "ForTokenClassification", {"num_labels": 2}, []),
         ("Electra", "ForPreTraining", {"embedding_size": 21}, ["electra.embeddings_project.bias"]),
+        ("DistilBert", "ForMaskedLM", {"hidden_dim": 13}, []),
+        ("ModernBert", "ForMaskedLM", MODERN, []),
+        ("ModernBert", "Model", MODERN, []),
         ("DebertaV2", "Model", V3, ["embeddings.position_embeddings.weight"]),
         (
             *("DebertaV2", "ForMaskedLM", V3),
@@ -158,6 +182,60 @@ def test_published_layouts_load_and_name_what_is_left_out(
     for name, tensor in reference.state_dict().items():
         np.testing.assert_array_equal(found[f"{model.prefix}.{name}"], tensor)
     assert not found[f"{model.head_name}.bias"].any()
+
+
+@pytest.mark.parametrize(
+    "name", ["answerdotai/ModernBERT-base", "distilbert/distilbert-base-uncased"]
+)
+def test_real_weights_match_with_more_padding_than_a_window_holds(tmp_path, name):
+    helpers.assert_real_weights_match(name, TEXTS, 104, tmp_path)
+
+
+def mean(hidden, real):
+    counted = keras.ops.cast(real, hidden.dtype)[..., None]
+    return keras.ops.sum(hidden * counted, axis=1) / keras.ops.sum(counted, axis=1)
+
+
+@pytest.mark.parametrize("way", ["instance", "class", "subclass"])
+def test_a_users_pooling_gets_every_position(tmp_path, monkeypatch, way):
+    reference, rows = save(tmp_path, "Bert"), helpers.random_ids(9, 5)
+    theirs = helpers.as_torch(rows)
+    vectors, mask = reference.bert(**theirs).last_hidden_state, theirs["attention_mask"][..., None]
+    pooled = ((vectors * mask).sum(1) / mask.sum(1))[:, None]
+    expected = reference.classifier(reference.bert.pooler(pooled)).detach()
+
+    class MeanBert(BertClassifier):
+        def pool(self, hidden, real):
+            return mean(hidden, real)
+
+    if way == "subclass":
+        monkeypatch.setattr(roberta_pretrained, "CLASSIFIERS", [BertClassifier, MeanBert])
+    model, _ = helpers.load_roberta(tmp_path)
+    if way == "instance":
+        model.pool = mean
+    elif way == "class":
+        monkeypatch.setattr(classifier.Classifier, "pool", MeanBert.pool)
+    np.testing.assert_allclose(model(helpers.as_batch(rows, 12)), expected, atol=1e-4)
+    hidden = np.ones((1, 7, 21), np.float32)
+    assert model.blocks[-1].run(hidden, np.zeros(7, np.float32)).shape == hidden.shape
+
+
+def test_the_contributors_example_is_a_whole_model(tmp_path):
+    page = (support.ROOT / "CONTRIBUTING.md").read_text()
+    (code,) = re.findall(r"```python\n(.*?)```", page, re.S)
+    reference, rows = save(tmp_path, "Albert", embedding_size=10), helpers.random_ids(9, 5)
+    listed = list(CLASSIFIERS)
+    try:
+        exec(code, {})
+        model, checkpoint = helpers.load_roberta(tmp_path, lora_rank=2)
+    finally:
+        CLASSIFIERS[:] = listed
+    expected = reference(**helpers.as_torch(rows)).logits.detach()
+    np.testing.assert_allclose(model(helpers.as_batch(rows, 12)), expected, atol=1e-4)
+    (tmp_path / "out").mkdir()
+    roberta_pretrained.export(model, checkpoint.tokenizer, tmp_path / "out")
+    back = support.load_strictly(transformers.AlbertForSequenceClassification, tmp_path / "out")
+    torch.testing.assert_close(back.state_dict(), reference.state_dict())
 
 
 def test_a_folder_with_only_a_list_of_words_is_read_as_transformers_reads_it(tmp_path):
