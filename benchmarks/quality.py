@@ -142,7 +142,7 @@ RUNS: dict[str, Run] = {
             EVALUATE_EVERY=75,
             LEARNING_RATE=1e-4,
         ),
-        {"accuracy": (0.1111 - 0.02, 1)},
+        {"accuracy": (0.8962 - 0.02, 1)},
     ),
     "banking77_smollm2": Run(
         "05_roberta_classifier",
