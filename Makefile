@@ -8,7 +8,7 @@ QUICK := docs tests/notebook tests/files tests/releases/test_surface.py tests/sp
 	$(patsubst %,tests/test_%.py,batching docs layout outputs parameters submissions)
 OLDEST_KERAS := TPU_NOTEBOOKS_OLDEST_KERAS=1 PYTHONPATH=$(CURDIR)/.venv/oldest-keras
 
-.PHONY: demo test test-quick lint test-oldest-keras test-slow test-hosted test-kills tpu-report notebooks reference quality recipes bench benchmarks
+.PHONY: demo test test-quick lint test-oldest-keras test-slow test-hosted test-kills tpu-report notebooks reference quality recipes alignment bench benchmarks
 
 demo: .venv/.installed  ## Make speech records from the samples, and fine-tune on them.
 	mkdir -p outputs
@@ -59,6 +59,9 @@ quality: .venv/.installed  ## Train on real data, and compare the scores with th
 
 recipes: .venv/.installed  ## Measure each step of the speech and Lyft recipes on real data.
 	$(BIN)/python -m benchmarks.recipes $(ONLY)
+
+alignment: .venv/.installed  ## Measure forced alignment on real speech.
+	$(BIN)/python -m benchmarks.alignment $(ONLY)
 
 bench: .venv/.test-tools  ## Measure us beside the peers and a TPU's demand, into outputs/bench.json.
 	$(BIN)/python -m benchmarks.bench $(ONLY)

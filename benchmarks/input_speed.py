@@ -57,7 +57,7 @@ def speech(scratch: Path) -> dict[str, float]:
     """Read real Bengali records."""
     import transformers
 
-    from common.speech import augmentation, batches, reader, vocabulary
+    from common.speech import augmentation, batches, noises, reader, vocabulary
 
     scale.write_speech(scratch, 3, 1)()
     clips, config = reader.index(scratch), transformers.Wav2Vec2Config()
@@ -72,8 +72,11 @@ def speech(scratch: Path) -> dict[str, float]:
         return float(samples) / audio.SAMPLE_RATE
 
     whole = measured(16, augment=augmentation.Augmentation(0.1, 6, 0.1))
+    background = noises.read(support.DATA / "en_sonnets")
+    in_a_room = measured(16, augment=augmentation.Augmentation(0.1, 6, 0.1, 0.5, background))
     with mock.patch.object(audio, "decode", functools.cache(audio.decode)):
-        return {"serial": measured(200), "whole": whole, "demand": demand("xls-r-300m")}
+        rates = {"serial": measured(200), "whole": whole, "in_a_room": in_a_room}
+    return rates | {"demand": demand("xls-r-300m")}
 
 
 def text(scratch: Path, run: str) -> dict[str, float]:

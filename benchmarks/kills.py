@@ -32,7 +32,7 @@ SHARED = {"MODEL": "tiny", "STEPS": 36, "EVALUATE_EVERY": 9, "CHECKPOINT_EVERY":
 SETTINGS: dict[str, dict[str, Any]] = {
     "02": {
         **{"NUM_BUCKETS": 2, "SCHEDULE": "plateau", "LEARNING_RATE": 3e-3, "SPEC_AUGMENT": True},
-        **{"AUGMENT_SPEED": 0.1, "AUGMENT_GAIN_DB": 6, "AUGMENT_NOISE": 0.1},
+        **{"AUGMENT_SPEED": 0.1, "AUGMENT_GAIN_DB": 6, "AUGMENT_NOISE": 0.1, "AUGMENT_REVERB": 0.5},
     },
     "04": {"NUM_BUCKETS": 2, "TASK": "pairs", "MAX_TARGET_TOKENS": 16, "BATCH_SIZE": 32},
     "05": {"NUM_BUCKETS": 2, "LEARNING_RATE": 3e-3},

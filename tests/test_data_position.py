@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import transformers
 
-from common import batching
+from common import batching, paths
 from common.data import parallel
 from common.motion import data, examples
 from common.speech import batches as speech_batches
-from common.speech import reader, vocabulary
+from common.speech import noises, reader, vocabulary
 from common.speech.augmentation import Augmentation
 from common.text import batches, corpus, encoding, roberta_pretrained, survey, tasks
 from common.text.targets import Targets
@@ -38,7 +38,9 @@ def test_speech(speech_records, monkeypatch):
     lengths = speech_batches.buckets(clips, 2, config)
 
     def make(start):
-        options = {"normalise": True, "seed": 1, "augment": Augmentation(0.1, 6, 0.1)}
+        background = noises.read(paths.samples("english/clips/synthetic_en_0*"))
+        augment = Augmentation(0.1, 6, 0.1, 0.5, background)
+        options = {"normalise": True, "seed": 1, "augment": augment}
         return batching.arrays(
             speech_batches.for_training(clips, lengths, 5, start=start, **options)
         )

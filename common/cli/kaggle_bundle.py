@@ -30,7 +30,7 @@ _WHEELS, _DATASET_METADATA = "tpu-notebooks-wheels", "dataset-metadata.json"
 _DATA = (
     *("TRAIN_TABLE", "VALID_TABLE", "AUDIO_DIR", "TABLE", "LM", "LM_TEXT"),
     *("TRAIN_DATA", "VALID_DATA", "TEST_DATA", "SCENES", "MAP_DIR", "MASK", "RESUME_FROM"),
-    "SAMPLE_SUBMISSION",
+    *("SAMPLE_SUBMISSION", "NOISE_DATA"),
 )
 _SOMETIMES_DATA = ("EXCLUDE", "RECORD_VOCABULARY")
 _NAME = r"[\w.-]+"

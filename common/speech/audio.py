@@ -16,16 +16,19 @@ from common.data import records
 from common.files import audio_files
 from common.files.audio_files import UnusableClipError
 
-__all__ = ["SAMPLE_RATE", "duration", "opening"]
+__all__ = ["SAMPLE_RATE", "Segment", "duration", "opening"]
 
 SAMPLE_RATE = 16_000
 # These find clips and make their ids. What a file holds is told from its content.
 SUFFIXES = (
     *(".mp3", ".wav", ".flac", ".ogg", ".opus", ".m4a", ".webm", ".aac", ".mp4", ".oga", ".weba"),
     *(".3gp", ".amr", ".aif", ".aiff", ".au", ".caf", ".mka", ".mov", ".sph", ".wma"),
+    *(".mkv", ".m4v"),
 )
 MAX_SECONDS = 3600
+MAX_LONG_SECONDS = 6 * 3600  # For validation. One record must stay well under 2 GiB.
 MAX_VALUES = 2**29  # Samples of all channels: an hour of stereo at 48 kHz has two thirds of it.
+TOO_LONG = "too long"
 CRASHED = "undecodable audio: it crashed the decoder"
 _FULL_SCALE = 32768
 
@@ -100,6 +103,16 @@ def load(path: Path) -> np.ndarray:
     if not len(pcm):
         raise UnusableClipError("silent clip")
     return pcm
+
+
+def load_long(path: Path) -> np.ndarray:
+    """Return a recording that is too long for `load`. It is resampled as it is decoded."""
+    parts, total = [], 0
+    for block in blocks(path):
+        parts.append(as_pcm(block))
+        if (total := total + len(block)) > MAX_LONG_SECONDS * SAMPLE_RATE:
+            raise UnusableClipError(f"{TOO_LONG}: over {MAX_LONG_SECONDS} s")
+    return trim(np.concatenate(parts))
 
 
 def as_pcm(samples: np.ndarray) -> np.ndarray:
@@ -195,9 +208,9 @@ def _read(path: Path) -> list[tuple[np.ndarray, int]]:
     for block in audio_files.blocks(path):
         held.append(block)
         if (seconds := seconds + len(block.samples) / block.rate) > MAX_SECONDS:
-            raise UnusableClipError(f"too long: over {MAX_SECONDS} s")
+            raise UnusableClipError(f"{TOO_LONG}: over {MAX_SECONDS} s")
         if (values := values + len(block.samples) * block.channels) > MAX_VALUES:
-            raise UnusableClipError(f"too long: over {MAX_VALUES:,} samples in all channels")
+            raise UnusableClipError(f"{TOO_LONG}: over {MAX_VALUES:,} samples in all channels")
     if not held:
         raise UnusableClipError("empty audio")
     stretches = itertools.groupby(held, lambda block: block.rate)

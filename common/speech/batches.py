@@ -54,8 +54,8 @@ def max_seconds(
         raise InputError(
             f"{is_over.sum():,} training clips last over {CEILING_SECONDS} s. They hold "
             f"{audio.duration(lost)}, which is {lost / lengths.sum():.0%} of the audio. Cut them "
-            f"into sentences, or set MAX_SECONDS={CEILING_SECONDS} to leave them out. "
-            f"MAX_SECONDS={needed} trains on them, if the memory allows."
+            f"into sentences with 09_forced_alignment, or set MAX_SECONDS={CEILING_SECONDS} to "
+            f"leave them out. MAX_SECONDS={needed} trains on them, if the memory allows."
         )
     longest = int(lengths[~is_over].max(initial=wav2vec2.FULL_BATCH_SAMPLES))
     return (longest + -longest % _BUCKET_MULTIPLE) / audio.SAMPLE_RATE

@@ -14,7 +14,14 @@ from common import parameters, paths, progress
 from common.errors import InputError
 from common.files import tables
 from common.speech import audio
-from common.speech.tables import clip_tables, copies, exclusions, rejected_rows, segment_times
+from common.speech.tables import (
+    clip_tables,
+    copies,
+    exclusions,
+    rejected_rows,
+    segment_times,
+    subtitle_files,
+)
 
 __all__ = ["read"]
 
@@ -23,7 +30,7 @@ _OPTIONAL = {
     "up_votes": ("up_votes",),
     "down_votes": ("down_votes",),
     "split": ("split",),
-    "speaker": ("client_id", "speaker", "speaker_id"),
+    "speaker": clip_tables.SPEAKER_COLUMNS,
     "locale": ("locale",),
     "id": ("id", "segment_id", "utt_id", "utterance_id"),
 }
@@ -78,7 +85,7 @@ def read(
     for parameter, sources in (("TRAIN_TABLE", train_table), ("VALID_TABLE", valid_table)):
         matched = (paths.matches(source, parameter) for source in paths.as_list(sources))
         files = [file for each in matched for file in paths.without_outputs(each, parameter)]
-        found = clip_tables.read(files, folders, parameter, choice)
+        found = clip_tables.read(subtitle_files.in_folders(files), folders, parameter, choice)
         parts += [_as_frame(table, parameter) for table in found]
     if not parts:
         raise InputError("There is no table to read. Set TRAIN_TABLE.")

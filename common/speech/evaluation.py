@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,13 +12,15 @@ from common.runtime import processes
 from common.speech import audio, batches, inference, metrics
 from common.speech.model import ctc, wav2vec2
 from common.speech.vocabulary import Vocabulary
-from common.speech.windows import MAX_SECONDS, Cutter
+from common.speech.windows import MAX_SECONDS
 
 __all__ = ["Evaluator"]
 
 
 class Evaluator:
-    """Call it to score the model as it stands. No clip is too short, and none is cut.
+    """Call it to score the model as it stands. No clip is too short, and none too long.
+
+    Those of up to two minutes are scored whole, and longer ones through overlapping windows.
 
     Args:
         clips: From `reader.index`.
@@ -36,13 +37,7 @@ class Evaluator:
         num_buckets: int,
         normalise: bool,
     ) -> None:
-        longest = clips.iloc[clips["num_samples"].argmax()]
-        if (seconds := longest["num_samples"] / audio.SAMPLE_RATE) > MAX_SECONDS:
-            raise InputError(
-                f"Validation clip {longest['id']} in {longest['shard']} lasts {seconds:.0f} s, and "
-                f"the most is {MAX_SECONDS} s. Split it, or list it in EXCLUDE."
-            )
-        self._model, self._config, self._tokens, self._clips = model, model.config, tokens, clips
+        self._config, self._tokens, self._clips = model.config, tokens, clips
         self._batch_size, self._normalise = batch_size, normalise
         self._devices = wav2vec2.jax_devices() * compiled.replicas()
         self._references = [tokens.clean(text) for text in clips["text"]]
@@ -52,11 +47,15 @@ class Evaluator:
                 f"The records of {lacking:,} validation clips lack the original text, so there is "
                 "no raw_wer or raw_cer. Make them again with 01_speech_records to get those."
             )
-        frames = len(clips) * wav2vec2.num_frames(model.config, int(longest["num_samples"]))
+        is_whole = clips["num_samples"].to_numpy() <= MAX_SECONDS * audio.SAMPLE_RATE
+        self._whole, self._long = np.flatnonzero(is_whole), np.flatnonzero(~is_whole)
+        longest = int(clips["num_samples"].to_numpy()[is_whole].max(initial=0))
+        frames = len(self._whole) * wav2vec2.num_frames(model.config, longest)
         self._buckets = batches.buckets(
-            clips, batching.scoring_count(num_buckets, frames), model.config
+            clips[is_whole], batching.scoring_count(num_buckets, frames), model.config
         )
         self._forward = compiled.function(model, model)
+        self._windowed = inference.Windowed(self._forward, model.config, self._devices, normalise)
 
     def __call__(self) -> callbacks.Evaluation:
         """Decode greedily: the likeliest token of each frame."""
@@ -67,27 +66,19 @@ class Evaluator:
 
     def transcribe(self, file: paths.PathLike) -> str:
         """Return what the model hears in an audio file of any length."""
-        path, longest = paths.local(file, "The file"), self._buckets[-1]
+        path, longest = paths.local(file, "The file"), max(self._buckets, default=0)
         if not path.is_file():
             raise InputError(f"There is no file at {path}. Upload or attach it, and give its path.")
         try:
-            samples = audio.opening(path, (longest + 1) / audio.SAMPLE_RATE)
-            if len(samples) <= longest:  # As its record would have it.
-                samples = audio.decode(audio.encode(audio.load(path), "wav"))
+            if len(audio.opening(path, (longest + 1) / audio.SAMPLE_RATE)) > longest:
+                return self._text(self._windowed.logits(audio.blocks(path)))
+            samples = audio.decode(audio.encode(audio.load(path), "wav"))  # As its record has it.
         except audio.UnusableClipError as error:
             raise InputError(f"{path} cannot be transcribed ({error}). Try another file.") from None
-        if len(samples) <= longest:  # It takes a shape that validation has compiled.
-            shape = self._shape(next(size for size in self._buckets if size >= len(samples)))
-            logits = self._forward(batches.as_inputs([samples], shape, self._normalise))[0]
-            return self._text(logits[: max(wav2vec2.num_frames(self._config, len(samples)), 0)])
-        cutter = Cutter.of(30, 6, self._config)
-        options: dict[str, Any] = {"num_buckets": 1, "normalise": self._normalise, "workers": 1}
-        found = inference.run(self._model, [path], cutter, self._devices, **options)
-        if found.reasons:
-            raise InputError(
-                f"{path} cannot be transcribed ({found.reasons[0]}). Try another file."
-            )
-        return self._text(found.clips[0])
+        # It takes a shape that validation has compiled.
+        shape = self._shape(next(size for size in self._buckets if size >= len(samples)))
+        logits = self._forward(batches.as_inputs([samples], shape, self._normalise))[0]
+        return self._text(logits[: max(wav2vec2.num_frames(self._config, len(samples)), 0)])
 
     def logits(self) -> Iterator[tuple[int, np.ndarray]]:
         """Yield each clip's position and its `(frames, tokens)` logits, short clips first."""
@@ -106,16 +97,23 @@ class Evaluator:
             frames = wav2vec2.num_frames(self._config, lengths[batch.rows])
             for row, logits, count in zip(batch.rows, self._forward(inputs), frames, strict=False):
                 yield int(row), logits[:count]
+        for row in progress.track(self._long.tolist(), "Validating", "long recordings"):
+            yield row, self._windowed.logits([fetch(row)])
 
     def programs(self) -> list[compiled.Program]:
         """Return what scoring compiles."""
-        shapes = map(self._shape, self._buckets)
-        return [self._forward.program("evaluate", batches.as_inputs([], s, False)) for s in shapes]
+        inputs = [batches.as_inputs([], self._shape(size), False) for size in self._buckets]
+        if len(self._long):
+            inputs.append(self._windowed.inputs([]))
+        return [self._forward.program("evaluate", batch) for batch in inputs]
 
     def probe(self) -> dict[str, np.ndarray]:
         """Return the model's inputs for the first batch that validation takes."""
+        fetch = batches.fetcher(self._clips)
+        if not self._buckets:
+            return self._windowed.inputs([fetch(0)[: self._windowed.cutter.size]])
         batch = self._plan()[0]
-        waveforms = list(map(batches.fetcher(self._clips), batch.rows))
+        waveforms = list(map(fetch, batch.rows))
         return batches.as_inputs(waveforms, self._shape(batch.length), self._normalise)
 
     def baselines(self, texts: Collection[str]) -> dict[str, dict[str, float]]:
@@ -135,10 +133,10 @@ class Evaluator:
         return rows * self._devices, length
 
     def _plan(self) -> list[batching.Batch]:
-        plan = []
-        for batch in batching.one_pass(self._clips["num_samples"], self._buckets, self._batch_size):
+        plan, lengths = [], self._clips["num_samples"].iloc[self._whole]
+        for batch in batching.one_pass(lengths, self._buckets, self._batch_size):
             size = self._shape(batch.length)[0]
-            parts = np.split(batch.rows, range(size, len(batch.rows), size))
+            parts = np.split(self._whole[batch.rows], range(size, len(batch.rows), size))
             plan += [batch._replace(rows=rows) for rows in parts]
         return plan
 

@@ -6,7 +6,7 @@ import itertools
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -31,6 +31,38 @@ class Logits(NamedTuple):
     clips: list[np.ndarray]
     reasons: dict[int, str]
     frame_seconds: float
+
+
+class Windowed:
+    """Score one recording of any length at a time, in windows that all have one shape.
+
+    Args:
+        forward: The compiled model.
+        rows: Windows at a time, across all devices.
+    """
+
+    def __init__(
+        self, forward: Callable[[Any], np.ndarray], config: Any, rows: int, normalise: bool
+    ) -> None:
+        self.cutter = Cutter.of(30, 6, config)
+        self._forward, self._config, self._rows, self._normalise = forward, config, rows, normalise
+
+    def inputs(self, waveforms: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+        """Return the model's inputs for some windows."""
+        return batches.as_inputs(waveforms, (self._rows, self.cutter.size), self._normalise)
+
+    def logits(self, blocks: Iterable[np.ndarray]) -> np.ndarray:
+        """Return the `(frames, tokens)` of a stream of samples, mapped from a temporary file."""
+        total = 0
+        with tempfile.TemporaryFile() as file:
+            for batch in parallel.chunked(self.cutter.cut(blocks), self._rows):
+                scored = self._forward(self.inputs([window.samples for window in batch]))
+                for window, logits in zip(batch, scored, strict=False):
+                    stop = window.stop or wav2vec2.num_frames(self._config, len(window.samples))
+                    kept = logits[window.first : max(stop, 0)]
+                    file.write(kept.astype(np.float32).tobytes())
+                    total += len(kept)
+            return _mapped(file, (total, self._config.vocab_size))
 
 
 def run(

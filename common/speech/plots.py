@@ -5,7 +5,7 @@ Matplotlib may lack a font for the language, so characters appear by their Unico
 
 import io
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -18,9 +18,10 @@ from common import plots
 from common.speech import audio, metrics, reader
 from common.speech.vocabulary import Vocabulary
 
-__all__ = ["alignment", "play", "play_worst", "timeline", "tuning", "waveform"]
+__all__ = ["alignment", "play", "play_worst", "spectrogram", "timeline", "tuning", "waveform"]
 
 _MAX_TOKENS, _MAX_CHARACTERS = 25, 1000
+_MAX_FRAMES = 1500
 _WORST_SECONDS = 60  # For all of those clips together.
 
 
@@ -29,6 +30,29 @@ def waveform(samples: np.ndarray) -> None:
     _, axes = plt.subplots(figsize=(8, 1.8), layout="constrained")
     axes.plot(np.arange(len(samples)) / audio.SAMPLE_RATE, samples, linewidth=0.4)
     axes.set(xlabel="Seconds", ylabel="Amplitude")
+    plots.show_compact()
+
+
+def spectrogram(samples: np.ndarray, spans: Mapping[str, pd.DataFrame] | None = None) -> None:
+    """Draw how loud each pitch is over time.
+
+    Args:
+        spans: By name, tables whose `start` and `end`, in seconds, are drawn as bars below it.
+    """
+    import librosa
+
+    mels = librosa.feature.melspectrogram(
+        y=samples, sr=audio.SAMPLE_RATE, n_fft=512, hop_length=320, n_mels=64
+    )
+    seconds, spans = len(samples) / audio.SAMPLE_RATE, spans or {}
+    _, axes = plt.subplots(figsize=(9, 2 + 0.3 * len(spans)), layout="constrained")
+    decibels = librosa.power_to_db(mels, ref=np.max, top_db=60)
+    axes.imshow(decibels, "Greys", aspect="auto", origin="lower", extent=(0, seconds, 0, 6))
+    for row, table in enumerate(spans.values(), 1):
+        bars = list(zip(table["start"], table["end"] - table["start"], strict=True))
+        axes.broken_barh(bars, (-row, 0.7), facecolor=f"C{row - 1}", edgecolor="white")
+    axes.set_yticks([5.5, 0.5, *(0.35 - np.arange(1, len(spans) + 1))], ["high", "low", *spans])
+    axes.set(xlabel="Seconds", xlim=(0, seconds), ylim=(-len(spans) - 0.2, 6))
     plots.show_compact()
 
 
@@ -70,6 +94,7 @@ def alignment(logits: np.ndarray, tokens: Vocabulary) -> None:
     if not len(logits):
         print("This clip is shorter than one frame.")
         return
+    logits = logits[:_MAX_FRAMES]  # Of a long recording, the spikes would be too thin to see.
     shares = np.exp(logits - logits.max(axis=-1, keepdims=True))
     shares /= shares.sum(axis=-1, keepdims=True)
     shown = list(dict.fromkeys([tokens.blank_id, *logits.argmax(axis=-1).tolist()]))[:_MAX_TOKENS]

@@ -4,10 +4,20 @@ import contextlib
 import io
 from pathlib import Path
 
-from common import paths
-from common.speech import corpus, transcripts, writer
+import numpy as np
+import pandas as pd
 
-__all__ = ["ENGLISH_TABLE", "ENGLISH_TEXT", "TRAIN_TABLE", "VALID_TABLE", "write_records"]
+from common import paths
+from common.speech import audio, corpus, transcripts, writer
+
+__all__ = [
+    "ENGLISH_TABLE",
+    "ENGLISH_TEXT",
+    "TRAIN_TABLE",
+    "VALID_TABLE",
+    "write_records",
+    "write_talk",
+]
 
 TRAIN_TABLE = paths.samples("speech", "train.tsv")
 VALID_TABLE = paths.samples("speech", "dev.tsv")
@@ -23,4 +33,20 @@ def write_records(folder: Path) -> Path:
     clips["text"] = transcripts.normalise(clips["sentence"].tolist(), "bn").sentences
     folder.mkdir()
     writer.write(clips, folder, language="bn")
+    return folder
+
+
+def write_talk(folder: Path) -> Path:
+    """Join eight English clips into `talk.flac`, with a flawed `talk.txt`, and return `folder`.
+
+    The text omits the third sentence, and after the sixth has one that nobody says.
+    """
+    table = pd.read_csv(ENGLISH_TABLE)[:8]
+    pause = np.zeros(audio.SAMPLE_RATE // 2, np.int16)
+    files = [audio.find(name, [ENGLISH_TABLE.with_name("clips")]) for name in table["id"]]
+    parts = [part for file in filter(None, files) for part in (pause, audio.load(file))]
+    (folder / "talk.flac").write_bytes(audio.encode(np.concatenate([*parts, pause]), "flac"))
+    said = table["sentence"].tolist()
+    written = [*said[:2], *said[3:6], "Nobody says this line, which was added later.", *said[6:]]
+    (folder / "talk.txt").write_text(" ".join(written), "utf-8")
     return folder

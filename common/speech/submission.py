@@ -10,7 +10,16 @@ import pandas as pd
 
 from common import kernel, outputs, submissions
 from common.errors import InputError
-from common.speech import audio, corpus, decoding, language_model, metrics, transcripts, writer
+from common.speech import (
+    audio,
+    corpus,
+    decoding,
+    language_model,
+    metrics,
+    subtitles,
+    transcripts,
+    writer,
+)
 from common.speech.normalise.spelling import DANDA
 from common.speech.tables import rejected_rows, segment_times
 from common.speech.vocabulary import Vocabulary
@@ -31,7 +40,7 @@ NAME, METRICS, ERRORS, WORDS = "submission.csv", "metrics.json", "clip_errors.cs
 PSEUDO_LABELS = "pseudo_labels.csv"
 OUTPUTS = (  # The files that notebook 03 writes.
     *(NAME, METRICS, ERRORS, WORDS, writer.REJECTED, language_model.NAME),
-    *("clip_errors.xlsx", writer.REJECTED_WORKBOOK, PSEUDO_LABELS),
+    *("clip_errors.xlsx", writer.REJECTED_WORKBOOK, PSEUDO_LABELS, subtitles.FOLDER),
 )
 
 

@@ -8,6 +8,7 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from common import outputs, parameters, progress
@@ -113,7 +114,7 @@ def write(
                 )
                 conversion.scored.clear()
 
-    _count_too_long(clips[clips["reason"].str.startswith("too long")])
+    _count_too_long(clips[clips["reason"].str.startswith(audio.TOO_LONG)])
     rejected = rejected_rows.write(clips, folder)
     if len(rejected) == len(clips):
         raise InputError(
@@ -232,8 +233,8 @@ def _count_too_long(clips: pd.DataFrame) -> None:
     lengths += [round((end - start) * audio.SAMPLE_RATE) for start, end in clips["span"].dropna()]
     if len(clips):
         print(
-            f"Left out, too long: {len(clips):,} clips, {audio.duration(sum(lengths))}. Give each "
-            "sentence a row, with its start and end."
+            f"Left out, too long: {len(clips):,} clips, {audio.duration(sum(lengths))}. Cut them "
+            "into sentences with 09_forced_alignment, or give each one a row with its times."
         )
 
 
@@ -242,17 +243,27 @@ def _whole_clips(
 ) -> Generator[Converted, None, None]:
     return parallel.ordered_map(
         functools.partial(_convert, audio_format=audio_format),
-        zip(clips["path"], clips["folders"], strict=True),
+        zip(clips["path"], clips["folders"], clips["split"], strict=True),
         workers=workers,
         if_fatal=audio.CRASHED,
     )
 
 
-def _convert(clip: tuple[str, Sequence[Path]], audio_format: str) -> Converted:
-    if (path := audio.find(*clip)) is None:
+def _convert(clip: tuple[str, Sequence[Path], str], audio_format: str) -> Converted:
+    name, folders, split = clip
+    if (path := audio.find(name, folders)) is None:
         return rejected_rows.MISSING
     try:
-        pcm = audio.load(path)
+        pcm = _for_validation(path) if split == "valid" else audio.load(path)
     except audio.UnusableClipError as error:
         return str(error)
     return audio.encode(pcm, audio_format), len(pcm)
+
+
+def _for_validation(path: Path) -> np.ndarray:
+    try:
+        return audio.load(path)
+    except audio.UnusableClipError as error:
+        if not str(error).startswith(audio.TOO_LONG):
+            raise
+    return audio.load_long(path)

@@ -11,7 +11,7 @@ from common.training import description
 _TRAINING_PARAMETERS = (
     *("LEARNING_RATE", "NEW_HEAD_FACTOR", "SCHEDULE", "WARMUP_FRACTION", "WEIGHT_DECAY"),
     *("CLIP_NORM", "DROPOUT", "SPEC_AUGMENT", "AUGMENT_SPEED", "AUGMENT_GAIN_DB", "AUGMENT_NOISE"),
-    *("PRECISION", "CUTOUT", "LANGUAGE"),
+    *("PRECISION", "CUTOUT", "LANGUAGE", "AUGMENT_REVERB", "NOISE_DATA"),
 )
 
 
@@ -66,7 +66,13 @@ def _stage(stage: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, A
         compiled[description.CLIPPING] = {way: limit for way, limit in limits.items() if limit}
         compiled[description.PEAK] = config.pop("learning_rate")
         compiled |= {f"the optimizer's {name}": value for name, value in config.items()}
-    values = {"CUTOUT": 0.0, **settings, **stage["settings"]}
+    values = {
+        "CUTOUT": 0.0,
+        "AUGMENT_REVERB": 0.0,
+        "NOISE_DATA": [],
+        **settings,
+        **stage["settings"],
+    }
     recipe = {"higher_is_better": False}  # They took a score of the user's own for an error.
     if "MONITOR" in values:
         recipe["the monitored score"] = values["MONITOR"]

@@ -45,3 +45,8 @@ def test_t5_answers_a_harder_question_in_words_that_the_passage_lacks():
 @pytest.mark.parametrize(("notebook", "cell"), [("04", "cell-31"), ("05", "mistaken-texts")])
 def test_the_tables_of_mistakes_have_rows(notebook, cell):
     assert "prediction" in (table := printed(notebook, cell)) and "Empty" not in table
+
+
+def test_the_path_by_hand_is_the_best_row_and_both_flaws_are_rejected():
+    assert printed("09", "path-by-hand") == printed("09", "path-by-search") == "_ a _ _ b  0.0470\n"
+    assert "Nobody says" in printed("09", "rejected") and "omits" in printed("09", "rejected")

@@ -1,4 +1,4 @@
-"""The manual's commands for each competition, as written, on a small synthetic copy of its folder.
+"""The manual's walk-throughs, as written, on small synthetic copies of their folders.
 
 Only the sizes differ: the model is tiny, the run is short, and it is on the CPU.
 """
@@ -14,10 +14,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import papermill
+import pysubs2
 import pytest
 import safetensors.numpy
 
-from benchmarks import cells
+from benchmarks import alignment, cells
 from common import cli, paths
 from common.motion import chopping, mixtures, submission
 from common.motion.lyft import metrics
@@ -42,7 +43,7 @@ def follow(tmp_path, monkeypatch):
             if "ACCELERATOR" in values:
                 values |= {"ACCELERATOR": "cpu"}
                 values |= {} if Path(values["MODEL"]).exists() else {"MODEL": "tiny"}
-            values |= {"WORKERS": 1} if notebook.name[:2] != "02" else {}
+            values |= {"WORKERS": 1} if notebook.name[:2] not in ("02", "09") else {}
             values |= shrink(notebook.name[:2], values)
             name = values["OUTPUT_DIR"]
             printed[name] = cells.Run(notebook, tmp_path / name, values).finish()
@@ -113,6 +114,34 @@ def test_bengali_ai(tmp_path, follow):
     assert (first["lm_head.bias"] != second["lm_head.bias"]).any() and mean.keys() == first.keys()
     for name, tensor in mean.items():
         np.testing.assert_array_equal(tensor, (first[name] + second[name]) / 2)
+
+
+def test_long_recordings(tmp_path, follow, optimised):
+    for folder in ("talks", "new_talks", "noise"):
+        (tmp_path / folder).mkdir()
+    samples.write_talk(tmp_path / "talks")
+    clips = pd.read_csv(samples.ENGLISH_TABLE)[8:12]
+    clips["path"] = [next(paths.samples("english/clips").glob(f"{name}.*")) for name in clips["id"]]
+    alignment.join(clips, tmp_path / "talks/other.flac", clips["sentence"])
+    shutil.copy("talks/talk.flac", "new_talks")
+    shutil.copy(paths.samples("speech/clips/synthetic_bn_0239.mp3"), "noise")
+
+    def shrink(notebook, _):
+        small = {"BATCH_SIZE": 2, "NUM_BUCKETS": 1}
+        return {"02": small | {"STEPS": 2}, "03": small}.get(notebook, {})
+
+    printed = follow("long-audio.md", None, shrink)
+    assert len(segments := pd.read_csv("aligned/segments.csv")) == 7 + 4
+    splits = json.loads(Path("records/manifest.json").read_text())["splits"]
+    assert (splits["train"]["examples"], splits["valid"]["examples"]) == (7, 4)
+    assert splits["train"]["seconds"] + splits["valid"]["seconds"] == pytest.approx(
+        (segments["end"] - segments["start"]).sum()
+    )
+    assert "NOISE_DATA has 1 recordings" in printed["trained"]
+    cues = pysubs2.load("subtitled/subtitles/talk.srt")
+    (said,) = pd.read_csv("subtitled/submission.csv")["sentence"]
+    assert "".join("".join(cue.plaintext.split()) for cue in cues) == said.replace(" ", "")
+    assert len(cues) > 2 and max(cue.duration for cue in cues) <= 7000
 
 
 def test_lyft(tmp_path, follow):

@@ -1,12 +1,10 @@
 import numpy as np
-import pytest
 import soundfile
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
 from common.speech import audio, inference, recordings, submission, vocabulary, windows
-from common.speech.augmentation import Augmentation
 from common.speech.model import wav2vec2
 from tests import support
 from tests.speech import helpers
@@ -86,21 +84,3 @@ def test_bengali_is_normalised_and_closed_and_never_empty():
         "।",
         "।",
     ]
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_each_augmentation_does_what_it_says_within_its_limits(seed):
-    tone = helpers.tone().astype("float32")
-
-    def changed(*limits, **amounts):
-        return Augmentation(**amounts)(tone, np.random.default_rng(seed), *limits)
-
-    faster = changed(speed=0.1)
-    assert 16_000 / 1.1 <= len(faster) <= 16_000 / 0.9 and len(faster) != 16_000
-    assert np.abs(np.fft.rfft(faster)).argmax() == 440  # The same cycles, in another time.
-    assert 15_990 <= len(changed(15_990, 16_010, speed=0.5)) <= 16_010
-    gains = np.abs(20 * np.log10(changed(gain_db=6)[::400] / tone[::400]))
-    assert 0.1 < gains.max() <= 6
-    assert 0 < (changed(noise=0.1) - tone).std() <= 0.1 * tone.std()
-    np.testing.assert_array_equal(changed(), tone)
-    np.testing.assert_array_equal(changed(noise=1, speed=0.1), changed(noise=1, speed=0.1))

@@ -144,3 +144,14 @@ def test_the_size_is_estimated_before_anything_is_written(speech_records, tmp_pa
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
     with pytest.raises(InputError, match="Multiply NUM_PARTS by 3"):
         writer.check_room(clips, tmp_path, workers=1)
+
+
+def test_a_recording_too_long_to_train_on_is_kept_for_validation(tmp_path, monkeypatch):
+    monkeypatch.setattr(audio, "MAX_SECONDS", 1)
+    monkeypatch.setattr(audio, "MAX_LONG_SECONDS", 100)
+    for name, seconds in {"a": 0.5, "b": 90, "c": 101}.items():
+        soundfile.write(tmp_path / f"{name}.wav", tone(1000, seconds, 100), 1000)
+    (tmp_path / "t.csv").write_text("path,sentence,split\na,x,train\nb,x,valid\nc,x,valid\n")
+    manifest = write_records(tmp_path / "out", tmp_path / "t.csv")
+    assert manifest["splits"]["valid"]["seconds"] == pytest.approx(90, abs=0.01)
+    assert "c,too long: over 100 s" in (tmp_path / "out/rejected.csv").read_text()

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from common import checkpoints, compiled, training
 from common.errors import InputError
 from common.models import steps
-from common.speech import batches, evaluation, pretrained, reader, vocabulary
+from common.speech import batches, evaluation, inference, pretrained, reader, vocabulary, windows
 from common.speech.model import Wav2Vec2ForCTC, wav2vec2
 from tests import support
 from tests.speech import helpers
@@ -175,3 +175,26 @@ def test_three_steps_on_8_devices_equal_three_on_one(tmp_path, speech_records, f
     np.testing.assert_allclose(eight_losses, one_losses, rtol=1e-5)
     assert np.abs(one).max() > 1e-2
     np.testing.assert_allclose(eight, one, atol=1e-5)
+
+
+@pytest.mark.parametrize("names", ["abc", "b"])
+def test_validation_takes_a_long_recording_as_notebook_03_does(tmp_path, monkeypatch, names):
+    monkeypatch.setattr(evaluation, "MAX_SECONDS", 2)
+    helpers.save_reference(tmp_path / "model")
+    model, tokens = helpers.load(tmp_path / "model")
+    files = [tmp_path / f"{name}.wav" for name in names]
+    for seed, file in enumerate(files):
+        samples = 16_000 * (65 if file.stem == "b" else 1)
+        soundfile.write(file, np.random.default_rng(seed).uniform(0.01, 0.5, samples), 16_000)
+    (tmp_path / "t.csv").write_text("path,sentence\n" + "".join(f"{n},a b\n" for n in names))
+    helpers.write_records(tmp_path / "records", [], tmp_path / "t.csv")
+    clips = reader.index(tmp_path / "records", "valid")
+    evaluate = evaluation.Evaluator(model, tokens, clips, 2, num_buckets=1, normalise=True)
+    cutter = windows.Cutter.of(30, 6, model.config)
+    expected = inference.run(model, files, cutter, 1, num_buckets=1, normalise=True, workers=1)
+    scored = dict(evaluate.logits())
+    for row, logits in enumerate(expected.clips):
+        np.testing.assert_allclose(scored[row], logits, atol=1e-4)
+    assert len(evaluate.programs()) == 1 + (len(names) > 1) and evaluate.probe()["audio"].any()
+    predictions = evaluate().predictions.set_index("id")["prediction"]
+    assert predictions["b"] == evaluate.transcribe(tmp_path / "b.wav") != ""

@@ -12,13 +12,14 @@ import regex
 from common.errors import InputError
 from common.files import columns, tables, text_files
 from common.speech import audio
-from common.speech.tables import kaldi, segment_times, stored_clips
+from common.speech.tables import kaldi, segment_times, stored_clips, subtitle_files
 
 FILE_COLUMNS = (
     *("path", "file_name", "file", "file_path", "audio_path", "audio_filepath", "audio_file"),
     *("audio.path", "audio", "wav_filename", "wav_path", "wav"),
 )
 SENTENCE_COLUMNS = ("sentence", "transcript", "transcription", "text")
+SPEAKER_COLUMNS = ("client_id", "speaker", "speaker_id")
 _PROBED_ROWS, _TABLES_SHOWN = 200, 5
 
 
@@ -52,10 +53,13 @@ def read(
     paths: Iterable[Path], folders: Sequence[Path], parameter: str, choice: Choice
 ) -> Iterator[ClipTable]:
     """Yield each table, and print which of its columns hold the clips and the sentences."""
+    subtitled: dict[Path | None, Path] = {}
     for number, path in enumerate(paths):
         file = text_files.TextFile(path, parameter, choice.code_page)
         places = tuple(folders) or _folders_beside(path)
-        if kaldi.is_transcript(file, places):
+        if file.suffix in subtitle_files.SUFFIXES:
+            table, reading = _subtitles(file, (path.parent, *places), subtitled)
+        elif kaldi.is_transcript(file, places):
             table, reading = _transcript(file, places, choice)
         else:
             table, reading = _table(file, places, choice)
@@ -92,6 +96,20 @@ def _folders_beside(path: Path) -> tuple[Path, ...]:
     usual = [home / "wavs", home / "audio" / path.name.partition(".")[0]]
     recipe = [*home.absolute().parents[:2], Path()] if (home / "wav.scp").is_file() else []
     return (home / "clips", *filter(Path.is_dir, usual), home, *recipe)
+
+
+def _subtitles(
+    file: text_files.TextFile, folders: tuple[Path, ...], subtitled: dict[Path | None, Path]
+) -> tuple[ClipTable, str]:
+    """Read a recording's cues, unless it is `subtitled` already, perhaps in another language."""
+    rows, spans = subtitle_files.read(file, folders)
+    name = rows[0].cells["name"]
+    if (other := subtitled.setdefault(audio.find(name, folders), file.path)) != file.path:
+        raise InputError(
+            f"Both {other} and {file.path} are subtitles of {name}. Keep the one in the spoken "
+            f"language in {file.parameter}, as with a pattern such as *.en.srt."
+        )
+    return ClipTable(file.path, rows, spans, folders), f": subtitles of {name}."
 
 
 def _transcript(

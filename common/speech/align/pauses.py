@@ -1,0 +1,76 @@
+"""Find where a recording can be cut: in the quiet between two words, and never at a spike."""
+
+import numpy as np
+import pandas as pd
+import scipy.ndimage
+
+from common.speech import audio, windows
+
+# In seconds. A spike marks a letter's middle or end, so a word outlasts its spikes.
+_SHORTEST, _SURE = 0.14, 0.4  # A gap between those two is a pause only if it is quiet.
+_NEAREST, _LEAD, _TAIL = 0.14, 0.36, 0.44  # How far a cut lies from its word.
+_SMOOTHING, _CONTEXT = 0.1, 2.0  # The first outlasts the silence in a p or a t.
+_QUIET_DB = 15  # Below the loudest speech nearby.
+
+
+def loudness(file: audio.Recording, cutter: windows.Cutter) -> np.ndarray:
+    """Return the decibels of each of the model's frames."""
+    import librosa
+
+    levels, size = [], cutter.stride
+    for window in cutter.cut(audio.blocks(file)):
+        rms = librosa.feature.rms(
+            y=window.samples, frame_length=size, hop_length=size, center=False
+        )
+        levels.append(rms[0, window.first : window.stop])
+    width = max(round(_SMOOTHING * audio.SAMPLE_RATE / cutter.stride), 1)
+    power = scipy.ndimage.uniform_filter1d(np.concatenate(levels).astype(float) ** 2, width)
+    return librosa.power_to_db(np.maximum(power, 0), top_db=None)
+
+
+def mark(
+    words: pd.DataFrame, heard: np.ndarray, decibels: np.ndarray, frame_seconds: float
+) -> pd.DataFrame:
+    """Add the frames `cut_before` and `cut_after` to the words that have a pause on that side.
+
+    Args:
+        words: From `word_times.find`.
+        heard: The frames in which the model hears a letter, whether the text has it or not.
+    """
+    shortest, sure, nearest, lead, tail, context = (
+        round(seconds / frame_seconds)
+        for seconds in (_SHORTEST, _SURE, _NEAREST, _LEAD, _TAIL, _CONTEXT)
+    )
+    is_quiet = decibels < scipy.ndimage.maximum_filter1d(decibels, context) - _QUIET_DB
+
+    def quietest(first: int, last: int) -> int:
+        first, last = np.clip([first, last], 0, len(decibels) - 1)
+        return int(first + decibels[first : last + 1].argmin())
+
+    def cuts(end: int, start: int) -> tuple[float, float]:
+        """Return where the sound before a gap is cut, and where the one after it is."""
+        if start - end < shortest:
+            return np.nan, np.nan
+        margin = min(nearest, (start - end) // 3)
+        after = quietest(end + margin, min(end + tail, start - margin))
+        before = quietest(max(start - lead, end + margin), start - margin)
+        if before < after:
+            after = before = min(after, before, key=decibels.__getitem__)
+        is_pause = start - end >= sure or (is_quiet[after] and is_quiet[before])
+        return (after, before) if is_pause else (np.nan, np.nan)
+
+    said = words[words["reason"] == ""]
+    starts, ends = said["start"].to_numpy(int), said["end"].to_numpy(int)
+    passages = said["passage"].to_numpy()
+    # The recording's own edges are pauses. Next to a flaw, the neighbour is whatever is heard.
+    far = len(decibels) + sure
+    sounds = np.concatenate([[-far], heard, [far]])
+    previous, following = np.append(-far, ends)[:-1], np.append(starts, far)[1:]
+    opens, closes = np.diff(passages, prepend=-1) != 0, np.diff(passages, append=-1) != 0
+    previous[opens] = np.maximum(previous, sounds[sounds.searchsorted(starts) - 1] + 1)[opens]
+    following[closes] = np.minimum(following, sounds[sounds.searchsorted(ends)])[closes]
+    marks = {
+        "cut_before": [cuts(*gap)[1] for gap in zip(previous, starts, strict=True)],
+        "cut_after": [cuts(*gap)[0] for gap in zip(ends, following, strict=True)],
+    }
+    return words.join(pd.DataFrame(marks, said.index, dtype=float))
