@@ -118,6 +118,8 @@ class DelimitedTable:
         separator = re.compile(re.escape(self._delimiter) + ("" if self._is_spaced else "(?! )"))
         splits = (separator.split(line) for line in lines if not line[0].isspace())
         rows = [row for row in splits if len(row) == self._width]
+        if all(row[-1].strip() for row in sample if row):  # Verse ends its lines with commas.
+            rows = [row for row in rows if row[-1].strip()]
         if len(rows) < _SURE_LINES:  # So few must also have ids or labels like the other rows'.
             others = [
                 at for at, cell in enumerate(cells[: self._width]) if not re.search("[\r\n]", cell)

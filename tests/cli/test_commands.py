@@ -26,7 +26,7 @@ def call(capsys, *arguments):
 def test_list_and_copy(tmp_path, capsys):
     assert all(name in call(capsys, "list")[1] for name in catalogue.notebooks())
     assert 'OUTPUT_DIR: str = "outputs/02_wav2vec2_ctc"  #' in call(capsys, "list", "02")[1]
-    assert call(capsys, "copy", "all", tmp_path)[0] == 0 and len(list(tmp_path.iterdir())) == 9
+    assert call(capsys, "copy", "all", tmp_path)[0] == 0 and len(list(tmp_path.iterdir())) == 10
     (edited := tmp_path / "00_tpu_setup.ipynb").write_text("mine")
     assert call(capsys, "copy", "00", tmp_path)[0] == 1 and edited.read_text() == "mine"
 
@@ -143,12 +143,12 @@ def test_a_bundle_for_a_tpu(tmp_path, bundle):
 
 
 def test_a_hub_model_that_no_notebook_takes_does_not_travel(tmp_path, bundle, monkeypatch):
-    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
     asked = []
     monkeypatch.setattr(
         downloads, "download", lambda name, files, _: asked.extend(files) or tmp_path
     )
-    assert "describes a llama" in bundle("05", "-p", "MODEL", "owner/model")[1]
+    assert "describes a gpt2" in bundle("05", "-p", "MODEL", "owner/model")[1]
     assert "*.json" in asked and "model.safetensors" not in asked
 
 

@@ -71,6 +71,10 @@ _TEXT_MODELS = "T5", *(f"{each}Classifier" for each in ("Bert", "Deberta", "Elec
 _MODELS = "motion.model.MotionModel", "speech.model.Wav2Vec2ForCTC"
 # Differences that no program which follows the manual can meet.
 UNSEEN = [
+    # It still changes nothing.
+    "/names/common.speech.batches.for_training: the default of augment was "
+    "Augmentation(speed=0.0, gain_db=0.0, noise=0.0) and is "
+    "Augmentation(speed=0.0, gain_db=0.0, noise=0.0, reverb=0.0, background=None)",
     # Wheels for 3.12 are always carried.
     "/commands/kaggle/--python/takes was '_StoreAction of None, by default 3.12' and is "
     "'_StoreAction of None, by default None'",

@@ -154,7 +154,7 @@ def test_a_stopped_run_goes_on_from_its_last_whole_recording(tmp_path):
 
 def test_each_row_of_a_table_has_its_file_or_a_reason(tmp_path):
     helpers.write_clips(tmp_path, ["a.wav", "b.wav"])
-    long = "word\n" * 50_000 + "end"
+    long = "a line of verse;\n" * 20_000 + "end"
     rows = [("a.wav", long, "x"), ("b.wav", "", "y"), ("c.wav", "lost", "z"), ("a.wav", long, "x")]
     table = pd.DataFrame(rows, columns=["File", "Transcript", "client_id"])
     table.to_csv(tmp_path / "t.csv", sep=";", index=False)
@@ -178,3 +178,12 @@ def test_a_text_file_is_paired_by_its_name_and_never_by_a_guess(tmp_path):
     (tmp_path / "more/a.txt").write_text("another")
     with pytest.raises(InputError, match=r"Both .*a.txt and .*a.TXT could be"):
         whole_transcripts.read([], tmp_path)
+
+
+def test_an_omitted_sentence_that_is_faintly_heard_is_still_left_out(tmp_path):
+    talk = Talk(tmp_path, said := sentences(0, 3))
+    omitted = slice(*(round(50 * seconds) for seconds in talk.spans[1]))
+    talk.logits[omitted, 0] = np.maximum(talk.logits[omitted, 0], 14.9)
+    segments, rejected, _ = talk.cut(f"{said[0]} {said[2]}")
+    assert segments["sentence"].tolist() == said[::2]
+    assert rejected["reason"].tolist() == [alignment.OMITTED]

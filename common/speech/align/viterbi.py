@@ -21,7 +21,7 @@ from common.speech.ngram.ngrams import kernel
 # What a state emits, if not a token. ANY is a word that has no spelling, such as a number.
 BLANK, OFF, ANY = -1, -2, -3
 # These are log-probabilities. A true text scores above the first with even a weak model.
-OFF_LETTER, ANY_LETTER = -3.0, -2.5
+OFF_LETTER, ANY_LETTER = -3.5, -3.0
 FLOOR = -8.0  # No frame costs more, so a confident mishearing does not outweigh its word.
 _LONGEST_STEP, _JUMP = 3, 4
 _BLOCK_FRAMES = 4096
@@ -70,12 +70,15 @@ class Lattice(NamedTuple):
     offs: np.ndarray
 
     @classmethod
-    def of(cls, words: Sequence[Sequence[int]], detours: Sequence[float]) -> "Lattice":
+    def of(
+        cls, words: Sequence[Sequence[int]], detours: Sequence[float], wait: float = 0
+    ) -> "Lattice":
         """Lay out the states of `words`, each of which has at least one label.
 
         Args:
             detours: The score for leaving the text, or returning to it, before each word and
                 after the last.
+            wait: The score for each further blank inside a word.
         """
         never = -np.inf
         emits, steps, offs = [BLANK], [(never, never, never, never)], []
@@ -89,7 +92,7 @@ class Lattice(NamedTuple):
                 steps.append((0, 0, detour, never if labels[0] == previous else 0))
             for before, label in itertools.pairwise(labels):
                 emits += [BLANK, label]
-                steps += [(0, 0, never, never), (0, 0, never if label == before else 0, never)]
+                steps += [(wait, 0, never, never), (0, 0, never if label == before else 0, never)]
         return cls(np.array(emits), np.array(steps, np.float32), np.array(offs))
 
 

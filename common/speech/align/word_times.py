@@ -21,6 +21,8 @@ _WORD = regex.compile(
 _SENTENCE_END = regex.compile(r"[\p{Sentence_Terminal}…]\p{P}*$")
 # The score for leaving the text or returning to it. Most flaws are whole sentences.
 _DETOUR, _DETOUR_AT_SENTENCE = -12.0, -6.0
+_WAIT = -0.2  # For a blank frame inside a word, or its letters could be strewn over a pause.
+_STRAY_LETTERS = 4  # So many between two words are omitted speech, however faintly heard.
 _FEWEST_LETTERS = 16  # Between two flaws, fewer may match by chance.
 _LEAST_MATCHED = 0.3  # Of the text's letters, or else of the recording's.
 _LETTERS_PER_CHARACTER = 12  # The most that a number takes to say.
@@ -36,7 +38,9 @@ def split(transcript: str, tokens: Vocabulary) -> pd.DataFrame:
     spoken = transcripts.normalise(written, tokens.language, workers=1).sentences
     is_letter = letters_of(tokens)
     labels = {
-        word: [viterbi.ANY] if lacking else [n for n in tokens.encode(said) if is_letter[n]]
+        word: [viterbi.ANY]
+        if lacking or any(map(str.isdigit, said))  # Digits are said as words, whatever the tokens.
+        else [token for token in tokens.encode(said) if is_letter[token]]
         for word, said, lacking in zip(written, spoken, tokens.unspelled(spoken), strict=True)
     }
     rows: list[list] = []
@@ -77,7 +81,7 @@ def find(words: pd.DataFrame, frames: viterbi.Frames) -> pd.DataFrame:
     """
     at_sentence = np.array([True, *words["ends_sentence"][:-1], True])
     detours = np.where(at_sentence, _DETOUR_AT_SENTENCE, _DETOUR).tolist()
-    lattice = viterbi.Lattice.of(words["labels"].tolist(), detours)
+    lattice = viterbi.Lattice.of(words["labels"].tolist(), detours, _WAIT)
     path = viterbi.best_path(frames, lattice, *band.around_anchors(frames, lattice))
 
     emitted = lattice.emits[path]
@@ -106,7 +110,10 @@ def find(words: pd.DataFrame, frames: viterbi.Frames) -> pd.DataFrame:
     is_number = words["labels"].str[0] == viterbi.ANY
     most = (_LETTERS_PER_CHARACTER * (words["stop"] - words["first"])).where(is_number, np.inf)
     said = said[said["heard"] <= most[said.index]]
+    counts = np.cumsum([0, *is_new_letter])
+    strays = counts[said["start"]] - counts[said["end"].shift(fill_value=0)]
     follows = (said["detours"].diff() == 0) & (said.index.to_series().diff() == 1)
+    follows &= strays < _STRAY_LETTERS
     said["passage"] = (~follows).cumsum()
 
     letters = words["labels"].str.len().mask(is_number, 0)
