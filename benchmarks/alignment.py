@@ -29,13 +29,12 @@ from common.speech import audio
 RESULTS = support.OUTPUTS / "alignment"
 ENGLISH = "facebook/wav2vec2-base-960h"
 _TORCHAUDIO = """
-import json, resource, sys, time, numpy, torch, torchaudio
-stored, peak = numpy.load(sys.argv[1]), lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+import json, sys, time, numpy, torch, torchaudio
+stored = numpy.load(sys.argv[1])
 logs, labels = torch.tensor(stored["logits"]).log_softmax(-1), torch.tensor(stored["labels"])
-started, before = time.perf_counter(), peak()
+started = time.perf_counter()
 torchaudio.functional.forced_align(logs[None], labels[None])
-figures = {"seconds": time.perf_counter() - started, "peak_mib": (peak() - before) / 1024}
-print(json.dumps(figures | {"version": torchaudio.__version__}))
+print(json.dumps({"seconds": time.perf_counter() - started, "version": torchaudio.__version__}))
 """
 
 
@@ -152,8 +151,10 @@ def hour() -> dict[str, Any]:
             stored := file.with_name(f"x{times}.npz"), logits=logits, labels=tokens.encode(text)
         )
         if python := os.environ.get("TORCHAUDIO_PYTHON"):
-            said = subprocess.check_output([python, "-c", _TORCHAUDIO, stored])
-            figures[f"torchaudio_x{times}"] = json.loads(said)
+            peer = subprocess.run([python, "-c", _TORCHAUDIO, stored], stdout=subprocess.PIPE)
+            figures[f"torchaudio_x{times}"] = json.loads(peer.stdout or b"{}") | {
+                "exit_code": peer.returncode
+            }
     return figures
 
 

@@ -27,7 +27,7 @@ FORMAT_VERSION = 1
 OMITTED = "speech that the transcript omits"
 NO_PAUSE = "no pauses around it within MAX_SECONDS"
 UNSURE = "confidence under MIN_CONFIDENCE"
-_TIMES = ["start", "end", "cut_before", "cut_after"]
+_TIMES = ["start", "end", "cut_before", "cut_after", "quiet_until"]
 _FEWEST_OMITTED = 3  # Frames with a letter. A breath can give one or two.
 
 
@@ -237,7 +237,9 @@ def _pieces(
             mean = sum(word.log_probability for word in own) / sum(word.spikes for word in own)
             piece["confidence"] = confidence = round(float(np.exp(mean)), 4)
             piece["reason"] = UNSURE if confidence < min_confidence else ""
-            piece |= {"start": own[0].cut_before, "end": own[-1].cut_after}
+            start = own[0].cut_before
+            latest = max(round(start + max_seconds - 0.01, 2), own[-1].cut_after)  # Rounded down.
+            piece |= {"start": start, "end": min(own[-1].quiet_until, latest)}
         elif not reason:
             piece |= {"start": own[0].start, "end": own[-1].end, "reason": NO_PAUSE}
         yield piece

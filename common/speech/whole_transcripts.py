@@ -47,7 +47,14 @@ def read(
             has_header,
         )
         files = paths.find_tables(table, tables.SUFFIXES, "TABLE")
-        listed = clip_tables.read(files, paths.all_matches(audio_dir, "AUDIO_DIR"), "TABLE", choice)
+        folders = paths.all_matches(audio_dir, "AUDIO_DIR")
+        for file in files:
+            if file.suffix.lower() == ".txt" and audio.find(file.stem, [file.parent, *folders]):
+                raise InputError(
+                    f"{file} is one recording's transcript, and no table. Clear TABLE, and set "
+                    f"AUDIO_DIR = {list(map(str, dict.fromkeys([file.parent, *folders])))!r}"
+                )
+        listed = clip_tables.read(files, folders, "TABLE", choice)
         rows = [row for each in listed for row in _from_table(each)]
     else:
         rows = list(_from_text_files(audio_dir, code_page))

@@ -36,7 +36,7 @@ def test_records_then_speech_training_with_every_kind_of_second_thought(kernel, 
     bars = [html for html in shown.html if "<progress" in html and "Training" in html]
     assert 'value="0" max="4"' in bars[0] and 'value="4" max="4"' in bars[-1]
     assert bars[0].partition("<div")[0] != bars[-1].partition("<div")[0]  # The curves.
-    assert sum("<audio" in html for html in shown.html) == 1 + 3 + 3
+    assert sum("<audio" in html for html in shown.html) == 1 + 4 + 3
 
     # Screening again, with a higher limit, gets back the clips that were too long.
     clips = kernel.value("len(usable), len(train)")

@@ -95,6 +95,17 @@ def test_segments_keep_their_spelling_and_notebook_01_reads_them(tmp_path):
     assert clips["sentence"].tolist() == segments["sentence"].tolist() and not any(clips["reason"])
 
 
+def test_a_segment_keeps_the_silence_after_it_but_no_other_sound(tmp_path):
+    first, last = sentences(0, 2)
+    talk = Talk(tmp_path, [first + "," * 12, last])  # A pause of 4.2 s.
+    end = talk.spans[0][1] - 3.6
+    assert 2.1 < talk.cut(f"{first}. {last}").segments["end"][0] - end < 2.5
+    samples, _ = soundfile.read(talk.file)
+    samples[round(16_000 * (end + 1.5)) :][:8000] = helpers.tone(seconds=0.5)
+    soundfile.write(talk.file, samples, 16_000)
+    assert 1.2 < talk.cut(f"{first}! {last}!").segments["end"][0] - end < 1.4
+
+
 def test_a_number_does_not_hide_an_omitted_sentence(tmp_path):
     first, omitted, last = sentences(0, 3)
     talk = Talk(tmp_path, [f"{first}, six", omitted, last])
@@ -175,6 +186,8 @@ def test_a_text_file_is_paired_by_its_name_and_never_by_a_guess(tmp_path):
         whole_transcripts.read([], tmp_path)
     (tmp_path / "text/a.TXT").write_text("ভালো\r\nআছি", "utf-16")
     assert whole_transcripts.read([], tmp_path)["sentence"].tolist() == ["ভালো\nআছি", ""]
+    with pytest.raises(InputError, match=r"Clear TABLE, and set AUDIO_DIR = .*text.*audio"):
+        whole_transcripts.read(tmp_path / "text/a.TXT", tmp_path / "audio")
     (tmp_path / "more/a.txt").write_text("another")
     with pytest.raises(InputError, match=r"Both .*a.txt and .*a.TXT could be"):
         whole_transcripts.read([], tmp_path)

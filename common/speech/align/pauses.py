@@ -10,6 +10,7 @@ from common.speech import audio, windows
 _SHORTEST, _SURE = 0.14, 0.4  # A gap between those two is a pause only if it is quiet.
 _NEAREST, _LEAD, _TAIL = 0.14, 0.36, 0.44  # How far a cut lies from its word.
 _SMOOTHING, _CONTEXT = 0.1, 2.0  # The first outlasts the silence in a p or a t.
+_SILENCE = 2.0  # What a segment may keep of the pause after it. A model must learn silence too.
 _QUIET_DB = 15  # Below the loudest speech nearby.
 
 
@@ -33,15 +34,18 @@ def mark(
 ) -> pd.DataFrame:
     """Add the frames `cut_before` and `cut_after` to the words that have a pause on that side.
 
+    A segment may run on from the second to `quiet_until`.
+
     Args:
         words: From `word_times.find`.
         heard: The frames in which the model hears a letter, whether the text has it or not.
     """
-    shortest, sure, nearest, lead, tail, context = (
+    shortest, sure, nearest, lead, tail, context, silence = (
         round(seconds / frame_seconds)
-        for seconds in (_SHORTEST, _SURE, _NEAREST, _LEAD, _TAIL, _CONTEXT)
+        for seconds in (_SHORTEST, _SURE, _NEAREST, _LEAD, _TAIL, _CONTEXT, _SILENCE)
     )
-    is_quiet = decibels < scipy.ndimage.maximum_filter1d(decibels, context) - _QUIET_DB
+    quiet_levels = scipy.ndimage.maximum_filter1d(decibels, context) - _QUIET_DB
+    is_quiet = decibels < quiet_levels
 
     def quietest(first: int, last: int) -> int:
         first, last = np.clip([first, last], 0, len(decibels) - 1)
@@ -69,8 +73,13 @@ def mark(
     opens, closes = np.diff(passages, prepend=-1) != 0, np.diff(passages, append=-1) != 0
     previous[opens] = np.maximum(previous, sounds[sounds.searchsorted(starts) - 1] + 1)[opens]
     following[closes] = np.minimum(following, sounds[sounds.searchsorted(ends)])[closes]
-    marks = {
-        "cut_before": [cuts(*gap)[1] for gap in zip(previous, starts, strict=True)],
-        "cut_after": [cuts(*gap)[0] for gap in zip(ends, following, strict=True)],
-    }
+    befores = [cuts(*gap)[1] for gap in zip(previous, starts, strict=True)]
+    afters = [cuts(*gap)[0] for gap in zip(ends, following, strict=True)]
+    untils = list(afters)
+    for word in np.flatnonzero(~closes & ~np.isnan(afters)):
+        first = int(afters[word])
+        pause = decibels[first : min(int(befores[word + 1]), first + silence)]
+        sounds_at = np.flatnonzero(pause >= quiet_levels[ends[word]])
+        untils[word] += max(sounds_at[0] - nearest, 0) if len(sounds_at) else len(pause)
+    marks = {"cut_before": befores, "cut_after": afters, "quiet_until": untils}
     return words.join(pd.DataFrame(marks, said.index, dtype=float))
