@@ -28,7 +28,6 @@ OMITTED = "speech that the transcript omits"
 NO_PAUSE = "no pauses around it within MAX_SECONDS"
 UNSURE = "confidence under MIN_CONFIDENCE"
 _TIMES = ["start", "end", "cut_before", "cut_after", "quiet_until"]
-_FEWEST_OMITTED = 3  # Frames with a letter. A breath can give one or two.
 
 
 class Alignment(NamedTuple):
@@ -104,14 +103,10 @@ def align(
     words = word_times.find(words, frames)
     if (words["reason"] == word_times.OTHER_RECORDING).all():
         return Alignment(pd.DataFrame(), [], word_times.OTHER_RECORDING)
-    heard, frame_seconds = np.flatnonzero(frames.heard >= 0), cutter.stride / audio.SAMPLE_RATE
-    words = pauses.mark(words, heard, pauses.loudness(file, cutter), frame_seconds)
-
-    passages = words.groupby("passage").agg(start=("start", "min"), end=("end", "max"))
-    outside = np.split(heard, heard.searchsorted(passages.to_numpy().ravel()))[::2]
-    omitted = [[part[0], part[-1] + 1] for part in outside if len(part) >= _FEWEST_OMITTED]
+    omitted, frame_seconds = word_times.omitted(words, frames), cutter.stride / audio.SAMPLE_RATE
+    words = pauses.mark(words, omitted, pauses.loudness(file, cutter), frame_seconds)
     words[_TIMES] = (words[_TIMES] * frame_seconds).round(3)
-    return Alignment(words, np.round(np.multiply(omitted, frame_seconds), 3).tolist())
+    return Alignment(words, (omitted * frame_seconds).round(3).tolist())
 
 
 def run(

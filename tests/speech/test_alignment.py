@@ -200,3 +200,9 @@ def test_an_omitted_sentence_that_is_faintly_heard_is_still_left_out(tmp_path):
     segments, rejected, _ = talk.cut(f"{said[0]} {said[2]}")
     assert segments["sentence"].tolist() == said[::2]
     assert rejected["reason"].tolist() == [alignment.OMITTED]
+
+
+def test_a_stray_letter_before_the_first_word_loses_nothing(tmp_path):
+    (said,) = sentences(0, 1)
+    segments, rejected, _ = Talk(tmp_path, [f"a {said}"]).cut(said)
+    assert segments["sentence"].tolist() == [said] and rejected.empty

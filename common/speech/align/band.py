@@ -17,7 +17,7 @@ def around_anchors(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return each frame's first state, and the one after its last. A path always lies within."""
     num_frames, num_states = len(frames.heard), len(lattice.emits)
-    spikes = np.flatnonzero((frames.heard >= 0) & (np.diff(frames.heard, prepend=-1) != 0))
+    spikes = np.flatnonzero(frames.starts_letter)
     letters = np.flatnonzero(lattice.emits >= 0)
     heard_at, written_at = anchors(frames.heard[spikes], lattice.emits[letters])
     times = np.concatenate([[-1], spikes[heard_at], [num_frames]])

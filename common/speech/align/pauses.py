@@ -30,7 +30,7 @@ def loudness(file: audio.Recording, cutter: windows.Cutter) -> np.ndarray:
 
 
 def mark(
-    words: pd.DataFrame, heard: np.ndarray, decibels: np.ndarray, frame_seconds: float
+    words: pd.DataFrame, omitted: np.ndarray, decibels: np.ndarray, frame_seconds: float
 ) -> pd.DataFrame:
     """Add the frames `cut_before` and `cut_after` to the words that have a pause on that side.
 
@@ -38,7 +38,7 @@ def mark(
 
     Args:
         words: From `word_times.find`.
-        heard: The frames in which the model hears a letter, whether the text has it or not.
+        omitted: From `word_times.omitted`.
     """
     shortest, sure, nearest, lead, tail, context, silence = (
         round(seconds / frame_seconds)
@@ -65,14 +65,13 @@ def mark(
 
     said = words[words["reason"] == ""]
     starts, ends = said["start"].to_numpy(int), said["end"].to_numpy(int)
-    passages = said["passage"].to_numpy()
-    # The recording's own edges are pauses. Next to a flaw, the neighbour is whatever is heard.
+    # A word's neighbour is a word or omitted speech. The recording's own edges are pauses.
     far = len(decibels) + sure
-    sounds = np.concatenate([[-far], heard, [far]])
-    previous, following = np.append(-far, ends)[:-1], np.append(starts, far)[1:]
-    opens, closes = np.diff(passages, prepend=-1) != 0, np.diff(passages, append=-1) != 0
-    previous[opens] = np.maximum(previous, sounds[sounds.searchsorted(starts) - 1] + 1)[opens]
-    following[closes] = np.minimum(following, sounds[sounds.searchsorted(ends)])[closes]
+    all_starts = np.sort([*starts, *omitted[:, 0], far])
+    all_ends = np.sort([-far, *ends, *omitted[:, 1]])
+    previous = all_ends[all_ends.searchsorted(starts, "right") - 1]
+    following = all_starts[all_starts.searchsorted(ends)]
+    closes = np.diff(said["passage"], append=-1) != 0
     befores = [cuts(*gap)[1] for gap in zip(previous, starts, strict=True)]
     afters = [cuts(*gap)[0] for gap in zip(ends, following, strict=True)]
     untils = list(afters)

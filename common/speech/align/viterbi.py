@@ -41,6 +41,11 @@ class Frames(NamedTuple):
     others: np.ndarray
     heard: np.ndarray
 
+    @property
+    def starts_letter(self) -> np.ndarray:
+        """Whether each frame is the first of a letter that is heard."""
+        return (self.heard >= 0) & (np.diff(self.heard, prepend=BLANK) != 0)
+
     @classmethod
     def of(cls, logits: np.ndarray, is_letter: np.ndarray) -> "Frames":
         """Summarise `(frames, tokens)` logits a block at a time, since they may be on disk."""

@@ -85,7 +85,7 @@ def find(words: pd.DataFrame, frames: viterbi.Frames) -> pd.DataFrame:
     path = viterbi.best_path(frames, lattice, *band.around_anchors(frames, lattice))
 
     emitted = lattice.emits[path]
-    is_new_letter = (frames.heard >= 0) & (np.diff(frames.heard, prepend=-1) != 0)
+    is_new_letter = frames.starts_letter
     times = np.flatnonzero((emitted >= 0) | ((emitted == viterbi.ANY) & (frames.heard >= 0)))
     tokens = np.where(emitted >= 0, emitted, frames.heard)[times]
     spikes = pd.DataFrame(
@@ -125,3 +125,13 @@ def find(words: pd.DataFrame, frames: viterbi.Frames) -> pd.DataFrame:
         said, reason = said[:0], OTHER_RECORDING
     words = words.drop(columns="labels").join(said.drop(columns=["heard", "detours"]))
     return words.assign(reason=np.where(words["passage"].isna(), reason, ""))
+
+
+def omitted(words: pd.DataFrame, frames: viterbi.Frames) -> np.ndarray:
+    """Return the start and end of each stretch of speech outside the passages of `find`."""
+    passages = words.groupby("passage").agg(start=("start", "min"), end=("end", "max"))
+    heard = np.flatnonzero(frames.heard >= 0)
+    outside = np.split(heard, heard.searchsorted(passages.to_numpy().ravel()))[::2]
+    is_new = frames.starts_letter
+    spans = [(part[0], part[-1] + 1) for part in outside if is_new[part].sum() >= _STRAY_LETTERS]
+    return np.array(spans, int).reshape(-1, 2)
