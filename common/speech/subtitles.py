@@ -66,7 +66,7 @@ def cues(words: Sequence[Timed], seconds: float) -> list[Timed]:
 
     Example:
         >>> cues([Timed("good", 0, 0.25), Timed("day", 0.5, 1), Timed("sir", 3, 3.5)], 3.75)
-        [Timed(text='good day', start=0, end=1.5), Timed(text='sir', start=3, end=3.75)]
+        [Timed(text='good day', start=0.0, end=1.5), Timed(text='sir', start=3.0, end=3.75)]
     """
     groups: list[list[Timed]] = []
     held: list[Timed] = []

@@ -90,8 +90,8 @@ def test_a_speech_run_of_the_first_release_keeps_its_blank_and_its_ending(
     config = json.loads((source / "config.json").read_text())
     del config["speech"]
     (source / "config.json").write_text(json.dumps(config))
-    heard = conventions.from_paths([[0, 5, 0, 4, 0]], tokens)
-    monkeypatch.setattr(conventions, "heard", lambda *_: heard)
+    detected = conventions.from_paths([[0, 5, 0, 4, 0]], tokens)
+    monkeypatch.setattr(conventions, "detect", lambda *_: detected)
 
     # The stored run, as if it had begun from that model.
     arrays = safetensors.numpy.load_file(STORED / "02_samples" / SAVED)

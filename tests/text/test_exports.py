@@ -95,7 +95,7 @@ def test_targets_of_any_size_are_learned_alike_and_exported_in_their_units(tmp_p
     np.testing.assert_allclose(results[1:], [results[0]] * 2, atol=0.01)
 
 
-def mean_pooling(self, hidden, real, key):
+def mean_pooling(self, hidden, real):
     return hidden.mean(axis=1)
 
 
@@ -105,9 +105,9 @@ def test_an_export_that_is_another_model_is_refused(tmp_path, monkeypatch, edite
     for weight in model.trainable_weights:  # So that LoRA has something to merge.
         weight.assign(np.random.default_rng(0).normal(0, 0.1, weight.shape).astype("float32"))
     if edited == "the model":
-        model.run_blocks = mean_pooling.__get__(model)
+        model.pool = mean_pooling.__get__(model)
     elif edited:
-        monkeypatch.setattr(classifier.Classifier, "run_blocks", mean_pooling)
+        monkeypatch.setattr(classifier.Classifier, "pool", mean_pooling)
     roberta_pretrained.export(model, checkpoint.tokenizer, tmp_path / "model")
 
     def load(folder):

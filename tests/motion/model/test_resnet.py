@@ -9,6 +9,7 @@ import transformers
 from torch.nn import functional
 
 from common import callbacks, compiled, runs, weights
+from common.hub import tensor_files
 from common.motion import data, evaluation, loss, pretrained
 from common.motion.lyft import metrics
 from common.motion.model import resnet
@@ -61,7 +62,7 @@ def test_features_match_pytorch_before_widening(name, size):
     images = torch.rand(2, 3, size, size, generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
         if name.startswith("timm"):
-            expected = timm_features(tensors, images)
+            expected = timm_features(tensor_files.read_folder(checkpoint.folder), images)
         else:
             expected = transformers.ResNetModel.from_pretrained(name)(images).pooler_output[
                 ..., 0, 0
