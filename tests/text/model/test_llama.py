@@ -152,7 +152,7 @@ def test_under_lora_the_frozen_matrices_take_two_bytes_and_never_train(tmp_path)
             == 2 * 263 * 36
         )
 
-    model.blocks[0].trainable = True
+    matrices[-1].trainable = True
     model.compile(keras.optimizers.SGD(), jit_compile=True)
     with pytest.raises(InputError, match="LORA_RANK=0"):
         model.train_on_batch(*batch)
