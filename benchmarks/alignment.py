@@ -7,9 +7,9 @@ If `$TORCHAUDIO_PYTHON` names a Python that has torchaudio, `hour` times its ali
 Results go to `outputs/alignment`. The data is read from `$TPU_NOTEBOOKS_REAL_DATA`.
 """
 
+import functools
 import json
 import os
-import shutil
 import subprocess
 import time
 import tracemalloc
@@ -27,6 +27,7 @@ from benchmarks.support import DATA
 from common.speech import audio
 
 RESULTS = support.OUTPUTS / "alignment"
+execute = functools.partial(support.execute_afresh, RESULTS)
 ENGLISH = "facebook/wav2vec2-base-960h"
 _TORCHAUDIO = """
 import json, sys, time, numpy, torch, torchaudio
@@ -36,12 +37,6 @@ started = time.perf_counter()
 torchaudio.functional.forced_align(logs[None], labels[None])
 print(json.dumps({"seconds": time.perf_counter() - started, "version": torchaudio.__version__}))
 """
-
-
-def execute(notebook: str, name: str, **parameters: Any) -> Path:
-    """Run one notebook afresh, into the results folder called `name`."""
-    shutil.rmtree(RESULTS / name, ignore_errors=True)
-    return support.execute(notebook, RESULTS / name, **parameters)
 
 
 def clips_of(corpus: str, split: str) -> pd.DataFrame:

@@ -6,14 +6,13 @@ Results go to `outputs/quality/<run>`. The data is read from `$TPU_NOTEBOOKS_REA
 `SEED` in the environment seeds the runs that are compared with `benchmarks.references`.
 """
 
+import functools
 import json
 import math
 import os
-import shutil
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -22,6 +21,7 @@ from benchmarks import support
 from benchmarks.support import DATA
 
 RESULTS = support.OUTPUTS / "quality"
+execute = functools.partial(support.execute_afresh, RESULTS)
 
 
 class Run(NamedTuple):
@@ -30,12 +30,6 @@ class Run(NamedTuple):
     notebook: str
     parameters: Callable[[], dict[str, Any]]
     targets: dict[str, tuple[float, float]]
-
-
-def execute(notebook: str, name: str, **parameters: Any) -> Path:
-    """Run one notebook afresh, into the results folder called `name`."""
-    shutil.rmtree(RESULTS / name, ignore_errors=True)  # Or it would resume, and train nothing.
-    return support.execute(notebook, RESULTS / name, **parameters)
 
 
 def speech(corpus: str, language: str, **parameters: Any) -> dict[str, Any]:

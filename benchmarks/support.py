@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shutil
 import sys
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,12 @@ def execute(notebook: str, folder: Path, **parameters: Any) -> Path:
         stdout_file=sys.stdout,
     )
     return folder
+
+
+def execute_afresh(results: Path, notebook: str, name: str, **parameters: Any) -> Path:
+    """Run one notebook into the folder of `results` called `name`, which is emptied first."""
+    shutil.rmtree(results / name, ignore_errors=True)  # Or it would resume, and train nothing.
+    return execute(notebook, results / name, **parameters)
 
 
 def chosen(description: str | None, names: list[str]) -> list[str]:

@@ -44,6 +44,11 @@ def local(source: PathLike, parameter: str) -> Path:
     return path if _existing(path) else kaggle_mounts.find(source, parameter) or path
 
 
+def absolute(path: Path) -> Path:
+    """Return `path` from the root, without any `..`. A link stays a file of its own."""
+    return Path(os.path.abspath(path))  # noqa: PTH100
+
+
 def as_list(sources: Sources) -> list[str]:
     """Return one source or several as a list, without the empty ones."""
     listed = [sources] if isinstance(sources, str | Path) else sources

@@ -31,14 +31,16 @@ _TIMES = ["start", "end", "cut_before", "cut_after", "quiet_until"]
 
 
 class Alignment(NamedTuple):
-    """One recording's words, and the start and end of the speech that they leave out, in seconds.
-
-    A recording that cannot be used has only a `reason`.
-    """
+    """A recording's words, and the start and end of the speech that they omit, in seconds."""
 
     words: pd.DataFrame
     omitted: list[list[float]]
     reason: str = ""
+
+    @classmethod
+    def rejected(cls, reason: str) -> "Alignment":
+        """Return that of a recording which cannot be used."""
+        return cls(pd.DataFrame(), [], reason)
 
 
 class Results(NamedTuple):
@@ -84,7 +86,7 @@ class Aligner:
                 raise audio.UnusableClipError(inference.TOO_SHORT)
             return align(logits, file, transcript, self._tokens, self._windowed.cutter)
         except audio.UnusableClipError as error:
-            return Alignment(pd.DataFrame(), [], str(error))
+            return Alignment.rejected(str(error))
 
     def key(self, file: Path, transcript: str) -> str:
         """Return a name that changes with anything that the alignment depends on."""
@@ -98,11 +100,11 @@ def align(
 ) -> Alignment:
     """Align a transcript with the `(frames, tokens)` logits of its recording."""
     if (words := word_times.split(transcript, tokens)).empty:
-        return Alignment(pd.DataFrame(), [], rejected_rows.UNLABELLED)
+        return Alignment.rejected(rejected_rows.UNLABELLED)
     frames = viterbi.Frames.of(logits, word_times.letters_of(tokens))
     words = word_times.find(words, frames)
     if (words["reason"] == word_times.OTHER_RECORDING).all():
-        return Alignment(pd.DataFrame(), [], word_times.OTHER_RECORDING)
+        return Alignment.rejected(word_times.OTHER_RECORDING)
     omitted, frame_seconds = word_times.omitted(words, frames), cutter.stride / audio.SAMPLE_RATE
     words = pauses.mark(words, omitted, pauses.loudness(file, cutter), frame_seconds)
     words[_TIMES] = (words[_TIMES] * frame_seconds).round(3)
@@ -124,7 +126,7 @@ def run(
     rows = progress.track(recordings.itertuples(), "Aligning", "recordings", len(recordings))
     for row in rows:
         if row.reason:
-            alignments.append(Alignment(pd.DataFrame(), [], row.reason))
+            alignments.append(Alignment.rejected(row.reason))
             continue
         name = f"{aligner.key(row.file, row.sentence)}.json"
         earlier = next(filter(Path.is_file, (place / name for place in places)), None)

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import os
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -132,7 +131,7 @@ def _as_frame(table: clip_tables.ClipTable, parameter: str) -> pd.DataFrame:
 
 def _file(name: str, folders: Sequence[Path]) -> Path | None:
     file = audio.find(name, folders)
-    return file and Path(os.path.abspath(file))  # noqa: PTH100 (A link stays a clip of its own.)
+    return file and paths.absolute(file)
 
 
 def _split_of(row: tables.Row, path: Path) -> tuple[str, str]:

@@ -19,6 +19,7 @@ import scipy.special
 
 from common import progress
 from common.errors import InputError
+from common.speech import transcripts
 from common.speech.ngram import beam_search, kenlm_package, ngrams, variants
 from common.speech.vocabulary import Vocabulary
 
@@ -36,6 +37,14 @@ class Word(NamedTuple):
     text: str
     start: int
     stop: int
+
+
+class Timed(NamedTuple):
+    """A word or a cue, with its times in seconds."""
+
+    text: str
+    start: float
+    end: float
 
 
 def greedy(logits: np.ndarray) -> np.ndarray:
@@ -60,6 +69,19 @@ def words(path: np.ndarray, tokens: Vocabulary) -> list[Word]:
             start, stop = start if labels else first, after
             labels.append(int(path[first]))
     return found
+
+
+def timed_words(
+    paths: Sequence[np.ndarray], tokens: Vocabulary, language: str, frame_seconds: float
+) -> list[list[Timed]]:
+    """Return the words of each path, normalised, which may leave one empty."""
+    read = [words(path, tokens) for path in paths]
+    written = [word.text for word in itertools.chain.from_iterable(read)]
+    texts = iter(transcripts.normalise(written, language).sentences)
+    return [
+        [Timed(next(texts), word.start * frame_seconds, word.stop * frame_seconds) for word in clip]
+        for clip in read
+    ]
 
 
 def text(path: np.ndarray, tokens: Vocabulary) -> str:

@@ -47,8 +47,8 @@ def read(sources: paths.Sources, max_rejected: float = rejections.MAX_REJECTED) 
             start = total
             try:
                 for pcm in map(audio.as_pcm, audio.blocks(file)):
-                    store.write(pcm.tobytes())
-                    checksum, total = zlib.crc32(pcm.tobytes(), checksum), total + len(pcm)
+                    store.write(data := pcm.tobytes())
+                    checksum, total = zlib.crc32(data, checksum), total + len(pcm)
                 if total == start:
                     raise audio.UnusableClipError("empty audio")
                 spans.append((start, total))

@@ -132,13 +132,13 @@ def write_words(
     folder: Path,
 ) -> pd.DataFrame:
     """Write and return each word's `id`, `word`, `start` and `end`, in seconds."""
+    timed = decoding.timed_words(paths, tokens, language, frame_seconds)
     rows = [
-        (own, word.text, round(word.start * frame_seconds, 3), round(word.stop * frame_seconds, 3))
-        for own, path in zip(clips["id"], paths, strict=True)
-        for word in decoding.words(path, tokens)
+        (clip_id, word.text, round(word.start, 3), round(word.end, 3))
+        for clip_id, words in zip(clips["id"], timed, strict=True)
+        for word in words
     ]
     table = pd.DataFrame(rows, columns=["id", "word", "start", "end"])
-    table["word"] = transcripts.normalise(table["word"].tolist(), language).sentences
     outputs.write_csv(folder / WORDS, table := table[table["word"] != ""])
     return table
 

@@ -4,7 +4,6 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,7 +11,8 @@ import pysubs2
 import regex
 
 from common import kernel, outputs
-from common.speech import decoding, transcripts
+from common.speech import decoding
+from common.speech.decoding import Timed
 from common.speech.vocabulary import Vocabulary
 
 __all__ = ["write"]
@@ -22,14 +22,6 @@ MAX_SECONDS, LINE_CHARACTERS = 7, 42
 _PAUSE_SECONDS = 0.7  # A longer one always ends a cue.
 _LINGER_SECONDS = 0.5  # A cue stays this long after its last word, unless the next one comes.
 _NAME_BYTES = 200
-
-
-class Timed(NamedTuple):
-    """A word or a cue, with its times in seconds."""
-
-    text: str
-    start: float
-    end: float
 
 
 def write(
@@ -43,17 +35,12 @@ def write(
     """Write `subtitles/<id>.srt` for each clip, and return the files."""
     kernel.check()
     names = list(_file_names(clips["id"].tolist()))
+    timed = decoding.timed_words(paths, tokens, language, frame_seconds)
     with outputs.replacing(folder / FOLDER) as partial:
         partial.mkdir()
-        for name, path in zip(names, paths, strict=True):
-            words = decoding.words(path, tokens)
-            texts = transcripts.normalise([word.text for word in words], language, 1).sentences
-            timed = [
-                Timed(text, word.start * frame_seconds, word.stop * frame_seconds)
-                for text, word in zip(texts, words, strict=True)
-            ]
+        for name, path, words in zip(names, paths, timed, strict=True):
             file = pysubs2.SSAFile()
-            for cue in cues(timed, len(path) * frame_seconds):
+            for cue in cues(words, len(path) * frame_seconds):
                 start, end = round(1000 * cue.start), round(1000 * cue.end)
                 file.append(pysubs2.SSAEvent(start, end, cue.text))
             file.save(str(partial / name), keep_ssa_tags=True)

@@ -1,10 +1,8 @@
 """List long recordings with their transcripts, from a table or from text files beside them."""
 
 import itertools
-import os
 from collections import defaultdict
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -83,7 +81,15 @@ def _from_table(table: clip_tables.ClipTable) -> Iterator[tuple[Any, ...]]:
     for line, cells in table.rows:
         name, *stated = (cells.get(n, "").strip() for n in ("name", *_OPTIONAL))
         file = audio.find(name, table.folders)
-        yield name, file and _absolute(file), cells["sentence"], *stated, "", str(table.path), line
+        yield (
+            name,
+            file and paths.absolute(file),
+            cells["sentence"],
+            *stated,
+            "",
+            str(table.path),
+            line,
+        )
 
 
 def _from_text_files(audio_dir: paths.Sources, code_page: str) -> Iterator[tuple[Any, ...]]:
@@ -110,8 +116,14 @@ def _from_text_files(audio_dir: paths.Sources, code_page: str) -> Iterator[tuple
             )
         lines = [text_files.TextFile(text, "AUDIO_DIR", code_page).lines() for text in named]
         transcript = "\n".join(line.rstrip() for line in itertools.chain(*lines))
-        yield str(path), _absolute(path), transcript, "", "", "", "", "".join(map(str, named)), 1
-
-
-def _absolute(file: Path) -> Path:
-    return Path(os.path.abspath(file))  # noqa: PTH100 (A link keeps its own name.)
+        yield (
+            str(path),
+            paths.absolute(path),
+            transcript,
+            "",
+            "",
+            "",
+            "",
+            "".join(map(str, named)),
+            1,
+        )
