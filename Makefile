@@ -8,7 +8,7 @@ QUICK := docs tests/notebook tests/files tests/releases/test_surface.py tests/sp
 	$(patsubst %,tests/test_%.py,batching docs layout outputs parameters submissions)
 OLDEST_KERAS := TPU_NOTEBOOKS_OLDEST_KERAS=1 PYTHONPATH=$(CURDIR)/.venv/oldest-keras
 
-.PHONY: demo test test-quick lint test-oldest-keras test-slow test-hosted test-kills tpu-report notebooks reference quality recipes alignment bench benchmarks
+.PHONY: demo test test-quick lint test-oldest-keras test-slow test-hosted test-kills tpu-report notebooks reference quality recipes alignment whisper bench benchmarks
 
 demo: .venv/.installed  ## Make speech records from the samples, and fine-tune on them.
 	mkdir -p outputs
@@ -48,7 +48,7 @@ reference:  ## Write docs/reference.md from the docstrings.
 test-hosted: .venv/.installed  ## Run every notebook with Kaggle's and Colab's package versions.
 	$(BIN)/python -m benchmarks.hosted $(ONLY)
 
-test-kills: .venv/.installed  ## Kill the four training notebooks 52 times, and lose nothing.
+test-kills: .venv/.installed  ## Kill the five training notebooks 65 times, and lose nothing.
 	$(BIN)/python -m benchmarks.kills $(ONLY)
 
 tpu-report: .venv/.test-tools  ## Lower the full runs for a TPU. With libtpu, compile them too.
@@ -62,6 +62,9 @@ recipes: .venv/.installed  ## Measure each step of the speech and Lyft recipes o
 
 alignment: .venv/.installed  ## Measure forced alignment on real speech.
 	$(BIN)/python -m benchmarks.alignment $(ONLY)
+
+whisper: .venv/.test-tools  ## Measure Whisper on real speech, beside transformers.
+	$(BIN)/python -m benchmarks.whisper $(ONLY)
 
 bench: .venv/.test-tools  ## Measure us beside the peers and a TPU's demand, into outputs/bench.json.
 	$(BIN)/python -m benchmarks.bench $(ONLY)

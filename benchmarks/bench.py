@@ -47,22 +47,32 @@ PEERS = {
 }
 
 
+class Target(NamedTuple):
+    """The least ratio of one of our sides to a peer."""
+
+    peer: str
+    least: float
+    side: str = "ours"
+
+
 class Comparison(NamedTuple):
     """The functions in `contenders` that prepare it and that take part, and the least ratios."""
 
     prepare: str
     sides: dict[str, str]
-    targets: dict[str, tuple[str, float]]
+    targets: dict[str, Target]
     clock: str = "seconds"
 
 
 def _against_transformers(key: str, prepare: str, least: float) -> Comparison:
     sides = {"ours": f"text.{key}", "transformers": f"text.{key}_transformers"}
-    return Comparison(prepare, sides, {f"{key}_vs_transformers": ("transformers", least)})
+    return Comparison(prepare, sides, {f"{key}_vs_transformers": Target("transformers", least)})
 
 
 def _against_bare_jax(key: str, prepare: str, least: float) -> Comparison:
-    return Comparison(prepare, {"ours": "loop.fit", "bare": "loop.bare"}, {key: ("bare", least)})
+    return Comparison(
+        prepare, {"ours": "loop.fit", "bare": "loop.bare"}, {key: Target("bare", least)}
+    )
 
 
 COMPARISONS = {
@@ -76,35 +86,52 @@ COMPARISONS = {
             "fixed_padding": "speech.fixed_padding",
         },
         {
-            "speech_train_vs_fixed_padding": ("fixed_padding", 3),
-            "speech_train_vs_transformers": ("transformers", 1.2),
+            "speech_train_vs_fixed_padding": Target("fixed_padding", 3),
+            "speech_train_vs_transformers": Target("transformers", 1.2),
         },
     ),
     "t5_train": _against_transformers("t5_train", "text.prepare_t5_train", 1.2),
     "t5_generate": _against_transformers("t5_generate", "text.prepare_t5_generate", 1.5),
     "roberta_train": _against_transformers("roberta_train", "text.prepare_roberta", 1.2),
+    "whisper_train": Comparison(
+        "whisper.prepare_train",
+        {
+            "ours": "whisper.train",
+            "transformers": "whisper.train_transformers",
+            "unjoined": "whisper.train_unjoined",
+        },
+        {
+            "whisper_train_vs_transformers": Target("transformers", 3),
+            "whisper_unjoined_vs_transformers": Target("transformers", 0, "unjoined"),
+        },
+    ),
+    "whisper_generate": Comparison(
+        "whisper.prepare_generate",
+        {"ours": "whisper.generate", "transformers": "whisper.generate_transformers"},
+        {"whisper_generate_vs_transformers": Target("transformers", 1.5)},
+    ),
     "bengali_normalise": Comparison(
         "",
         {"ours": "speech.normalise", "plain": "speech.normalise_each_word"},
-        {"bengali_normalise_vs_plain": ("plain", 2.5)},
+        {"bengali_normalise_vs_plain": Target("plain", 2.5)},
     ),
     "lyft_raster": Comparison(
         "motion.prepare",
         {"ours": "motion.ours", "l5kit": "motion.l5kit_"},
-        {"lyft_raster_vs_l5kit": ("l5kit", 10)},
+        {"lyft_raster_vs_l5kit": Target("l5kit", 10)},
         "cpu_seconds",
     ),
     "beam_search": Comparison(
         "decoding.prepare",
         {"ours": "decoding.ours", "pyctcdecode": "decoding.pyctcdecode_"},
-        {"beam_search_vs_pyctcdecode": ("pyctcdecode", 3)},
+        {"beam_search_vs_pyctcdecode": Target("pyctcdecode", 3)},
         "cpu_seconds",
     ),
 }
 FLOPS, FLOPS_RATIO = "speech_tpu_flops", "speech_tpu_flops_vs_fixed_padding"
 # These have no peer. Each is a module that prints its figures as a last line of JSON.
 ALONE = ["input_speed", "start_up", "compile_time"]
-TARGETS = {key: least for c in COMPARISONS.values() for key, (_, least) in c.targets.items()}
+TARGETS = {key: goal.least for c in COMPARISONS.values() for key, goal in c.targets.items()}
 TARGETS |= {"speech_serial_vs_demand": 2, "text_serial_vs_demand": 2, "motion_serial_vs_demand": 1}
 TARGETS |= {"speech_start_vs_target": 1, "text_start_vs_target": 1, FLOPS_RATIO: 3}
 
@@ -167,11 +194,12 @@ def measure(name: str, scratch: Path) -> dict[str, Any]:
 
     comparison = COMPARISONS[name]
     found = compare(comparison, scratch)
-    if name == "t5_generate" and found["ours"].pop("result") != found["transformers"].pop("result"):
+    is_generated = name.endswith("_generate")
+    if is_generated and found["ours"].pop("result") != found["transformers"].pop("result"):
         raise SystemExit("The generated answers differ, so their speeds cannot be compared.")
     rates = {side: own["amount"] / np.array(own[comparison.clock]) for side, own in found.items()}
     # A ratio is taken within each turn, since a shared machine's speed drifts.
-    turns = {key: rates["ours"] / rates[peer] for key, (peer, _) in comparison.targets.items()}
+    turns = {key: rates[side] / rates[peer] for key, (peer, _, side) in comparison.targets.items()}
     if (
         name == "beam_search"
         and found["ours"]["result"]["wer"] > found["pyctcdecode"]["result"]["wer"]

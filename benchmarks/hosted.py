@@ -92,6 +92,7 @@ def runs(samples: str) -> list[tuple[str, dict[str, Any], str]]:
         ),
         ("06", _RASTERS | {"SCENES": f"{samples}/motion/scenes/validate.zarr"}, "manifest.json"),
         ("07", _SMALL | _RASTERS, "submission.csv"),
+        ("10", _SMALL, "metrics.json"),
     ]
 
 

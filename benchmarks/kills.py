@@ -2,7 +2,7 @@
 
     python -m benchmarks.kills [NOTEBOOK ...]
 
-Each of the four training notebooks gets 13 kills with SIGKILL. They come at any moment since
+Each of the five training notebooks gets 13 kills with SIGKILL. They come at any moment since
 the start, shortly after a checkpoint, or while a checkpoint or another file is half written.
 """
 
@@ -37,6 +37,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "04": {"NUM_BUCKETS": 2, "TASK": "pairs", "MAX_TARGET_TOKENS": 16, "BATCH_SIZE": 32},
     "05": {"NUM_BUCKETS": 2, "LEARNING_RATE": 3e-3},
     "07": {"RASTER_SIZE": 32, "PIXEL_SIZE": 2, "STRIDE": 40, "WORKERS": 1, "AVERAGE_DECAY": 0.9},
+    "10": {"LEARNING_RATE": 3e-3, "DROPOUT": 0.1, "SPEC_AUGMENT": True, "AUGMENT_SPEED": 0.1},
 }
 
 

@@ -82,7 +82,7 @@ def speech(scratch: Path) -> dict[str, float]:
     }
     values |= {"VALID_DATA": [f"{scratch}/valid/*.tfrecord"]}
     values |= {"PRETRAINED": False}  # Trying out a checkpoint costs the same for any clips.
-    marks = ["reader.index_splits(", "choose_vocabulary(", "batches.screen(", "batches.buckets("]
+    marks = ["reader.from_parameters(", "choose_vocabulary(", "batches.screen(", "batches.buckets("]
     marks += [
         "tokens.label_counts(texts)  # For a new head.",
         "batches.dummy_batches(usable, buckets, 1, mix); mix.fingerprint()",

@@ -25,6 +25,7 @@ from common.cli import catalogue
 from common.speech import audio, corpus, writer
 
 ROWS = 128
+_BENGALI, _CYRILLIC = list(map(chr, range(0x0995, 0x09A9))), list(map(chr, range(0x0410, 0x0430)))
 # The sizes of facebook/wav2vec2-xls-r-300m, which its Bengali fine-tunes share.
 XLS_R: dict[str, Any] = {
     "hidden_size": 1024,
@@ -47,13 +48,14 @@ QWEN_1_5B: dict[str, Any] = {
     "num_key_value_heads": 2,
     "rope_theta": 1e6,
 }
-ONE_CHIP = ("xls-r-1b-lora",)
+ONE_CHIP = ("xls-r-1b-lora", "whisper-turbo-lora")
 
 
-def speech(folder: Path, sizes: dict[str, Any] = XLS_R) -> dict[str, Any]:
+def speech(
+    folder: Path, sizes: dict[str, Any] = XLS_R, letters: list[str] = _BENGALI + _CYRILLIC
+) -> dict[str, Any]:
     """Write clips of 15.4 s with 200 letters each, and XLS-R's config."""
     chance = np.random.default_rng(0)
-    letters = list(map(chr, [*range(0x0995, 0x09A9), *range(0x0410, 0x0430)]))
     for number in range(ROWS):
         noise = chance.uniform(0.1, 0.5, round(15.4 * audio.SAMPLE_RATE))
         soundfile.write(folder / f"{number}.wav", noise, audio.SAMPLE_RATE)
@@ -64,6 +66,11 @@ def speech(folder: Path, sizes: dict[str, Any] = XLS_R) -> dict[str, Any]:
     writer.write(clips, folder / "records", language="bn", audio_format="wav", workers=1)
     transformers.Wav2Vec2Config(**sizes).save_pretrained(folder / "model")
     return {"TRAIN_DATA": str(folder / "records"), "MODEL": str(folder / "model")}
+
+
+def whisper(folder: Path) -> dict[str, Any]:
+    """Write the same clips, in Bengali letters alone. The run reads its model's own config."""
+    return {"TRAIN_DATA": speech(folder, letters=_BENGALI)["TRAIN_DATA"]}
 
 
 def text(folder: Path) -> dict[str, Any]:
@@ -92,6 +99,7 @@ RUNS: dict[str, tuple[str, Callable[[Path], dict[str, Any]]]] = {
     **dict.fromkeys(
         ["xls-r-1b", "xls-r-1b-lora", "mms-1b"], ("02", partial(speech, sizes=XLS_R_1B))
     ),
+    **dict.fromkeys(["whisper-medium", "whisper-turbo-lora"], ("10", whisper)),
     "t5-large": ("04", large_t5),
     "t5-base": ("04", lambda folder: {**text(folder), "TASK": "pairs"}),
     "roberta-base": ("05", text),

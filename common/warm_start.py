@@ -117,7 +117,8 @@ class SavedStep:
             for link in model.weight_links()
             if link.variable.path in self.shapes or not any(part in link.name for part in optional)
         ]
-        if not self.lora_rank and all(link.variable.path in self.shapes for link in links):
+        has_updates = self.lora_rank or any(path.endswith("/new_rows") for path in self.shapes)
+        if not has_updates and all(link.variable.path in self.shapes for link in links):
             arrays = self._read_for(model)
             return {link.name: link.to_torch(arrays[link.variable.path]) for link in links}
 

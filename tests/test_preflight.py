@@ -25,7 +25,7 @@ def as_on_a_tpu(name, **options):
     with support.bfloat16():
         model, batch = tiny_models.compiled_model(name, for_cpu=False, **options)
     others = [compiled.function(model, model).program("evaluate", batch[0])]
-    for method in DECODINGS if name == "text_to_text" else []:
+    for method in DECODINGS if name in ("text_to_text", "whisper") else []:
         generate = Generator(model, 4, generation.Decoding(method, beams=2))
         others.append(generate.program(batch[0]))
     return model, batch, others

@@ -10,7 +10,7 @@ import transformers
 from common import batching, compiled, training
 from common.motion import data, raster
 from common.motion.model import resnet
-from common.speech.model import wav2vec2
+from common.speech.model import Whisper, wav2vec2
 from common.text.model import deberta, llama, modernbert, roberta, t5
 
 ROWS = 16
@@ -108,6 +108,20 @@ def modern(for_cpu=True):
     return modernbert.ModernBertClassifier(config, for_cpu=for_cpu), classifier()[1]
 
 
+def whisper(for_cpu=True):
+    """With a window of 0.8 s, which is long enough for attention's form on a CPU."""
+    sizes = {"d_model": 8, "encoder_ffn_dim": 16, "decoder_ffn_dim": 16, "vocab_size": 8}
+    sizes |= {"encoder_layers": 1, "decoder_layers": 1, "num_mel_bins": 8, "init_std": 0.3}
+    sizes |= {"max_source_positions": 40, "max_target_positions": 8, "dropout": 0.1}
+    sizes |= {"encoder_attention_heads": 2, "decoder_attention_heads": 2, "eos_token_id": 2}
+    config = transformers.WhisperConfig(**sizes, apply_spec_augment=True, mask_time_prob=0.3)
+    model, counts = Whisper(config, prompt=[1, 0], for_cpu=for_cpu), lengths(5000, 12_800)
+    clips = [np.random.default_rng(count).normal(size=count) for count in counts]
+    inputs = {"audio": batching.pad(clips, (ROWS, 12_800), "float32"), "num_samples": counts}
+    _, targets, weight = text_to_text()[1]
+    return model, (inputs | {"targets": targets}, targets, weight)
+
+
 def motion(for_cpu=True):
     sizes = {"embedding_size": 4, "hidden_sizes": [4], "depths": [1], "num_channels": 5}
     model = resnet.MotionModel(
@@ -122,7 +136,7 @@ def motion(for_cpu=True):
 
 
 RELEASED = {make.__name__: make for make in (speech, text_to_text, classifier, motion)}
-ALL = RELEASED | {make.__name__: make for make in (regressor, decoder, modern)}
+ALL = RELEASED | {make.__name__: make for make in (regressor, decoder, modern, whisper)}
 
 
 def compiled_model(name, *, for_cpu=True, **options):

@@ -35,10 +35,11 @@ def check_model(model: str, *, pretrained: bool = True) -> None:
     os.environ.setdefault("KERAS_BACKEND", "jax")
     from common.models import loader
     from common.motion.model import MotionModel
-    from common.speech.model import Wav2Vec2ForCTC
+    from common.speech.model import Wav2Vec2ForCTC, Whisper
     from common.text.model import CLASSIFIERS, T5
 
-    loader.open_model(model, [*CLASSIFIERS, T5, Wav2Vec2ForCTC, MotionModel], pretrained=pretrained)
+    kinds = [*CLASSIFIERS, T5, Wav2Vec2ForCTC, Whisper, MotionModel]
+    loader.open_model(model, kinds, pretrained=pretrained)
 
 
 class Notebook:

@@ -8,10 +8,11 @@ import keras
 import numpy as np
 from keras import ops
 
-from common.models import layers, randomness
+from common.models import backends, layers, randomness
 
 Tensor = Any
 KeysAndValues = tuple[Tensor, Tensor]  # Each `(batch, heads, positions, head_size)`.
+_FEW = 32  # The scores of so few queries fit a CPU's cache anyway.
 # Attention over one position is no mistake: it is how a target of one token begins.
 warnings.filterwarnings("ignore", "You are using a softmax over axis")
 
@@ -54,7 +55,7 @@ def attend(
     query: Tensor,
     keys: Tensor,
     values: Tensor,
-    bias: Tensor,
+    bias: Tensor | None,
     dropout: float = 0.0,
     key: Tensor | None = None,
 ) -> Tensor:
@@ -65,12 +66,31 @@ def attend(
     Args:
         query: `(batch, heads, queries, head_size)`, which is the result's shape too.
         keys: `(batch, heads, positions, head_size)`, as is `values`.
-        bias: float32, broadcast to `(batch, heads, queries, positions)`.
+        bias: float32, broadcast to `(batch, heads, queries, positions)`. None hides nothing.
         key: The dropout key, None outside training.
     """
-    scores = ops.cast(ops.einsum("bhqd,bhkd->bhqk", query, keys), "float32") + bias
+    scores = ops.cast(ops.einsum("bhqd,bhkd->bhqk", query, keys), "float32")
+    scores = scores if bias is None else scores + bias
     probabilities = randomness.dropout(ops.cast(ops.softmax(scores), values.dtype), dropout, key)
     return ops.einsum("bhqk,bhkd->bhqd", probabilities, values)
+
+
+def attend_by_head(query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """Do what `attend` does with no bias and no dropout, one head of one row at a time, on JAX.
+
+    The scores of 1,500 frames then stay in a CPU's cache, and are not kept for the gradient.
+    """
+    import jax
+
+    @jax.checkpoint
+    def one_head(parts: list[Tensor]) -> Tensor:
+        scores = ops.cast(ops.einsum("qd,kd->qk", parts[0], parts[1]), "float32")
+        shares = ops.exp(scores - ops.stop_gradient(ops.max(scores, axis=-1, keepdims=True)))
+        mixed = ops.matmul(shares, ops.cast(parts[2], "float32"))
+        return ops.cast(mixed / ops.sum(shares, axis=-1, keepdims=True), values.dtype)
+
+    heads = [ops.reshape(part, (-1, *part.shape[2:])) for part in (query, keys, values)]
+    return ops.reshape(jax.lax.map(one_head, heads), query.shape)
 
 
 def split_heads(hidden: Tensor, heads: int) -> Tensor:
@@ -121,6 +141,7 @@ class Attention(keras.layers.Layer):
         self.heads, self.key_heads, self.norms_heads = heads, key_heads or heads, norms_heads
         self.scale = scale or head_size**-0.5
         self.dropout, self.output_dropout = dropout, output_dropout
+        self.for_cpu = dense_options["for_cpu"]
 
         def dense(inputs: int, units: int, part: str) -> layers.Dense:
             return layers.dense(inputs, units, part, use_bias=part in biased, **dense_options)
@@ -139,7 +160,7 @@ class Attention(keras.layers.Layer):
     def call(
         self,
         hidden: Tensor,
-        bias: Tensor,
+        bias: Tensor | None,
         angles: Tensor | None = None,
         key: randomness.Key | None = None,
     ) -> Tensor:
@@ -179,7 +200,7 @@ class Attention(keras.layers.Layer):
         self,
         normed: Tensor,
         source: Any,
-        bias: Tensor,
+        bias: Tensor | None,
         angles: Tensor | None = None,
         key: randomness.Key | None = None,
     ) -> Tensor:
@@ -193,9 +214,12 @@ class Attention(keras.layers.Layer):
         )
         return randomness.dropout(output, self.output_dropout, randomness.fold_in(key, 1))
 
-    def gather(self, query: Tensor, source: Any, bias: Tensor, key: Any) -> Tensor:
+    def gather(self, query: Tensor, source: Any, bias: Tensor | None, key: Any) -> Tensor:
         """Return each head's mixture of the values."""
         if (group := self.heads // self.key_heads) > 1:
             source = [ops.repeat(part, group, axis=1) for part in source]
         keys, values = source
+        is_plain = bias is None and not (self.dropout and key is not None)
+        if is_plain and self.for_cpu and backends.is_one_jax_device() and query.shape[2] > _FEW:
+            return attend_by_head(query, keys, values)
         return attend(query, keys, values, bias, self.dropout, key)

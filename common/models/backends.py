@@ -17,6 +17,11 @@ def replicas() -> int:
     return tf.distribute.get_strategy().num_replicas_in_sync
 
 
+def is_one_jax_device() -> bool:
+    """Return whether a loop over a batch's rows would find them all in one place."""
+    return keras.backend.backend() == "jax" and keras.distribution.distribution() is None
+
+
 def highest_precision() -> contextlib.AbstractContextManager[Any]:
     """Stop a TPU from rounding float32 operands to bfloat16 in the enclosed products."""
     if keras.backend.backend() == "tensorflow":

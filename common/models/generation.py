@@ -5,7 +5,7 @@ ends as soon as every row of the batch has. When most rows have ended they are r
 rest go on as a smaller batch.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import keras
@@ -59,16 +59,32 @@ class Decoder(Protocol):
 class Generator:
     """Call it on a padded batch to get each row's new tokens.
 
+    Args:
+        suppressed: Tokens that are never written.
+        suppressed_first: Tokens that never come first.
+        is_scored: Whether to work out `log_probabilities` in greedy search and sampling too.
+
     Attributes:
         steps: How many times the loop ran for the latest batch.
+        log_probabilities: The mean over each row's tokens, in the latest batch.
     """
 
-    def __init__(self, model: Decoder, max_tokens: int, decoding: Decoding) -> None:
+    def __init__(
+        self,
+        model: Decoder,
+        max_tokens: int,
+        decoding: Decoding,
+        *,
+        suppressed: Sequence[int] = (),
+        suppressed_first: Sequence[int] = (),
+        is_scored: bool = False,
+    ) -> None:
         self._model, self._length, self._decoding = model, max_tokens, decoding
+        self._suppressed, self._is_scored = (suppressed, suppressed_first), is_scored
         self._end, self._lengths = model.config.eos_token_id, model.padded[1]
         search = self._beam_search if decoding.method == "beam" else self._one_sequence
         self._search = programs.function(model, search)
-        self.steps = 0
+        self.steps, self.log_probabilities = 0, np.zeros(0)
 
     def __call__(
         self,
@@ -84,7 +100,9 @@ class Generator:
                 gets the same sample in any batch, on any number of devices.
             attempt: Each gives other samples.
         """
-        written, steps = self._search(self._batch(inputs, positions, attempt))
+        written, self.log_probabilities, steps = self._search(
+            self._batch(inputs, positions, attempt)
+        )
         self.steps = int(steps.max())
         rows = written[:, : self.steps].tolist()
         return [row[: row.index(self._end) + 1] if self._end in row else row for row in rows]
@@ -111,6 +129,7 @@ class Generator:
             "open": batch[self._lengths] > 0,
             "last": ops.full((rows, beams), first, "int32"),
             "written": ops.zeros((rows, beams, self._length), "int32"),
+            "scores": ops.zeros((rows, beams), "float32"),
             "cache": cache,
         }
         return state, {"memory": memory, "draws": batch["draws"]}
@@ -119,13 +138,20 @@ class Generator:
         last, step, cache = (state[name] for name in ("last", "step", "cache"))
         return self._model.decode_step(last, step, given["memory"], cache)
 
-    def _finish(self, advance: Advance, state: State, given: State, result: str) -> Any:
-        """Run a search to its end. Return each row's best `result`, and the steps taken."""
+    def _allowed(self, scores: Tensor, step: Tensor) -> Tensor:
+        """Rule out the suppressed tokens. As in transformers, the others keep their scores."""
+        if not any(self._suppressed):
+            return scores
+        never, first = (np.isin(np.arange(scores.shape[-1]), ids) for ids in self._suppressed)
+        return ops.where(ops.where(step == 0, never | first, never), _NEVER, scores)
+
+    def _finish(self, advance: Advance, state: State, given: State, *names: str) -> Any:
+        """Run a search to its end. Return the best beam's part of each name, and the steps."""
         rows, layout = state["open"].shape[0], keras.distribution.distribution()
         devices = layout.device_mesh.devices.size if layout else 1
         spared = rows // devices // _SHRINK if rows // devices >= _FEWEST_ROWS else 0
         state = self._loop(advance, state, given, devices, spared)
-        tokens = state[result][:, 0]
+        results = [state[name][:, 0] for name in names]
         if spared:
             # Each device keeps its own open rows, so that none has to move.
             has_ended = ops.cast(ops.logical_not(state["open"]), "int32")
@@ -139,12 +165,15 @@ class Generator:
             state = keras.tree.map_structure(lambda p: kept(p) if len(p.shape) else p, state)
             state = self._loop(advance, state, given, devices, 0)
             is_from = ops.arange(rows // devices, dtype="int32")[None, :, None] == chosen[:, None]
-            later = ops.reshape(state[result][:, 0], (devices, spared, -1))
-            later = ops.reshape(
-                _pick(later, ops.argmax(ops.cast(is_from, "int32"), -1)), tokens.shape
-            )
-            tokens = ops.where(ops.reshape(ops.any(is_from, -1), (rows, 1)), later, tokens)
-        return tokens, ops.broadcast_to(state["step"], (rows,))
+            places = ops.argmax(ops.cast(is_from, "int32"), -1)
+
+            def merged(name: str, early: Tensor) -> Tensor:
+                later = _pick(ops.reshape(state[name][:, 0], (devices, spared, -1)), places)
+                both = later, ops.reshape(early, later.shape)
+                return ops.reshape(ops.where(ops.any(is_from, -1)[..., None], *both), early.shape)
+
+            results = list(map(merged, names, results))
+        return *results, ops.broadcast_to(state["step"], (rows,))
 
     def _loop(self, advance: Advance, state: State, given: State, devices: int, spared: int) -> Any:
         """Decode until no device has over `spared` rows open."""
@@ -164,24 +193,30 @@ class Generator:
         here = ops.arange(self._length, dtype="int32") == step
         return ops.where(here, tokens[..., None], written)
 
-    def _one_sequence(self, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+    def _one_sequence(self, batch: dict[str, Tensor]) -> tuple[Tensor, ...]:
         def advance(state: State, given: State) -> State:
             logits, cache = self._decode(state, given)
+            logits, means = self._allowed(logits, state["step"]), state["scores"]
             if self._decoding.method == "sample":
                 draws = ops.take(given["draws"], state["step"], axis=1)
                 tokens = sample(logits[:, 0], draws, self._decoding)[:, None]
             else:
                 tokens = ops.argmax(logits, axis=-1)
+            if self._is_scored:
+                chosen = _pick(logits[:, 0], tokens) - ops.logsumexp(logits, axis=-1)
+                change = (chosen - means) / ops.cast(state["step"] + 1, "float32")
+                means += ops.where(state["open"][:, None], change, 0.0)
             return {
                 "open": ops.logical_and(state["open"], tokens[:, 0] != self._end),
                 "last": tokens,
                 "written": self._write(state["written"], tokens, state["step"]),
+                "scores": means,
                 "cache": cache,
             }
 
-        return self._finish(advance, *self._start(batch, 1), "written")
+        return self._finish(advance, *self._start(batch, 1), "written", "scores")
 
-    def _beam_search(self, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+    def _beam_search(self, batch: dict[str, Tensor]) -> tuple[Tensor, ...]:
         """Search by the rules of transformers, so that an export gives the same text there."""
         beams = self._decoding.beams
         state, given = self._start(batch, beams)
@@ -194,7 +229,8 @@ class Generator:
         def advance(state: State, given: State) -> State:
             (logits, cache), rows = self._decode(state, given), state["last"].shape[0]
             size = logits.shape[-1]
-            totals = ops.log_softmax(logits) + state["scores"][..., None]
+            totals = self._allowed(ops.log_softmax(logits), state["step"])
+            totals += state["scores"][..., None]
             # Twice as many as needed, so that enough go on even if every beam ends here.
             scores, chosen = ops.top_k(ops.reshape(totals, (rows, -1)), 2 * beams)
             parents, tokens = chosen // size, chosen % size
@@ -229,7 +265,7 @@ class Generator:
                 "finished_scores": finished_scores,
             }
 
-        return self._finish(advance, state, given, "finished")
+        return self._finish(advance, state, given, "finished", "finished_scores")
 
 
 def sample(logits: Tensor, draws: Tensor, decoding: Decoding) -> Tensor:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import transformers
 
 from common import hub, outputs, parameters, progress, runtime, weights
@@ -75,12 +76,15 @@ def kind_of(model_type: str, kinds: Kinds) -> Any:
     return [kind for kind in kinds if model_type in kind.model_types][-1]
 
 
-def open_model(model: str, kinds: Kinds, *, pretrained: bool = True) -> Checkpoint:
+def open_model(
+    model: str, kinds: Kinds, *, pretrained: bool = True, elsewhere: Mapping[str, str] | None = None
+) -> Checkpoint:
     """Accept or refuse a hub name, a folder or `tiny` by its small files. No weights are fetched.
 
     Args:
         kinds: The classes that the notebook takes. `tiny` is of the first.
         pretrained: Whether its weights are going to be loaded.
+        elsewhere: The notebook that takes each related type of model, for the error.
     """
     model_types = [model_type for kind in kinds for model_type in kind.model_types]
     if model == "tiny":
@@ -93,7 +97,7 @@ def open_model(model: str, kinds: Kinds, *, pretrained: bool = True) -> Checkpoi
     settings = json_files.read_object(path := folder / "config.json")
     for kind in kinds:
         settings = kind.standard_settings(settings)
-    _check_type(model, path, settings.get("model_type"), model_types)
+    _check_type(model, path, settings.get("model_type"), model_types, elsewhere or {})
     try:
         config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(dict(settings))
     except Exception as error:  # Its validation has a family of errors of its own.
@@ -163,6 +167,13 @@ def read_tensors(folder: Path, kind: type[Architecture]) -> Tensors:
     return tensors.renamed(lambda name: kind.standard_name(name, tensors))
 
 
+def untie(tensors: Tensors, name: str, copies: Sequence[str]) -> None:
+    """Keep a tied tensor under `name` alone. It may be stored under any of its names, or all."""
+    for other in filter(tensors.__contains__, copies):
+        if np.array_equal(tensors.setdefault(name, tensors[other]), tensors[other]):
+            del tensors[other]
+
+
 def load(
     model: Architecture,
     tensors: Mapping[str, Any],
@@ -186,7 +197,16 @@ def export(model: Architecture, folder: Path, **settings: Any) -> None:
     weights.save(model.weight_links(), folder)
 
 
-def _check_type(model: str, path: Path, model_type: object, taken: Sequence[str]) -> None:
+def generation_settings(folder: Path) -> tuple[Path, dict[str, Any]]:
+    """Return the file that transformers' `generate` goes by, and what is in it."""
+    if not (path := folder / "generation_config.json").is_file():
+        path = folder / "config.json"
+    return path, json_files.read_object(path)
+
+
+def _check_type(
+    model: str, path: Path, model_type: object, taken: Sequence[str], elsewhere: Mapping[str, str]
+) -> None:
     if not model_type:
         example = "bert" if "bert" in taken else taken[0]
         raise InputError(
@@ -196,7 +216,8 @@ def _check_type(model: str, path: Path, model_type: object, taken: Sequence[str]
             + advice.how_to_edit(model, {path.name: {"model_type": example}})
         )
     if model_type not in taken:
+        other = f", or open {elsewhere[str(model_type)]}" if model_type in list(elsewhere) else ""
         raise InputError(
             f"{path} describes a {model_type} model (its model_type), but this notebook takes "
-            f"{', '.join(taken)}. Choose another MODEL."
+            f"{', '.join(taken)}. Choose another MODEL{other}."
         )

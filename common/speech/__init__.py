@@ -1,1 +1,1 @@
-"""Speech records and wav2vec2 CTC fine-tuning."""
+"""Speech records, and fine-tuning and transcribing with wav2vec2 and Whisper."""

@@ -1,6 +1,8 @@
 """Vary a training clip's speed, loudness, room and noise, differently at each step."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import scipy.signal
@@ -8,7 +10,7 @@ import soxr
 
 from common import parameters
 from common.errors import InputError
-from common.speech import audio
+from common.speech import audio, noises
 from common.speech.noises import Noises
 
 __all__ = ["Augmentation"]
@@ -45,6 +47,14 @@ class Augmentation:
                 f"AUGMENT_REVERB={self.reverb} must be from 0 to {_MAX_REVERB_SECONDS}. It is the "
                 "seconds that an echo lasts: 0.5 is a living room."
             )
+
+    @classmethod
+    def from_parameters(cls, settings: Mapping[str, Any]) -> "Augmentation":
+        """Return the one that a notebook's `AUGMENT_` parameters and `NOISE_DATA` describe."""
+        amounts = (settings[f"AUGMENT_{name}"] for name in ("SPEED", "GAIN_DB", "NOISE", "REVERB"))
+        speed, gain_db, noise, reverb = amounts
+        background = noises.read(settings["NOISE_DATA"], settings["MAX_REJECTED"])
+        return cls(speed, gain_db, noise, reverb, background)
 
     def __call__(
         self,

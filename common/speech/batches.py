@@ -48,17 +48,24 @@ def max_seconds(
         print(f"MAX_SECONDS is {stored}, as in the run that this one resumes.")
         return stored
     lengths = clips["num_samples"].to_numpy(int)
-    is_over = lengths > CEILING_SECONDS * audio.SAMPLE_RATE
+    check_ceiling(lengths, CEILING_SECONDS, can_be_raised=True)
+    kept = lengths[lengths <= CEILING_SECONDS * audio.SAMPLE_RATE]
+    longest = int(kept.max(initial=wav2vec2.FULL_BATCH_SAMPLES))
+    return (longest + -longest % _BUCKET_MULTIPLE) / audio.SAMPLE_RATE
+
+
+def check_ceiling(lengths: np.ndarray, seconds: float, *, can_be_raised: bool) -> None:
+    """Stop if a limit that the user did not set would leave out much of the audio."""
+    is_over = lengths > seconds * audio.SAMPLE_RATE
     if (lost := lengths[is_over].sum()) > _MOST_UNASKED * lengths.sum():
         needed = math.ceil(lengths.max() / audio.SAMPLE_RATE)
+        raised = f" MAX_SECONDS={needed} trains on them, if the memory allows."
         raise InputError(
-            f"{is_over.sum():,} training clips last over {CEILING_SECONDS} s. They hold "
+            f"{is_over.sum():,} training clips last over {seconds:g} s. They hold "
             f"{audio.duration(lost)}, which is {lost / lengths.sum():.0%} of the audio. Cut them "
-            f"into sentences with 09_forced_alignment, or set MAX_SECONDS={CEILING_SECONDS} to "
-            f"leave them out. MAX_SECONDS={needed} trains on them, if the memory allows."
+            f"into sentences with 09_forced_alignment, or set MAX_SECONDS={seconds:g} to "
+            f"leave them out.{raised if can_be_raised else ''}"
         )
-    longest = int(lengths[~is_over].max(initial=wav2vec2.FULL_BATCH_SAMPLES))
-    return (longest + -longest % _BUCKET_MULTIPLE) / audio.SAMPLE_RATE
 
 
 @progress.waiting("Screening the clips")
@@ -105,18 +112,25 @@ def usable(
         max_rejected: The share of the clips that the vocabulary may be unable to spell.
         keep: The characters that were added to the vocabulary, which advice must not lose.
     """
-    kept = screened[screened["verdict"] == USABLE]
     unspelled = screened.loc[screened["verdict"] == UNSPELLED, "unspelled"]
     advice = _how_to_spell("".join(unspelled), keep)
     if will_train and len(unspelled) < len(screened):
         losses = {UNSPELLED: len(unspelled)}
         rejections.check("TRAIN_DATA", losses, len(screened), max_rejected, advice)
-    if will_train and kept.empty:
+    if will_train and not (screened["verdict"] == USABLE).any():
         raise InputError(
             f"None of the {len(screened)} training clips is usable: "
             f"{screened['verdict'].value_counts().to_dict()}. Check TRAIN_DATA, MAX_SECONDS and "
             f"VOCABULARY. {advice}".strip()
         )
+    kept = count_out(screened)
+    if advice:
+        print(advice)
+    return kept
+
+
+def count_out(screened: pd.DataFrame) -> pd.DataFrame:
+    """Return the usable clips, and say how many each other verdict leaves out."""
     total = screened["num_samples"].sum()
     left_out = screened[screened["verdict"] != USABLE]
     for verdict, lengths in left_out.groupby("verdict")["num_samples"]:
@@ -124,9 +138,7 @@ def usable(
             f"Left out, {verdict}: {len(lengths):,} clips, {audio.duration(lengths.sum())}, "
             f"{lengths.sum() / max(total, 1):.1%} of the audio."
         )
-    if advice:
-        print(advice)
-    return kept
+    return screened[screened["verdict"] == USABLE]
 
 
 def _how_to_spell(unspelled: str, keep: str) -> str:

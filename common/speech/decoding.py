@@ -10,6 +10,7 @@ import itertools
 import unicodedata
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,13 +48,38 @@ class Timed(NamedTuple):
     end: float
 
 
+@dataclass(frozen=True)
+class Transcript:
+    """What a model that writes whole words, such as Whisper, gives in place of a path.
+
+    Its length is that of its recording in frames, as a path's is.
+    """
+
+    words: list[Word]
+    num_frames: int
+    confidence: float
+
+    def __len__(self) -> int:
+        return self.num_frames
+
+    @property
+    def text(self) -> str:
+        """Its words, with spaces between them."""
+        return " ".join(word.text for word in self.words)
+
+
+Reading = np.ndarray | Transcript
+
+
 def greedy(logits: np.ndarray) -> np.ndarray:
     """Return the likeliest token of each frame."""
     return np.asarray(logits.argmax(axis=-1))
 
 
-def words(path: np.ndarray, tokens: Vocabulary) -> list[Word]:
+def words(path: Reading, tokens: Vocabulary) -> list[Word]:
     """Read a path: merge runs, drop blanks, and split at the delimiter."""
+    if isinstance(path, Transcript):
+        return path.words
     found: list[Word] = []
     labels: list[int] = []
     start = stop = 0
@@ -72,7 +98,7 @@ def words(path: np.ndarray, tokens: Vocabulary) -> list[Word]:
 
 
 def timed_words(
-    paths: Sequence[np.ndarray], tokens: Vocabulary, language: str, frame_seconds: float
+    paths: Sequence[Reading], tokens: Vocabulary, language: str, frame_seconds: float
 ) -> list[list[Timed]]:
     """Return the words of each path, normalised, which may leave one empty."""
     read = [words(path, tokens) for path in paths]
@@ -84,12 +110,12 @@ def timed_words(
     ]
 
 
-def text(path: np.ndarray, tokens: Vocabulary) -> str:
+def text(path: Reading, tokens: Vocabulary) -> str:
     """Return what a path spells."""
     return " ".join(word.text for word in words(path, tokens))
 
 
-def confidence(logits: np.ndarray, path: np.ndarray, tokens: Vocabulary) -> float:
+def confidence(logits: np.ndarray, path: Reading, tokens: Vocabulary) -> float:
     """Return the geometric mean probability of a path's tokens, in the frames that write one.
 
     Example:
@@ -98,6 +124,8 @@ def confidence(logits: np.ndarray, path: np.ndarray, tokens: Vocabulary) -> floa
         >>> round(confidence(logits, np.array([1, 0, 1]), tokens), 6)
         0.6
     """
+    if isinstance(path, Transcript):
+        return path.confidence
     writes = np.array([bool(piece.strip()) for piece in tokens.pieces])[path]
     if not writes.any():
         return 0.0

@@ -1,7 +1,9 @@
 """Transcribe every validation clip exactly once, and score the transcripts."""
 
+import contextlib
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -15,6 +17,41 @@ from common.speech.vocabulary import Vocabulary
 from common.speech.windows import MAX_SECONDS
 
 __all__ = ["Evaluator"]
+
+
+class Judge:
+    """Call it on a text for each validation clip, to score those.
+
+    Args:
+        tokens: Both sides are compared in its spelling.
+    """
+
+    def __init__(self, tokens: Vocabulary, clips: pd.DataFrame) -> None:
+        self._clean, self._ids = tokens.clean, clips["id"].tolist()
+        self.references = list(map(tokens.clean, clips["text"]))
+        self._originals = list(clips.get("raw_text", [""] * len(clips)))
+        if lacking := self._originals.count(""):
+            print(
+                f"The records of {lacking:,} validation clips lack the original text, so there is "
+                "no raw_wer or raw_cer. Make them again with 01_speech_records to get those."
+            )
+
+    def __call__(self, texts: Sequence[str]) -> callbacks.Evaluation:
+        """Return the scores, and each clip's reference beside its prediction."""
+        cleaned = list(map(self._clean, texts))
+        table = {"id": self._ids, "reference": self.references, "prediction": cleaned}
+        scores = metrics.score(self.references, cleaned)
+        scores |= metrics.raw(self._originals, texts) if all(self._originals) else {}
+        return callbacks.Evaluation(scores, pd.DataFrame(table))
+
+    def baselines(
+        self, texts: Collection[str], spell: Callable[[str], str]
+    ) -> dict[str, dict[str, float]]:
+        """Return the scores of writing nothing, and the commonest text as a model would `spell`."""
+        written = {"writing nothing": ""}
+        for commonest, _ in Counter(texts).most_common(1):
+            written["the commonest transcript"] = spell(commonest)
+        return {name: self([text] * len(self._ids)).scores for name, text in written.items()}
 
 
 class Evaluator:
@@ -40,13 +77,7 @@ class Evaluator:
         self._config, self._tokens, self._clips = model.config, tokens, clips
         self._batch_size, self._normalise = batch_size, normalise
         self._devices = wav2vec2.jax_devices() * compiled.replicas()
-        self._references = [tokens.clean(text) for text in clips["text"]]
-        self._originals = list(clips.get("raw_text", [""] * len(clips)))
-        if lacking := self._originals.count(""):
-            print(
-                f"The records of {lacking:,} validation clips lack the original text, so there is "
-                "no raw_wer or raw_cer. Make them again with 01_speech_records to get those."
-            )
+        self._judge = Judge(tokens, clips)
         is_whole = clips["num_samples"].to_numpy() <= MAX_SECONDS * audio.SAMPLE_RATE
         self._whole, self._long = np.flatnonzero(is_whole), np.flatnonzero(~is_whole)
         longest = int(clips["num_samples"].to_numpy()[is_whole].max(initial=0))
@@ -66,15 +97,11 @@ class Evaluator:
 
     def transcribe(self, file: paths.PathLike) -> str:
         """Return what the model hears in an audio file of any length."""
-        path, longest = paths.local(file, "The file"), max(self._buckets, default=0)
-        if not path.is_file():
-            raise InputError(f"There is no file at {path}. Upload or attach it, and give its path.")
-        try:
+        longest = max(self._buckets, default=0)
+        with reading(file) as path:
             if len(audio.opening(path, (longest + 1) / audio.SAMPLE_RATE)) > longest:
                 return self._text(self._windowed.logits(audio.blocks(path)))
             samples = audio.decode(audio.encode(audio.load(path), "wav"))  # As its record has it.
-        except audio.UnusableClipError as error:
-            raise InputError(f"{path} cannot be transcribed ({error}). Try another file.") from None
         # It takes a shape that validation has compiled.
         shape = self._shape(next(size for size in self._buckets if size >= len(samples)))
         logits = self._forward(batches.as_inputs([samples], shape, self._normalise))[0]
@@ -118,14 +145,8 @@ class Evaluator:
 
     def baselines(self, texts: Collection[str]) -> dict[str, dict[str, float]]:
         """Return the scores of writing nothing, and of always the commonest training text."""
-        written = {"writing nothing": ""}
-        for commonest, _ in Counter(texts).most_common(1):
-            written["the commonest transcript"] = self._tokens.decode(
-                self._tokens.encode(commonest)
-            )
-        return {
-            name: self._judge([text] * len(self._clips)).scores for name, text in written.items()
-        }
+        tokens = self._tokens
+        return self._judge.baselines(texts, lambda text: tokens.decode(tokens.encode(text)))
 
     def _shape(self, length: int) -> tuple[int, int]:
         """Return a bucket's shape. The longest have fewer rows, which bounds the memory."""
@@ -140,14 +161,17 @@ class Evaluator:
             plan += [batch._replace(rows=rows) for rows in parts]
         return plan
 
-    def _judge(self, texts: Sequence[str]) -> callbacks.Evaluation:
-        predictions = pd.DataFrame(
-            {"id": self._clips["id"].tolist(), "reference": self._references, "prediction": texts}
-        )
-        scores = metrics.score(self._references, texts)
-        scores |= metrics.raw(self._originals, texts) if all(self._originals) else {}
-        return callbacks.Evaluation(scores, predictions)
-
     def _text(self, logits: np.ndarray) -> str:
         labels = ctc.collapse(logits.argmax(axis=-1).tolist(), self._tokens.blank_id)
         return self._tokens.decode(labels)
+
+
+@contextlib.contextmanager
+def reading(file: paths.PathLike) -> Iterator[Path]:
+    """Give the path of a user's recording, and name it if it is missing or cannot be decoded."""
+    if not (path := paths.local(file, "The file")).is_file():
+        raise InputError(f"There is no file at {path}. Upload or attach it, and give its path.")
+    try:
+        yield path
+    except audio.UnusableClipError as error:
+        raise InputError(f"{path} cannot be transcribed ({error}). Try another file.") from None

@@ -1,23 +1,18 @@
 """Run a speech model over audio files of any length, and keep its logits on disk."""
 
-import contextlib
-import functools
-import itertools
 import shutil
 import tempfile
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from common import batching, compiled, kernel, progress
+from common import batching, compiled, kernel
 from common.data import parallel
 from common.errors import InputError
-from common.files import rejections
-from common.speech import audio, batches, windows
+from common.speech import audio, batches, input_files
 from common.speech.model import wav2vec2
-from common.speech.tables import rejected_rows, segment_files, segment_times
+from common.speech.tables import rejected_rows
 from common.speech.windows import Cutter, Window
 
 __all__ = ["average", "run"]
@@ -82,63 +77,23 @@ def run(
         max_rejected: The share of the files that may be unreadable.
     """
     kernel.check()
-    with _cut_and_measured(files, workers) as (clips, stated):
-        reasons = {row: length for row, length in enumerate(stated) if isinstance(length, str)}
-        _check_losses(reasons, files, max_rejected, rejected_rows.MARGIN)
-        logits = _score(model, clips, stated, cutter, batch_size, num_buckets, normalise, workers)
-    _check_losses(logits.reasons, files, max_rejected, 0)
+    with input_files.measured(files, workers, max_rejected) as measured:
+        logits = _score(model, measured, cutter, batch_size, num_buckets, normalise)
+    input_files.check_losses(logits.reasons, files, max_rejected)
     return logits
-
-
-@contextlib.contextmanager
-def _cut_and_measured(
-    files: Sequence[Any], workers: int
-) -> Iterator[tuple[list[audio.Recording | None], list[int | str]]]:
-    """Give a file of its own to each segment, and to each clip its length or why it has none."""
-    clips, rows = list(files), range(len(files))
-    whole = [row for row in rows if not isinstance(files[row], audio.Segment)]
-    measured = parallel.ordered_map(
-        windows.length_or_reason,
-        (files[row] for row in whole),
-        workers=workers,
-        chunk_size=512,
-        if_fatal=audio.CRASHED,
-    )
-    stated = dict(
-        zip(whole, progress.track(measured, "Measuring", "files", len(whole)), strict=True)
-    )
-    stated |= {row: segment_times.fault(files[row][1:]) for row in rows if row not in stated}
-    segments = {row: files[row] for row in rows if stated[row] == ""}
-    with segment_files.SegmentFiles(segments.values(), "flac", workers) as cutting:
-        cuts = progress.track(
-            cutting.cut([*segments.values()]), "Cutting", "segments", len(segments)
-        )
-        for row, cut in zip(segments, cuts, strict=True):
-            clips[row], stated[row] = (None, cut) if isinstance(cut, str) else cut
-        yield clips, [stated[row] for row in rows]
-
-
-def _check_losses(
-    reasons: Mapping[int, str], files: Sequence[object], max_rejected: float, margin: float
-) -> None:
-    first = "".join(f"The first is input {row + 1:,}, {files[row]}." for row in list(reasons)[:1])
-    losses = Counter(reasons.values())
-    rejections.check("AUDIO_DIR or TABLE", losses, len(files), max_rejected, first, margin)
 
 
 def _score(
     model: wav2vec2.Wav2Vec2ForCTC,
-    files: Sequence[audio.Recording | None],
-    stated: Sequence[int | str],
+    measured: input_files.Measured,
     cutter: Cutter,
     batch_size: int,
     num_buckets: int,
     normalise: bool,
-    workers: int,
 ) -> Logits:
     config, forward = model.config, compiled.function(model, model)
-    reasons = {row: length for row, length in enumerate(stated) if isinstance(length, str)}
-    lengths = {row: length for row, length in enumerate(stated) if isinstance(length, int)}
+    reasons, lengths = measured.reasons, measured.lengths
+    num_files = len(reasons) + len(lengths)
     _check_room(sum(lengths.values()) // cutter.stride * config.vocab_size * 4)
     shortest = wav2vec2.min_samples(config)
     windowed = np.clip([*lengths.values()] or [0], shortest, cutter.size)
@@ -152,9 +107,9 @@ def _score(
 
     def placed() -> Iterator[Window]:
         nonlocal total
-        for row, window in _windows(files, lengths, cutter, workers):
-            if isinstance(window, str) or len(window.samples) < shortest:
-                reasons[row] = window if isinstance(window, str) else TOO_SHORT
+        for row, window in measured.windows(cutter):
+            if len(window.samples) < shortest:
+                reasons[row] = TOO_SHORT
                 continue
             stop = window.stop or wav2vec2.num_frames(config, len(window.samples))
             start, total = total, total + stop - window.first
@@ -170,8 +125,7 @@ def _score(
                 file.write(logits[window.first : window.stop].astype(np.float32).tobytes())
         stored = _mapped(file, (total, config.vocab_size))
     clips = [
-        stored[slice(*spans[row])] if row not in reasons else stored[:0]
-        for row in range(len(files))
+        stored[slice(*spans[row])] if row not in reasons else stored[:0] for row in range(num_files)
     ]
     return Logits(clips, dict(sorted(reasons.items())), cutter.stride / audio.SAMPLE_RATE)
 
@@ -196,26 +150,6 @@ def average(each: Sequence[Logits]) -> Logits:
 def _mapped(file: IO[bytes], shape: tuple[int, int]) -> np.ndarray:
     file.flush()
     return np.memmap(file, np.float32, "r", shape=shape) if shape[0] else np.zeros(shape)
-
-
-def _windows(
-    files: Sequence[audio.Recording | None], lengths: dict[int, int], cutter: Cutter, workers: int
-) -> Iterator[tuple[int, Window | str]]:
-    """Yield each file's windows, and then any reason why it is unusable after all."""
-    order = sorted(lengths, key=lengths.__getitem__)
-    short = [row for row in order if lengths[row] <= cutter.size]
-    decoded = parallel.ordered_map(
-        functools.partial(windows.of_whole_file, cutter),
-        (files[row] for row in short),
-        workers=workers,
-        chunk_size=64,
-        if_fatal=[audio.CRASHED],
-    )
-    # Long files are streamed here, a window at a time.
-    streamed = (windows.of_file(cutter, files[row]) for row in order[len(short) :])
-    rows = progress.track(order, "Transcribing", "files")
-    for row, own in zip(rows, itertools.chain(decoded, streamed), strict=True):
-        yield from ((row, window) for window in own)
 
 
 def _check_room(size: int) -> None:

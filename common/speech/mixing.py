@@ -22,6 +22,7 @@ __all__ = ["Mix"]
 MAX_JOINED = 4
 GAP = audio.SAMPLE_RATE // 10  # The silence between two clips has frames enough for a space.
 _LABEL_MULTIPLE = 8
+Quotas = list[tuple[np.ndarray, int]]
 
 
 class Mix:
@@ -55,7 +56,7 @@ class Mix:
         # Each clip's samples and labels, and what joining adds to them.
         self._sizes = np.array([clips["num_samples"], list(map(len, self._labels))], np.int64).T
         self._between = np.array([GAP, len(self._space)])
-        self._sets = _quotas(clips) if "record_set" in clips else []
+        self._sets = quotas(clips)
 
         self._trial = self._draw(0, 0, np.array([self._longest, math.inf]))[1]
         lengths = self._trial[:, 0]
@@ -68,14 +69,7 @@ class Mix:
 
     def fingerprint(self) -> fingerprints.Fingerprint:
         """Return what identifies the clips, their labels, their shares and their joining."""
-        own, counts = reader.fingerprint(self._clips), [count for _, count in self._sets]
-        if counts or self._join:
-            shown = f" drawn as {counts} by TRAIN_WEIGHTS" if counts else ""
-            shown += f" with JOIN_CLIPS={self._join}" if self._join else ""
-            values = [own.checksum, shown, self._join and self._longest]
-            own = fingerprints.of_values(own.description + shown, values)._replace(
-                origin=own.origin
-            )
+        own = fingerprint(self._clips, self._sets, self._join, self._longest)
         ids = (np.asarray(labels, np.int32).tobytes() for labels in self._labels)
         details = {"the checksum of the label ids": fingerprints.of_values("", ids).checksum}
         if not self._tokens:
@@ -114,22 +108,14 @@ class Mix:
         self, numbers: np.ndarray, waveforms: Sequence[np.ndarray]
     ) -> tuple[np.ndarray, np.ndarray, int]:
         """Return the samples and labels of a row's clips, and the fewest samples that they need."""
-        samples, labels = waveforms[0], self._labels[numbers[0]]
-        for number, other in zip(numbers[1:], waveforms[1:], strict=True):
-            # One recording has one loudness, where two of a corpus may differ tenfold.
-            other = other * (waveforms[0].std() / max(other.std(), np.float32(1e-6)))
-            samples = np.concatenate([samples, np.zeros(GAP, np.float32), other])
+        samples, labels = end_to_end(waveforms), self._labels[numbers[0]]
+        for number in numbers[1:]:
             labels = np.concatenate([labels, self._space, self._labels[number]])
         return samples, labels, int(self._shortest[numbers].sum()) + GAP * (len(numbers) - 1)
 
     def _draw(self, seed: int, epoch: int, limits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return a pass's rows, and the samples and labels that each has."""
-        drawn = []
-        for number, (own, count) in enumerate(self._sets, 1):
-            # A set goes round in one order, so no clip comes twice before all have come once.
-            order = np.random.default_rng([seed, 0, 0, number]).permutation(own)
-            drawn.append(order[(epoch * count + np.arange(count)) % len(own)])
-        first = np.concatenate(drawn) if drawn else np.arange(len(self._clips))
+        first = draw(self._sets, len(self._clips), seed, epoch)
         rows, sizes = np.full((len(first), self.width), -1), self._sizes[first]
         rows[:, 0] = first
         generator = np.random.default_rng([seed, epoch, 0, 0, 1])
@@ -143,14 +129,48 @@ class Mix:
         return rows, sizes
 
 
-def _quotas(clips: pd.DataFrame) -> list[tuple[np.ndarray, int]]:
-    """Return each record set's clips, and how many rows of a pass it fills. None gets 0."""
+def end_to_end(waveforms: Sequence[np.ndarray], gap: int = GAP) -> np.ndarray:
+    """Join clips, with `gap` zeros between each two, and all as loud as the first."""
+    parts, level = [waveforms[0]], waveforms[0].std()
+    for other in waveforms[1:]:
+        # One recording has one loudness, where two of a corpus may differ tenfold.
+        parts += [np.zeros(gap, np.float32), other * (level / max(other.std(), np.float32(1e-6)))]
+    return np.concatenate(parts)
+
+
+def fingerprint(
+    clips: pd.DataFrame, sets: Quotas, join: float, longest: float
+) -> fingerprints.Fingerprint:
+    """Return what identifies the clips, their shares, and their joining up to `longest` samples."""
+    own, counts = reader.fingerprint(clips), [count for _, count in sets]
+    if not (counts or join):
+        return own
+    shown = f" drawn as {counts} by TRAIN_WEIGHTS" if counts else ""
+    shown += f" with JOIN_CLIPS={join}" if join else ""
+    values = [own.checksum, shown, join and longest]
+    return fingerprints.of_values(own.description + shown, values)._replace(origin=own.origin)
+
+
+def draw(sets: Quotas, total: int, seed: int, epoch: int) -> np.ndarray:
+    """Return the numbers of a pass's clips. Without `sets`, that is each of `total` once."""
+    drawn = []
+    for number, (own, count) in enumerate(sets, 1):
+        # A set goes round in one order, so no clip comes twice before all have come once.
+        order = np.random.default_rng([seed, 0, 0, number]).permutation(own)
+        drawn.append(order[(epoch * count + np.arange(count)) % len(own)])
+    return np.concatenate(drawn) if drawn else np.arange(total)
+
+
+def quotas(clips: pd.DataFrame) -> Quotas:
+    """Return each weighted record set's clips, and how many of a pass it gives. None gets 0."""
+    if "record_set" not in clips:
+        return []
     names = clips["record_set"].cat.categories
     sets = [np.flatnonzero(clips["record_set"] == name) for name in names]
     if empty := [name for name, own in zip(names, sets, strict=True) if not len(own)]:
         raise InputError(
             f"None of the clips of {empty[0]} is usable. Give it 0 in TRAIN_WEIGHTS, or check "
-            "MAX_SECONDS, VOCABULARY and EXCLUDE."
+            "MAX_SECONDS, EXCLUDE and its transcripts."
         )
     weights = clips["weight"].to_numpy(float)[[own[0] for own in sets]]
     exact = len(clips) * weights / weights.sum()

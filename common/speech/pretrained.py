@@ -125,7 +125,8 @@ def open_checkpoint(
     """
     if saved := warm_start.find(model, pretrained=pretrained):
         return _open_saved(model, saved, adapter)
-    opened = loader.open_model(model, [Wav2Vec2ForCTC], pretrained=pretrained)
+    elsewhere = {"whisper": "10_whisper"}
+    opened = loader.open_model(model, [Wav2Vec2ForCTC], pretrained=pretrained, elsewhere=elsewhere)
     if model == "tiny":
         opened.config.do_stable_layer_norm = bool(adapter)
     folder = opened.files if pretrained else None
@@ -282,6 +283,13 @@ def load_export(folder: Path) -> Wav2Vec2ForCTC:
     return build_model(checkpoint, own_vocabulary(checkpoint))
 
 
+def extractor_settings(folder: Path) -> dict[str, Any]:
+    """Return the feature extractor's settings, from the file that transformers prefers."""
+    nested = _settings(folder / "processor_config.json")
+    settings = nested.get("feature_extractor") or nested.get("audio_processor")
+    return settings or _settings(folder / "preprocessor_config.json")
+
+
 def _unspelled(tokens: Vocabulary, texts: Sequence[str], least: float) -> str:
     """Say which letters `tokens` lack, if they cover less than this share of those in `texts`."""
     sample = list(filter(None, texts[:: len(texts) // _COVERAGE_SAMPLE + 1]))
@@ -400,17 +408,14 @@ def _saved_vocabulary(saved: warm_start.SavedStep, known: Vocabulary | None) -> 
 
 
 def _processor_settings(folder: Path) -> dict[str, Any]:
-    """Return the feature extractor's settings, from the file that transformers prefers."""
-
-    def read(name: str) -> dict[str, Any]:
-        return json_files.read_object(folder / name) if (folder / name).is_file() else {}
-
-    nested = read("processor_config.json")
-    settings = nested.get("feature_extractor") or nested.get("audio_processor")
-    settings = settings or read("preprocessor_config.json")
-    if refused := architecture.unsupported(read("tokenizer_config.json") | settings, _PROCESSOR):
+    settings, tokenizer = extractor_settings(folder), _settings(folder / "tokenizer_config.json")
+    if refused := architecture.unsupported(tokenizer | settings, _PROCESSOR):
         raise InputError(
             f"The processor in {folder} has {architecture.listed(refused)}, but these notebooks "
             "turn waveforms at 16 kHz into words with spaces between them. Choose another MODEL."
         )
     return settings
+
+
+def _settings(path: Path) -> dict[str, Any]:
+    return json_files.read_object(path) if path.is_file() else {}

@@ -17,7 +17,15 @@ from common.speech import audio, languages, writer
 from common.speech.tables import copies, exclusions
 from common.speech.vocabulary import as_text, read_tokens
 
-__all__ = ["fingerprint", "index", "index_splits", "notes", "waveform", "without"]
+__all__ = [
+    "fingerprint",
+    "from_parameters",
+    "index",
+    "index_splits",
+    "notes",
+    "waveform",
+    "without",
+]
 
 _COLUMNS = ["id", "text", "speaker", "num_samples", *records.PLACE, "raw_text", "language"]
 _COLUMNS += [copies.CHECKSUM]
@@ -111,6 +119,15 @@ def index_splits(
     for note in notes(train, valid):
         print(note)
     return train, valid
+
+
+def from_parameters(
+    train_data: paths.Sources, settings: Mapping[str, Any]
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Return the clips of `index_splits`, `without` those excluded, by a notebook's parameters."""
+    sources = train_data, settings["VALID_DATA"], settings["RECORD_VOCABULARY"]
+    options = {"skip_bad": settings["SKIP_BAD_SHARDS"], "weights": settings["TRAIN_WEIGHTS"]}
+    return without(*index_splits(*sources, **options), settings["EXCLUDE"], settings["MAX_CER"])
 
 
 def notes(train: pd.DataFrame, valid: pd.DataFrame) -> list[str]:

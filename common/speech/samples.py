@@ -1,7 +1,10 @@
 """The synthetic clips that the speech notebooks use by default."""
 
+import atexit
 import contextlib
 import io
+import shutil
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +18,7 @@ __all__ = [
     "ENGLISH_TEXT",
     "TRAIN_TABLE",
     "VALID_TABLE",
+    "records",
     "write_records",
     "write_talk",
 ]
@@ -24,6 +28,14 @@ VALID_TABLE = paths.samples("speech", "dev.tsv")
 # The default model of notebook 03 has not been fine-tuned, so it needs English.
 ENGLISH_TABLE = paths.samples("english", "test.csv")
 ENGLISH_TEXT = paths.samples("english", "sentences.txt")
+
+
+def records() -> Path:
+    """Return records of the Bengali samples, in a folder that lasts as long as this process."""
+    print("No records were given, so this run makes some from the synthetic samples.")
+    folder = Path(tempfile.mkdtemp())
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return write_records(folder / "records")
 
 
 def write_records(folder: Path) -> Path:

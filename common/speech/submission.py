@@ -74,7 +74,7 @@ def plan(sample: submissions.Sample, clips: pd.DataFrame) -> submissions.Submiss
 
 
 def sentences(
-    paths: Sequence[np.ndarray],
+    paths: Sequence[decoding.Reading],
     tokens: Vocabulary,
     language: str,
     *,
@@ -125,7 +125,7 @@ def write(
 
 def write_words(
     clips: pd.DataFrame,
-    paths: Sequence[np.ndarray],
+    paths: Sequence[decoding.Reading],
     tokens: Vocabulary,
     language: str,
     frame_seconds: float,

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 import pysubs2
 import regex
@@ -26,7 +25,7 @@ _NAME_BYTES = 200
 
 def write(
     clips: pd.DataFrame,
-    paths: Sequence[np.ndarray],
+    paths: Sequence[decoding.Reading],
     tokens: Vocabulary,
     language: str,
     frame_seconds: float,

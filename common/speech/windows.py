@@ -64,7 +64,7 @@ def length_or_reason(path: audio.Recording | None) -> int | str:
         return str(error)
 
 
-def of_file(cutter: Cutter, path: Any) -> Iterator[Window | str]:
+def of_file(cutter: Any, path: Any) -> Iterator[Window | str]:
     """Yield a file's windows, and last of all the reason if it turns out to be unusable."""
     try:
         yield from cutter.cut(audio.blocks(path))
@@ -72,6 +72,6 @@ def of_file(cutter: Cutter, path: Any) -> Iterator[Window | str]:
         yield str(error)
 
 
-def of_whole_file(cutter: Cutter, path: Any) -> list[Window | str]:
+def of_whole_file(cutter: Any, path: Any) -> list[Window | str]:
     """Return all that `of_file` yields, as a worker must."""
     return list(of_file(cutter, path))

@@ -68,7 +68,7 @@ def open_checkpoint(model: str, *, pretrained: bool = True) -> PretrainedT5:
         config.decoder_start_token_id = config.pad_token_id
     if not folder:
         return PretrainedT5(**vars(opened), tokenizer=lossless.for_tiny_t5())
-    if (start := _generation_settings(folder)[1].get("decoder_start_token_id")) is not None:
+    if (start := loader.generation_settings(folder)[1].get("decoder_start_token_id")) is not None:
         config.decoder_start_token_id = start
     # transformers 5 overwrites the first of these settings, and transformers 4 lacks the second.
     settings = json_files.read_object(folder / "config.json")
@@ -99,7 +99,7 @@ def choose_decoding(
     method = method or resumed.get("DECODING")
     if model != "tiny" and (not (saved := hub.checkpoint_file(model)) or hub.export_beside(saved)):
         config = loader.open_model(model, [t5.T5], pretrained=False).config
-        path, settings = _generation_settings(hub.locate(model, with_weights=False))
+        path, settings = loader.generation_settings(hub.locate(model, with_weights=False))
         chosen |= fields_of(settings)
         if lacking := architecture.listed(unbuilt(settings, config.eos_token_id)):
             cause = f"{path} has {lacking}, which would change the text in transformers"
@@ -141,12 +141,7 @@ def build_model(
         own_head = not (checkpoint.tied and checkpoint.scaled)
 
     def fit(tensors: Tensors) -> loader.Fit:
-        # A tied tensor may be stored under any of its names, or under all of them.
-        for name in (*_COPIES, t5.HEAD) if checkpoint.tied else _COPIES:
-            if name in tensors and np.array_equal(
-                tensors.setdefault(t5.EMBEDDINGS, tensors[name]), tensors[name]
-            ):
-                del tensors[name]
+        loader.untie(tensors, t5.EMBEDDINGS, (*_COPIES, t5.HEAD) if checkpoint.tied else _COPIES)
         if (added := len(chosen) - len(checkpoint.tokenizer)) > 0:
             for name in sorted(tensors.keys() & {t5.EMBEDDINGS, t5.HEAD}):
                 if len(table := tensors[name]) == checkpoint.config.vocab_size:
@@ -205,18 +200,11 @@ def load_export(folder: Path) -> t5.T5:
 def generation_limit(checkpoint: PretrainedT5) -> int:
     """Return how many tokens to let a model write where there are no targets to go by."""
     folder = checkpoint.saved.export if checkpoint.saved else checkpoint.folder
-    settings = _generation_settings(folder)[1] if folder else {}
+    settings = loader.generation_settings(folder)[1] if folder else {}
     if limit := settings.get("max_new_tokens"):
         return limit
     length = settings.get("max_length") or _DEFAULT_MAX_LENGTH  # It counts the start token.
     return _USUAL_LIMIT if length == _DEFAULT_MAX_LENGTH else length - 1
-
-
-def _generation_settings(folder: Path) -> tuple[Path, dict[str, Any]]:
-    """Return the file that transformers' `generate` goes by, and what is in it."""
-    if not (path := folder / "generation_config.json").is_file():
-        path = folder / "config.json"
-    return path, json_files.read_object(path)
 
 
 def _open_saved(model: str, saved: warm_start.SavedStep) -> PretrainedT5:

@@ -26,7 +26,7 @@ def call(capsys, *arguments):
 def test_list_and_copy(tmp_path, capsys):
     assert all(name in call(capsys, "list")[1] for name in catalogue.notebooks())
     assert 'OUTPUT_DIR: str = "outputs/02_wav2vec2_ctc"  #' in call(capsys, "list", "02")[1]
-    assert call(capsys, "copy", "all", tmp_path)[0] == 0 and len(list(tmp_path.iterdir())) == 10
+    assert call(capsys, "copy", "all", tmp_path)[0] == 0 and len(list(tmp_path.iterdir())) == 11
     (edited := tmp_path / "00_tpu_setup.ipynb").write_text("mine")
     assert call(capsys, "copy", "00", tmp_path)[0] == 1 and edited.read_text() == "mine"
 

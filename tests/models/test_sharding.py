@@ -33,7 +33,7 @@ def test_the_rule_takes_the_longest_axis_that_divides(shape, count):
     assert layouts.axis(jax.ShapeDtypeStruct(shape, "uint32"), count) is None
 
 
-@pytest.mark.parametrize("name", [*TRANSFORMERS, "decoder", "modern"])
+@pytest.mark.parametrize("name", [*TRANSFORMERS, "decoder", "modern", "whisper"])
 def test_sharding_changes_no_result(name):
     plain(name)
     saving = {"speech": {"rematerialise": True}, "text_to_text": {"accumulation_steps": 2}}

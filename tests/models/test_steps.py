@@ -28,7 +28,7 @@ def assert_equals_the_plain_step(name, **options):
 def test_saving_memory_changes_no_result(name):
     plain(name)
     assert_equals_the_plain_step(name, rematerialise=True)
-    if name in TRANSFORMERS:
+    if name in [*TRANSFORMERS, "whisper"]:
         # As on a TPU: eight devices, each block keeping only what its dense layers made.
         with support.devices(8):
             assert_equals_the_plain_step(name, accumulation_steps=2, for_cpu=False)
