@@ -36,10 +36,13 @@ def parameters(corpus: str, **changes: Any) -> dict[str, Any]:
 
 
 def ours(corpus: str, **changes: Any) -> dict[str, float]:
-    """Return the scores of notebook 10 at its last step."""
+    """Return the scores of notebook 10's last step, and that model's CER in notebook 03."""
     name = "_".join([corpus, *(f"{name}={value}" for name, value in changes.items())])
     folder = execute("10", name, **parameters(corpus, **changes))
-    return _rates(pd.read_csv(folder / "predictions.csv", na_filter=False))
+    table = str(DATA / CORPORA[corpus][0] / "validation.csv")
+    retried = _scores(execute("03", f"{name}_03", MODEL=str(folder / "model"), TABLE=table))
+    rates = _rates(pd.read_csv(folder / "predictions.csv", na_filter=False))
+    return rates | {"cer_in_03": retried["cer"]}
 
 
 def in_transformers(corpus: str) -> dict[str, float]:

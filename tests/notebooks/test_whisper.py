@@ -60,7 +60,7 @@ def test_a_run_resumes_exactly_and_pipeline_writes_its_transcripts(
     assert "chunk_length_s=" in (first / "model/README.md").read_text()
     best = json.loads((first / "metrics.json").read_text())["step"]
     assert_same_weights(first / "model", checkpoint(first, best))
-    assert whisper.is_whisper(checkpoint(first, 1))
+    assert whisper.is_whisper(checkpoint(first, 4))
     if not rank:
         cells.Run("10", second, values | {"RESUME_FROM": checkpoint(first, 3)}).finish()
         assert kills.outcome(second) == kills.outcome(first)
@@ -98,7 +98,9 @@ def test_long_audio_is_transcribed_as_its_clips_are_with_subtitles_and_labels(tm
     pauses = [chance.normal(0, 3e-4, 16_000 * seconds) for seconds in (35, 1, 3, 1, 1, 6)]
     parts = [part for pair in zip(pauses, sounds, strict=True) for part in pair]
     soundfile.write(tmp_path / "talk.wav", np.concatenate(parts), 16_000)
-    soundfile.write(tmp_path / "quiet.wav", pauses[-1], 16_000)
+    # The rooms in which the clips were read are not steady, so only the model can rule them out.
+    rooms = np.concatenate([sound[:3000] for sound in helpers.sounds(source, 20)])
+    soundfile.write(tmp_path / "quiet.wav", rooms, 16_000)
     files = [*(source.with_name("clips") / name for name in table["path"]), "talk.wav", "quiet.wav"]
     said = [*table["sentence"], " ".join(table["sentence"]), ""]
     pd.DataFrame({"path": files, "sentence": said}).to_csv(tmp_path / "t.csv", index=False)
@@ -119,4 +121,5 @@ def test_long_audio_is_transcribed_as_its_clips_are_with_subtitles_and_labels(tm
     assert all(0 < end - start <= 7 for start, end in cues) and (np.diff(timed.ravel()) >= 0).all()
     inside = (timed[:, :1] >= edges[:, 0] - 0.1) & (timed[:, 1:] <= edges[:, 1] + 0.1)
     assert inside.any(axis=1).all()
-    np.testing.assert_allclose(inside.sum(axis=0), table["sentence"].str.split().str.len(), atol=2)
+    alone = pd.read_csv(run / "words.csv").groupby("id", sort=False).size()[:6]
+    np.testing.assert_allclose(inside.sum(axis=0), alone, atol=1)

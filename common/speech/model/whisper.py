@@ -291,6 +291,12 @@ class Whisper(architecture.Architecture):
             features = spec_augment.apply(features, columns, ops.zeros(()), self.config, masking)
         return self.encoder.run(self.feature_encoder(features), key=randomness.fold_in(key, 1))
 
+    def after_start(self, inputs: dict[str, Tensor]) -> Tensor:
+        """Return `(batch, tokens)`: the chance of each language, and of the token for no speech."""
+        start = ops.zeros_like(inputs["num_samples"])[:, None] + self.prompt[:1]
+        hidden = self.decoder.run(self.embedding(start), _causal(1), self.encode(inputs))
+        return ops.softmax(self._logits(hidden)[:, 0])
+
     def start_decoding(
         self, inputs: dict[str, Tensor], beams: int, length: int
     ) -> tuple[int, AudioMemory, list[KeysAndValues]]:

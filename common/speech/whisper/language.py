@@ -6,15 +6,14 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 import pandas as pd
-import scipy.special
 
 from common import compiled, progress
+from common.data import parallel
 from common.errors import InputError
 from common.models import loader
 from common.speech import audio, batches, languages, reader, silence
 from common.speech.model import whisper
 from common.speech.whisper import pretrained
-from common.speech.whisper.tokenizer import START
 
 _CLIPS = 16  # How many it listens to.
 _SURE = 0.9
@@ -61,18 +60,16 @@ def choose_language(
 def _listen(
     checkpoint: pretrained.PretrainedWhisper, clips: pd.DataFrame, batch_size: int
 ) -> pd.DataFrame:
-    """Return each language's probability, for some clips: the token that follows the start."""
+    """Return each language's probability, in each of some clips."""
     ids, size = checkpoint.tokenizer.language_ids, whisper.window_samples(checkpoint.config)
     with contextlib.redirect_stdout(io.StringIO()):
         model = pretrained.build_model(checkpoint, checkpoint.tokenizer.for_language(min(ids)))
     if not loader.has_values(model):
         raise InputError("Whisper has to be told the language. Set LANGUAGE, as to 'en'.")
-    model.prompt = np.array([checkpoint.tokenizer.controls[START]], np.int32)
-    forward, waveforms, logits = compiled.function(model, model), list(_speech(clips, size)), []
-    for at in range(0, len(waveforms), batch_size):
-        inputs = batches.as_inputs(waveforms[at : at + batch_size], (batch_size, size), False)
-        logits += list(forward(inputs | {"targets": np.zeros((batch_size, 1), np.int32)})[:, 0])
-    rows = [scipy.special.softmax(row[list(ids.values())]) for row in logits[: len(waveforms)]]
+    forward, rows = compiled.function(model, model.after_start), []
+    for batch in parallel.chunked(_speech(clips, size), batch_size):
+        chances = forward(batches.as_inputs(batch, (batch_size, size), normalise=False))
+        rows += [row / row.sum() for row in chances[: len(batch), list(ids.values())]]
     return pd.DataFrame(rows, columns=list(ids), dtype=float)
 
 

@@ -65,6 +65,11 @@ class Tokenizer:
         """The id that ends a transcript. It pads one too, so only a length tells which it is."""
         return self.controls[END]
 
+    @property
+    def no_speech(self) -> int | None:
+        """The id with which the model says that it hears no speech. It has had two names."""
+        return self.controls.get("<|nospeech|>", self.controls.get("<|nocaptions|>"))
+
     @cached_property
     def language_ids(self) -> dict[str, int]:
         """The id of each language that the model knows, by Whisper's code for it."""

@@ -27,6 +27,10 @@ from common.speech.whisper.tokenizer import Tokenizer
 _REPEATS = re.compile(r"(.+?)\1{3,}", re.DOTALL)
 _SHORTEST_LOOP = 30  # Characters. "No, no, no, no" is shorter.
 _SHORTEST_TO_SPLIT = 2 * audio.SAMPLE_RATE
+# Whisper's own rule for no speech. A short word often meets it, and after fine-tuning so may plain
+# speech, so it is asked only about a window that is long enough and faint throughout.
+_UNSURE, _NO_SPEECH = np.exp(-1), 0.6
+_SHORTEST_NOISE, _FAINT_DB = 2 * audio.SAMPLE_RATE, -40
 _SILENT = "silent clip"
 
 
@@ -83,7 +87,7 @@ class Transcriber:
             suppressed_first=tokenizer.suppressed_first,
             is_scored=True,
         )
-        self._listening = None
+        self._after_start, self._listening = compiled.function(model, model.after_start), None
         if alignment_heads:
             self._listening = compiled.function(
                 model, lambda b: model.listening(b, alignment_heads)
@@ -157,10 +161,14 @@ class Transcriber:
         written = self.generate(inputs)[: len(stretches)]
         confidences = np.exp(self.generate.log_probabilities)
         ids = list(map(tokenizer.text_ids, written))
-        attention = self._attention(inputs, ids)
+        attention, is_noise = self._attention(inputs, ids), self._are_noise(inputs, confidences)
 
         parts: list[_Part | None] = []
         for row, stretch in enumerate(stretches):
+            if is_noise[row]:
+                self._counts["are faint and have no speech, and give no text"] += 1
+                parts.append(_Part(stretch.start, [], 0))
+                continue
             text = tokenizer.decode(ids[row])
             once = without_loops(text)
             has_failed = once != text or written[row][-1] != tokenizer.end
@@ -176,6 +184,15 @@ class Transcriber:
                 words = word_times.find(ids[row], attention[row], stretch.samples, tokenizer)
             parts.append(_Part(stretch.start, words, 0 if has_failed else float(confidences[row])))
         return parts
+
+    def _are_noise(self, inputs: dict[str, np.ndarray], confidences: np.ndarray) -> np.ndarray:
+        """Ask the model whether it hears speech, but only if it was unsure of what it wrote."""
+        doubted = (confidences < _UNSURE) & (inputs["num_samples"] >= _SHORTEST_NOISE)
+        for row in np.flatnonzero(doubted):
+            doubted[row] = silence.levels(inputs["audio"][row]).max() < _FAINT_DB
+        if not doubted.any() or (token := self._tokenizer.no_speech) is None:
+            return np.zeros_like(doubted)
+        return doubted & (self._after_start(inputs)[:, token] > _NO_SPEECH)
 
     def _attention(self, inputs: dict[str, np.ndarray], ids: list[list[int]]) -> np.ndarray | None:
         if not self._listening:
@@ -202,7 +219,7 @@ def _joined(parts: Sequence[_Part], num_samples: int) -> Transcript:
         [Word(text, start + _frames(at), stop + _frames(at)) for text, start, stop in words]
         for at, words, _ in parts
     )
-    confidence = min((part.confidence for part in parts), default=0.0)
+    confidence = min((part.confidence for part in parts if part.words), default=0.0)
     return Transcript(list(itertools.chain(*moved)), _frames(num_samples), confidence)
 
 

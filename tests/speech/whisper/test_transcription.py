@@ -90,6 +90,17 @@ def test_files_share_batches_and_silence_gives_no_text(built, tmp_path, capsys):
         transcriber.files([None] * 30, workers=1, max_rejected=0.1)
 
 
+def test_the_models_doubt_drops_only_a_long_faint_window(built):
+    def unsure(inputs):
+        return [[*built[2].encode(["you"])[0], built[2].end]] * 4
+
+    transcriber, unsure.log_probabilities = scripted(built), np.full(4, -2.0)
+    transcriber.generate = unsure
+    transcriber._after_start = lambda inputs: np.eye(1112)[[built[2].no_speech] * 4]
+    sounds = beeps(range(6)) / 100, beeps(range(6)), beeps(range(3)) / 100
+    assert [each.text for each in transcriber.streams([[s] for s in sounds])] == ["", "you", "you"]
+
+
 def test_validation_scores_generated_text_with_its_vowel_signs(built, tmp_path):
     for name, sound in {"a": beeps([1]), "b": beeps(range(70)), "c": beeps(range(30))}.items():
         soundfile.write(tmp_path / f"{name}.wav", sound, 16_000)
