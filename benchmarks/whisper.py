@@ -84,7 +84,8 @@ def in_transformers(corpus: str) -> dict[str, float]:
     groups.append({"params": [update], "lr": rate * given["NEW_HEAD_FACTOR"]})
     optimizer = torch.optim.AdamW(groups, rate, eps=1e-7, fused=True)
     rates = training.warmup_cosine(1.0, steps, round(given["WARMUP_FRACTION"] * steps))
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: float(rates(step)))
+    factors = [float(rates(step)) for step in range(steps + 1)]
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, factors.__getitem__)
 
     usable = whisper.usable(whisper.screen(train, tokenizer), will_train=True)
     packing = whisper.Packing(usable, tokenizer, given["JOIN_CLIPS"])

@@ -25,6 +25,7 @@ from common.motion.lyft import metrics
 from common.speech import samples
 from tests import support
 from tests.motion import helpers
+from tests.speech.whisper import helpers as whisper_helpers
 
 
 def blocks(page, language):
@@ -43,7 +44,7 @@ def follow(tmp_path, monkeypatch):
             if "ACCELERATOR" in values:
                 values |= {"ACCELERATOR": "cpu"}
                 values |= {} if Path(values["MODEL"]).exists() else {"MODEL": "tiny"}
-            values |= {"WORKERS": 1} if notebook.name[:2] not in ("02", "09") else {}
+            values |= {"WORKERS": 1} if notebook.name[:2] not in ("02", "09", "10") else {}
             values |= shrink(notebook.name[:2], values)
             name = values["OUTPUT_DIR"]
             printed[name] = cells.Run(notebook, tmp_path / name, values).finish()
@@ -80,6 +81,11 @@ def test_bengali_ai(tmp_path, follow):
     sample.to_csv(mock / "sample_submission.csv", index=False)
 
     def shrink(notebook, values):
+        if notebook == "10":
+            whisper_helpers.save_reference(tmp_path / "start", seconds=4)
+            return {"MODEL": str(tmp_path / "start"), "BATCH_SIZE": 4, "STEPS": 2}
+        if "BEAMS" in values:
+            return {"BATCH_SIZE": 2, "WINDOW_SECONDS": 4}
         small = {"BATCH_SIZE": 4, "NUM_BUCKETS": 1}
         if notebook == "03":
             return small | {"BEAM_WIDTH": 2, "MIN_CONFIDENCE": 0}
@@ -101,9 +107,10 @@ def test_bengali_ai(tmp_path, follow):
     weights = f"LM_WEIGHT={tuned['lm_weight']} and WORD_BONUS={tuned['word_bonus']}"
     assert tuned["tuning_examples"] == 4 and weights in printed["final"]
     assert (tuned["lm_weight"], tuned["word_bonus"]) != (0.5, 1.5)
-    said = pd.read_csv("final/submission.csv")
-    assert list(said) == list(sample) and said["id"].tolist() == sample["id"].tolist()
-    assert said["sentence"].str[-1].isin(list("।?!")).all()
+    for route in ("final", "whisper_final"):
+        said = pd.read_csv(f"{route}/submission.csv")
+        assert list(said) == list(sample) and said["id"].tolist() == sample["id"].tolist()
+        assert said["sentence"].str[-1].isin(list("।?!")).all()
 
     (recipe,) = blocks("bengali-ai.md", "python")
     subprocess.run([sys.executable, "-c", recipe], check=True)

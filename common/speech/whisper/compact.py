@@ -51,14 +51,14 @@ def learn(texts: Sequence[str], most: int) -> list[str]:
 def for_texts(tokenizer: Tokenizer, texts: Sequence[str]) -> Tokenizer:
     """Return `tokenizer` with tokens learned from `texts`, in place of its rarest."""
     old, end = tokenizer.inner, tokenizer.end
-    pieces = learn(texts, min(MOST_TOKENS, max(end - _BYTES, 1)))
-    slots = range(end - len(pieces), end)
-    if not pieces or slots.start < _BYTES or any(n in slots for n in tokenizer.controls.values()):
-        cause = "MODEL's ids leave no room" if pieces else "the text is all in Latin letters"
-        raise InputError(f"No tokens can be added, since {cause}. Set TOKENIZER='checkpoint'.")
+    if end < 2 * _BYTES or min(tokenizer.controls.values()) < end:
+        raise InputError("MODEL's ids leave no room for new tokens. Set TOKENIZER='checkpoint'.")
+    if not (pieces := learn(texts, min(MOST_TOKENS, end - _BYTES))):
+        raise InputError("The text is all in Latin letters. Set TOKENIZER='checkpoint'.")
     if old.get_added_vocab().keys() - tokenizer.controls.keys():
         raise InputError("MODEL has added tokens already. Set TOKENIZER='checkpoint'.")
 
+    slots = range(end - len(pieces), end)
     stored = json.loads(old.backend_tokenizer.to_str())["model"]
     ids = {token: number for token, number in stored["vocab"].items() if number not in slots}
     merges = [(a, b) for a, b in stored["merges"] if ids.keys() >= {a, b, a + b}]

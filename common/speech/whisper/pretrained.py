@@ -191,10 +191,11 @@ def build_model(
 
 def export(model: Whisper, checkpoint: PretrainedWhisper, chosen: Tokenizer, folder: Path) -> None:
     """Write a folder from which transformers' `pipeline` transcribes as validation does."""
-    loader.export(model, folder)
+    # Unless it is told, `pipeline` takes five beams. In transformers 5.15 it looks only here.
+    for_pipeline = {"automatic-speech-recognition": {"num_beams": 1}}
+    loader.export(model, folder, task_specific_params=for_pipeline)
     settings = chosen.generation_settings()
     heads = [list(head) for head in checkpoint.alignment_heads]
-    # Unless it is told, `pipeline` searches with five beams.
     generation = transformers.GenerationConfig(num_beams=1, alignment_heads=heads, **settings)
     generation.save_pretrained(folder)
 

@@ -165,7 +165,7 @@ class Tokenizer:
             "no_timestamps_token_id": self.controls[NO_TIMES],
             "prev_sot_token_id": self.controls.get("<|startofprev|>"),
             "is_multilingual": bool(self.language_ids),
-            "max_new_tokens": self.max_tokens,
+            "max_length": self.config.max_target_positions,
             "suppress_tokens": list(self.suppressed),
             "begin_suppress_tokens": list(self.suppressed_first),
             "return_timestamps": False,

@@ -100,7 +100,7 @@ def test_a_published_model_writes_the_tokens_of_transformers(real_data, name, be
 def test_searches_keep_to_the_suppressed_tokens_and_the_limit_as_transformers_does(tmp_path, beams):
     reference = helpers.save_reference(tmp_path)
     settings = helpers.published("en", model=str(tmp_path)).generation_settings()
-    settings |= {"suppress_tokens": [*range(500), *range(1001, 1112)], "max_new_tokens": None}
+    settings |= {"suppress_tokens": [*range(500), *range(1001, 1112)]}
     settings |= {"begin_suppress_tokens": list(range(500, 900)), "max_length": 20}
     transformers.GenerationConfig(**settings).save_pretrained(tmp_path)
     model, _, tokenizer = helpers.load(tmp_path)
