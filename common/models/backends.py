@@ -49,3 +49,9 @@ def to_host(value: Any, *, lasting: bool = True) -> np.ndarray:
     from jax.experimental import multihost_utils
 
     return multihost_utils.process_allgather(value, tiled=True)
+
+
+def jax_devices() -> int:
+    """Return how many of JAX's devices share a batch. On TensorFlow, that is 1."""
+    layout = keras.distribution.distribution()
+    return layout.device_mesh.devices.size if layout else 1

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from common.models import programs
+from common.models import backends, programs
 from common.models.decoding import Decoding
 
 Tensor = Any
@@ -147,8 +147,7 @@ class Generator:
 
     def _finish(self, advance: Advance, state: State, given: State, *names: str) -> Any:
         """Run a search to its end. Return the best beam's part of each name, and the steps."""
-        rows, layout = state["open"].shape[0], keras.distribution.distribution()
-        devices = layout.device_mesh.devices.size if layout else 1
+        rows, devices = state["open"].shape[0], backends.jax_devices()
         spared = rows // devices // _SHRINK if rows // devices >= _FEWEST_ROWS else 0
         state = self._loop(advance, state, given, devices, spared)
         results = [state[name][:, 0] for name in names]

@@ -10,6 +10,7 @@ import pandas as pd
 
 from common import batching, callbacks, compiled, paths, progress
 from common.errors import InputError
+from common.models import backends
 from common.runtime import processes
 from common.speech import audio, batches, inference, metrics
 from common.speech.model import ctc, wav2vec2
@@ -76,7 +77,7 @@ class Evaluator:
     ) -> None:
         self._config, self._tokens, self._clips = model.config, tokens, clips
         self._batch_size, self._normalise = batch_size, normalise
-        self._devices = wav2vec2.jax_devices() * compiled.replicas()
+        self._devices = backends.jax_devices() * compiled.replicas()
         self._judge = Judge(tokens, clips)
         is_whole = clips["num_samples"].to_numpy() <= MAX_SECONDS * audio.SAMPLE_RATE
         self._whole, self._long = np.flatnonzero(is_whole), np.flatnonzero(~is_whole)

@@ -82,7 +82,7 @@ def test_bengali_ai(tmp_path, follow):
 
     def shrink(notebook, values):
         if notebook == "10":
-            whisper_helpers.save_reference(tmp_path / "start", seconds=4)
+            whisper_helpers.save_reference(tmp_path / "start", seconds=4, max_target_positions=80)
             return {"MODEL": str(tmp_path / "start"), "BATCH_SIZE": 4, "STEPS": 2}
         if "BEAMS" in values:
             return {"BATCH_SIZE": 2, "WINDOW_SECONDS": 4}

@@ -14,7 +14,6 @@ from keras import ops
 
 from common import weights
 from common.models import (
-    architecture,
     attention,
     keras_internals,
     layers,
@@ -22,7 +21,7 @@ from common.models import (
     sharding,
 )
 from common.models.encoder_block import EncoderBlock
-from common.speech.model import ctc, spec_augment
+from common.speech.model import ctc, passes, spec_augment
 from common.weights import Link
 
 Tensor = Any
@@ -72,11 +71,6 @@ def rows_at_once(rows: int, num_samples: int) -> int:
     """
     most = min(rows, rows * FULL_BATCH_SAMPLES**2 // max(num_samples, 1) ** 2)
     return next((count for count in range(most, 0, -1) if rows % count == 0), 1)
-
-
-def jax_devices() -> int:
-    """Return how many of JAX's devices share a batch. On TensorFlow, that is 1."""
-    return keras_internals.jax_mesh().size if keras.distribution.distribution() else 1
 
 
 def adapter_width(config: Any) -> int:
@@ -202,7 +196,7 @@ def _pad_time(hidden: Tensor, before: int, after: int) -> Tensor:
     return ops.pad(hidden, [(0, 0), (before, after), (0, 0)])
 
 
-class Wav2Vec2ForCTC(architecture.Architecture):
+class Wav2Vec2ForCTC(passes.SpeechModel):
     """Scores every token of the vocabulary, every 20 ms.
 
     Inputs are a dict of `audio`, float32 `(batch, samples)`, and `num_samples`, int32
@@ -229,7 +223,6 @@ class Wav2Vec2ForCTC(architecture.Architecture):
         (1, 49, 5)
     """
 
-    padded = "audio", "num_samples"
     model_types: ClassVar = {"wav2vec2": "Wav2Vec2ForCTC"}
     supported: ClassVar = {
         **dict.fromkeys(("hidden_act", "feat_extract_activation"), (*layers.ACTIVATIONS,)),
@@ -256,7 +249,6 @@ class Wav2Vec2ForCTC(architecture.Architecture):
         ),
         "wav2vec2.masked_spec_embed": "the config has no SpecAugment",
     }
-    _asked_passes, _length_passes = 1, 1
 
     def __init__(
         self,
@@ -336,31 +328,9 @@ class Wav2Vec2ForCTC(architecture.Architecture):
             randomness.dropout(hidden, config.final_dropout, randomness.fold_in(key, 3))
         )
 
-    @property
-    def accumulation_steps(self) -> int:
-        """The passes that `compile` was given, or more while a batch of long clips is traced."""
-        return self._asked_passes * self._length_passes
-
-    @accumulation_steps.setter
-    def accumulation_steps(self, passes: int) -> None:
-        self._asked_passes = passes
-
-    def length_passes(self, inputs: Any, passes: int) -> int:
-        """Return by how much the length of a batch's rows multiplies the `passes` that it takes."""
-        rows, num_samples = inputs["audio"].shape
-        if not (rows and num_samples):  # On TensorFlow, Keras's own `fit` may leave them unknown.
-            return 1
-        # JAX is given the rows of all devices, and each of TensorFlow's replicas its own.
-        rows = max(rows // (passes * jax_devices()), 1)
-        return rows // rows_at_once(rows, num_samples)
-
-    def train_step(self, *arguments: Any) -> Any:
-        """Make one update from one batch. Long clips take more passes, which bounds the memory."""
-        self._length_passes = self.length_passes(arguments[-1][0], self._asked_passes)
-        try:
-            return super().train_step(*arguments)
-        finally:
-            self._length_passes = 1
+    def rows_in_a_pass(self, rows: int, num_samples: int) -> int:
+        """Take fewer rows of long clips, which bounds the memory."""
+        return rows_at_once(rows, num_samples)
 
     def unweighted_losses(self, inputs: Any, targets: Any, outputs: Tensor) -> Tensor:
         """Return each clip's CTC loss per label."""

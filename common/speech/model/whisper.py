@@ -10,7 +10,6 @@ from keras import ops
 
 from common import weights
 from common.models import (
-    architecture,
     attention,
     backends,
     keras_internals,
@@ -22,7 +21,7 @@ from common.models import (
 )
 from common.models.attention import KeysAndValues
 from common.speech import audio
-from common.speech.model import spec_augment
+from common.speech.model import passes, spec_augment
 from common.weights import Link
 
 Tensor = Any
@@ -196,7 +195,7 @@ class Stack(keras.layers.Layer):
         return self.norm(hidden)
 
 
-class Whisper(architecture.Architecture):
+class Whisper(passes.SpeechModel):
     """Scores every token at each place of a transcript, given the audio and the tokens before it.
 
     Inputs are a dict of float32 `audio` `(batch, 480000)`, padded with zeros, and int32
@@ -219,7 +218,6 @@ class Whisper(architecture.Architecture):
         [[1001, 1002, 5, 9]]
     """
 
-    padded = "audio", "num_samples"
     model_types: ClassVar = {"whisper": "WhisperForConditionalGeneration"}
     supported: ClassVar = {
         "activation_function": [*layers.ACTIVATIONS],
@@ -363,6 +361,11 @@ class Whisper(architecture.Architecture):
                 total += paid * ops.rsqrt(ops.sum(paid**2 * shares, axis=1, keepdims=True) + 1e-20)
             hidden = block.after_self_attention(hidden, source)
         return total / len(heads)
+
+    def rows_in_a_pass(self, rows: int, num_samples: int) -> int:
+        """On a CPU, take a minute of audio at a time. Four minutes would run half as fast."""
+        most = max(60 * audio.SAMPLE_RATE // num_samples, 1) if self.for_cpu else rows
+        return max(count for count in range(1, min(most, rows) + 1) if rows % count == 0)
 
     def unweighted_losses(self, inputs: Any, targets: Tensor, outputs: Tensor) -> Tensor:
         """Return each target token's cross-entropy."""

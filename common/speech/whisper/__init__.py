@@ -1,6 +1,10 @@
 """Fine-tune Whisper, and transcribe with it."""
 
-from common.speech.whisper.evaluation import Evaluator, long_audio_note, spelling_for_scores
+from common.speech.whisper.evaluation import (
+    GenerationEvaluator,
+    long_audio_note,
+    spelling_for_scores,
+)
 from common.speech.whisper.language import choose_language
 from common.speech.whisper.packing import Packing
 from common.speech.whisper.pretrained import (
@@ -16,7 +20,7 @@ from common.speech.whisper.screening import screen, usable
 from common.speech.whisper.transcription import Transcriber
 
 __all__ = [
-    "Evaluator",
+    "GenerationEvaluator",
     "Packing",
     "Transcriber",
     "build_model",

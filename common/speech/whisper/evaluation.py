@@ -15,7 +15,7 @@ from common.speech.whisper.transcription import Transcriber
 _USUAL_CHUNK_SECONDS, _SHORTEST_CHUNK_SECONDS = 30, 5
 
 
-class Evaluator:
+class GenerationEvaluator:
     """Call it to score the model as it stands.
 
     A clip of up to 30 s is decoded once, as transformers' `pipeline` will decode it from the

@@ -32,7 +32,7 @@ _LABEL_MULTIPLE = 8
 _UNCHANGED = Augmentation()
 
 
-class Row(NamedTuple):
+class JoinedRow(NamedTuple):
     """The numbers of the clips that a row joins, and whether its labels give their times."""
 
     clips: list[int]
@@ -87,13 +87,13 @@ class Packing:
         """Return what identifies the clips, their shares and their joining."""
         return mixing.fingerprint(self._clips, self._sets, self._join, self._longest)
 
-    def plan(self, seed: int) -> Iterator[Row]:
+    def plan(self, seed: int) -> Iterator[JoinedRow]:
         """Yield the rows of one pass after another."""
         if not self.rows:
             raise InputError("There is nothing to train on. Set TRAIN_DATA, or STEPS=0.")
         return (row for epoch in itertools.count() for row in self._pack(seed, epoch))
 
-    def labels(self, row: Row, stretch: float = 1.0) -> np.ndarray:
+    def labels(self, row: JoinedRow, stretch: float = 1.0) -> np.ndarray:
         """Return a row's opening token, and then its targets.
 
         Args:
@@ -129,7 +129,7 @@ class Packing:
 
         def load(batch: batching.Batch) -> Any:
             marked = np.split(batch.rows, np.flatnonzero(batch.rows < 0)[:-1] + 1)
-            rows = [Row(numbers[:-1].tolist(), numbers[-1] < -1) for numbers in marked]
+            rows = [JoinedRow(numbers[:-1].tolist(), numbers[-1] < -1) for numbers in marked]
             waveforms, labels = [], []
             for place in range(batch_size)[own]:
                 generator = np.random.default_rng([seed, batch.step, place])
@@ -156,7 +156,7 @@ class Packing:
         inputs["opening"] = batching.fill([ids[0] for ids in labels], rows, np.int32)
         return inputs | {"targets": targets}, targets, batching.pad(shares, shape, np.float32)
 
-    def _num_targets(self, row: Row) -> int:
+    def _num_targets(self, row: JoinedRow) -> int:
         text = sum(self._tokens[clip] for clip in row.clips)
         return text + (2 * len(row.clips) if row.is_timed else 1)
 
@@ -171,24 +171,24 @@ class Packing:
             {"seconds": samples / audio.SAMPLE_RATE, "clips": clips, "tokens": tokens}
         )
 
-    def _pack(self, seed: int, epoch: int) -> list[Row]:
+    def _pack(self, seed: int, epoch: int) -> list[JoinedRow]:
         """Return a pass's rows, in the order in which they are trained on."""
         generator = np.random.default_rng([seed, epoch, 0, 0, 1])
         order = generator.permutation(mixing.draw(self._sets, len(self._clips), seed, epoch))
-        rows: list[Row] = []
+        rows: list[JoinedRow] = []
         rooms: deque[_Room] = deque(maxlen=_OPEN_ROWS)
         # Chance decides where each count starts, so that a pass of few rows has the shares too.
         alone, turn = generator.random(), generator.integers(_UNTIMED_EVERY)
         for clip in order.tolist():
             if alone < (1 - self._join) * (len(rows) + 1):
-                rows.append(Row([clip]))
+                rows.append(JoinedRow([clip]))
                 alone += 1
                 continue
             samples, tokens = self._samples[clip] + GAP, self._tokens[clip]
             if not any(room.take(clip, samples, tokens) for room in rooms):
                 turn, has_room = turn + 1, tokens + 2 <= self.label_length
                 rows.append(
-                    row := Row([], bool(self._times and turn % _UNTIMED_EVERY and has_room))
+                    row := JoinedRow([], bool(self._times and turn % _UNTIMED_EVERY and has_room))
                 )
                 # A timed row's end token stands in for its first time, which is no target.
                 rooms.append(
@@ -202,7 +202,7 @@ class Packing:
 class _Room:
     """The samples and the targets that are left in a row."""
 
-    row: Row
+    row: JoinedRow
     samples: int
     tokens: int
 

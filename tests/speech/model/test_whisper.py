@@ -129,6 +129,13 @@ def test_the_decoder_reads_one_start_token_and_a_timed_row_its_own_opening():
     np.testing.assert_allclose(model.encoder.positions.numpy(), fixed, atol=1e-3)
 
 
+def test_a_cpu_takes_two_rows_at_a_time_and_an_accelerator_all():
+    config, inputs = transformers.WhisperConfig(**Whisper.tiny), {"audio": np.zeros((8, 480_000))}
+    cpu, chip = (Whisper(config, prompt=[1, 2], for_cpu=for_cpu) for for_cpu in (True, False))
+    assert [cpu.length_passes(inputs, asked) for asked in (1, 2, 8)] == [4, 2, 1]
+    assert chip.length_passes(inputs, 1) == 1
+
+
 def test_a_bare_model_loads_and_other_spectrograms_and_notebooks_are_refused(tmp_path):
     reference = helpers.save_reference(tmp_path, model_class="WhisperModel")
     table = helpers.load(tmp_path)[0].embedding.table.numpy()

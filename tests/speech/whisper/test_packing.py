@@ -96,7 +96,7 @@ def test_weights_share_a_pass_among_record_sets(tokenizer):
 
 def test_timestamps_follow_the_clips_and_their_speed(tokenizer):
     packed = whisper.Packing(whisper.screen(table(["a", "b"], [1, 2]), tokenizer), tokenizer, 1)
-    timed, plain = packing.Row([1, 0], is_timed=True), packing.Row([1, 0])
+    timed, plain = packing.JoinedRow([1, 0], is_timed=True), packing.JoinedRow([1, 0])
     spelt = ["".join(tokenizer.pieces(packed.labels(*given))) for given in ([plain], [timed, 0.5])]
     assert spelt == [
         "<|notimestamps|> b a<|endoftext|>",

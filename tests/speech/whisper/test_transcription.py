@@ -110,7 +110,7 @@ def test_validation_scores_generated_text_with_its_vowel_signs(built, tmp_path):
     clips = reader.index(tmp_path / "records").sort_values("id", ignore_index=True)
 
     def scores(rows):
-        evaluate = whisper.Evaluator(built[0], built[2], clips[:rows], 2)
+        evaluate = whisper.GenerationEvaluator(built[0], built[2], clips[:rows], 2)
         evaluate._transcriber.generate = Listener(built[2])
         return evaluate().scores
 
