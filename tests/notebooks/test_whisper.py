@@ -11,6 +11,7 @@ import transformers
 
 from benchmarks import cells, kills
 from common.speech import reader, whisper
+from tests import live
 from tests.speech.whisper import helpers
 
 pytestmark = pytest.mark.usefixtures("optimised")
@@ -123,3 +124,16 @@ def test_long_audio_is_transcribed_as_its_clips_are_with_subtitles_and_labels(tm
     assert inside.any(axis=1).all()
     alone = pd.read_csv(run / "words.csv").groupby("id", sort=False).size()[:6]
     np.testing.assert_allclose(inside.sum(axis=0), alone, atol=1)
+
+
+@pytest.mark.slow
+def test_scoring_alone_and_edits_in_a_live_kernel(tmp_path, values, speech_records):
+    alone = {"TRAIN_DATA": [], "VALID_DATA": str(speech_records / "valid"), "STEPS": 0}
+    cells.Run("10", scored := tmp_path / "scored", values | alone).finish()
+    assert_pipeline_agrees(scored, speech_records)
+    with live.Kernel(tmp_path) as kernel:
+        kernel.open("10", **values, PRECISION="bfloat16", OUTPUT_DIR="run")
+        kernel.run()
+        kernel.edit(JOIN_CLIPS=0.5)
+        assert "JOIN_CLIPS has changed" in kernel.run("model.fit(", may_fail=True).error
+        assert "JOIN_CLIPS=0.5" in kernel.run().text and (tmp_path / "run/previous/1").is_dir()

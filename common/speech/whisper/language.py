@@ -10,7 +10,7 @@ import pandas as pd
 from common import compiled, progress
 from common.data import parallel
 from common.errors import InputError
-from common.models import loader
+from common.models import keras_internals, loader
 from common.speech import audio, batches, languages, reader, silence
 from common.speech.model import whisper
 from common.speech.whisper import pretrained
@@ -70,6 +70,7 @@ def _listen(
     for batch in parallel.chunked(_speech(clips, size), batch_size):
         chances = forward(batches.as_inputs(batch, (batch_size, size), normalise=False))
         rows += [row / row.sum() for row in chances[: len(batch), list(ids.values())]]
+    keras_internals.move_to_host(model)  # The devices may not hold it beside the one to come.
     return pd.DataFrame(rows, columns=list(ids), dtype=float)
 
 

@@ -60,7 +60,7 @@ class Transcriber:
         seconds: The longest window. None is the model's 30 s.
         beams: 1 is greedy search.
         alignment_heads: The checkpoint's, to find each word's time in a second pass. Without
-            them, every word has the times of its whole window.
+            them, a window's words share its time evenly.
     """
 
     def __init__(
@@ -179,7 +179,7 @@ class Transcriber:
             if has_failed:
                 self._counts["failed again, and keep their text with any loop cut out"] += 1
             if has_failed or attention is None:
-                words = [Word(word, 0, _frames(len(stretch.samples))) for word in once.split()]
+                words = word_times.spread(once, _frames(len(stretch.samples)))
             else:
                 words = word_times.find(ids[row], attention[row], stretch.samples, tokenizer)
             parts.append(_Part(stretch.start, words, 0 if has_failed else float(confidences[row])))

@@ -48,6 +48,18 @@ def find(
     ]
 
 
+def spread(text: str, num_frames: int) -> list[Word]:
+    """Return the words of `text` in equal shares of the frames, where nothing better is known.
+
+    Example:
+        >>> spread("a b", 10)
+        [Word(text='a', start=0, stop=5), Word(text='b', start=5, stop=10)]
+    """
+    words = text.split()
+    spans = itertools.pairwise(np.linspace(0, num_frames, len(words) + 1).astype(int).tolist())
+    return [Word(word, a, max(b, a + 1)) for word, (a, b) in zip(words, spans, strict=True)]
+
+
 def _sounding(is_sound: np.ndarray, start: int, stop: int) -> tuple[int, int]:
     """Return the longest sound among a word's frames. The path gives every pause to some word."""
     frames = start + np.flatnonzero(is_sound[start:stop])

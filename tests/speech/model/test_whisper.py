@@ -6,7 +6,9 @@ import torch
 import transformers
 
 from common import batching, compiled
+from common.cli import catalogue
 from common.errors import InputError
+from common.models import capacity, keras_internals
 from common.models.decoding import Decoding
 from common.models.generation import Generator
 from common.speech import batches, pretrained, whisper
@@ -134,6 +136,25 @@ def test_a_cpu_takes_two_rows_at_a_time_and_an_accelerator_all():
     cpu, chip = (Whisper(config, prompt=[1, 2], for_cpu=for_cpu) for for_cpu in (True, False))
     assert [cpu.length_passes(inputs, asked) for asked in (1, 2, 8)] == [4, 2, 1]
     assert chip.length_passes(inputs, 1) == 1
+
+
+def test_mediums_full_run_shards_its_state_and_no_gradient_keeps_the_attention_scores():
+    import jax
+
+    sizes = {"d_model": 1024, "encoder_ffn_dim": 4096, "decoder_ffn_dim": 4096}
+    sizes |= {"encoder_attention_heads": 16, "decoder_attention_heads": 16}
+    config = transformers.WhisperConfig(**sizes, encoder_layers=24, decoder_layers=24)
+    with keras_internals.unallocated():
+        medium = Whisper(config, prompt=[1, 2], initialise=False)
+    whole, shared = (capacity.needed(medium, will_train=True, devices=n) / 2**30 for n in (1, 8))
+    assert whole == pytest.approx(11.4, abs=0.1) and shared < 1.5
+    assert catalogue.read_values("whisper-medium")["SHARD_WEIGHTS"] == "true"
+
+    for for_cpu in (True, False):
+        model = Whisper(transformers.WhisperConfig(**Whisper.tiny), prompt=[1, 2], for_cpu=for_cpu)
+        frames = np.zeros((1, 1500, 32), "float32")
+        kept = jax.eval_shape(lambda x, run=model.encoder.run: jax.vjp(run, x)[1], frames)
+        assert 1500 * 32 <= max(part.size for part in jax.tree.leaves(kept)) < 1500 * 1500
 
 
 def test_a_bare_model_loads_and_other_spectrograms_and_notebooks_are_refused(tmp_path):
