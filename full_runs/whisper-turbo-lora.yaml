@@ -3,7 +3,7 @@ MODEL: openai/whisper-large-v3-turbo
 ACCELERATOR: tpu
 LORA_RANK: 32
 REMATERIALISE: true
-BATCH_SIZE: 16
+BATCH_SIZE: 32  # One chip cuts it to 16.
 ACCUMULATION_STEPS: 4
 MAX_DEVICE_ROWS: 4  # In each of those passes.
 STEPS: 2000

@@ -14,7 +14,7 @@ from common.files import audio_files
 from common.speech import (
     audio,
     corpus,
-    inference,
+    input_files,
     reader,
     recordings,
     submission,
@@ -197,7 +197,9 @@ def test_a_hold_out_takes_whole_recordings(table, speakers):
 def test_inference_cuts_each_recording_once(table, decoded):
     path = table("id,path,start,end / u,a,5,5.5 / v,b,, / w,a,2,1 / x,a,9,10 / y,a,0,0.25")
     clips = recordings.read([], path)
-    with inference._cut_and_measured(clips["file"].tolist(), workers=1) as (files, lengths):
+    with input_files.measured(clips["file"].tolist(), workers=1) as measured:
+        files, stated = measured._files, measured.lengths | measured.reasons
+        lengths = [stated[row] for row in range(len(files))]
         assert clips["id"].tolist() == [*"uvwxy"] and decoded == ["a.wav"]
         assert [str(each)[:9] for each in lengths] == ["8000", "128000", *["bad times"] * 2, "4000"]
         for file in (files[0], clips["file"][0]):
