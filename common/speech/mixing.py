@@ -131,6 +131,8 @@ class Mix:
 
 def end_to_end(waveforms: Sequence[np.ndarray], gap: int = GAP) -> np.ndarray:
     """Join clips, with `gap` zeros between each two, and all as loud as the first."""
+    if len(waveforms) == 1:
+        return waveforms[0]
     parts, level = [waveforms[0]], waveforms[0].std()
     for other in waveforms[1:]:
         # One recording has one loudness, where two of a corpus may differ tenfold.

@@ -40,3 +40,8 @@ class SpeechModel(architecture.Architecture):
             return super().train_step(*arguments)
         finally:
             self._length_passes = 1
+
+
+def largest_divisor(rows: int, most: int) -> int:
+    """Return the largest count of up to `most` that divides `rows`, and at least 1."""
+    return next((count for count in range(min(rows, most), 0, -1) if rows % count == 0), 1)

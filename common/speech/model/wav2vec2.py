@@ -69,8 +69,7 @@ def rows_at_once(rows: int, num_samples: int) -> int:
         >>> [rows_at_once(16, 16_000 * seconds) for seconds in (15, 20, 30, 40, 120)]
         [16, 8, 4, 2, 1]
     """
-    most = min(rows, rows * FULL_BATCH_SAMPLES**2 // max(num_samples, 1) ** 2)
-    return next((count for count in range(most, 0, -1) if rows % count == 0), 1)
+    return passes.largest_divisor(rows, rows * FULL_BATCH_SAMPLES**2 // max(num_samples, 1) ** 2)
 
 
 def adapter_width(config: Any) -> int:

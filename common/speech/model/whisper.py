@@ -364,8 +364,8 @@ class Whisper(passes.SpeechModel):
 
     def rows_in_a_pass(self, rows: int, num_samples: int) -> int:
         """On a CPU, take a minute of audio at a time. Four minutes would run half as fast."""
-        most = max(60 * audio.SAMPLE_RATE // num_samples, 1) if self.for_cpu else rows
-        return max(count for count in range(1, min(most, rows) + 1) if rows % count == 0)
+        most = 60 * audio.SAMPLE_RATE // num_samples if self.for_cpu else rows
+        return passes.largest_divisor(rows, most)
 
     def unweighted_losses(self, inputs: Any, targets: Tensor, outputs: Tensor) -> Tensor:
         """Return each target token's cross-entropy."""

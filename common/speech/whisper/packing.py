@@ -54,7 +54,7 @@ class Packing:
     Attributes:
         rows: How many a pass has, on average.
         label_length: The one length to which every row's labels are padded.
-        typical: Some rows' `seconds` of speech, number of `clips`, and `tokens`.
+        typical: Some rows' `seconds` of speech, and their `tokens`.
         padding: The share of those rows' audio that is no clip's.
     """
 
@@ -73,7 +73,7 @@ class Packing:
         self._sets, self._labels = mixing.quotas(clips), clips["labels"].tolist()
         self._samples, self._tokens = clips["num_samples"].tolist(), list(map(len, self._labels))
 
-        # Logits take a third of a small model's time, so a few dense rows do not set their length.
+        # Every padded place costs a row of logits, so a few dense rows do not set their length.
         self.label_length, passes = tokenizer.max_tokens, _TRIAL_CLIPS // max(len(clips), 100) + 1
         usual = np.quantile(self._trial(passes)["tokens"].tolist() or [1], 0.95)
         needed = max(int(usual), max(self._tokens, default=0) + 1)
@@ -162,14 +162,12 @@ class Packing:
 
     def _trial(self, passes: int) -> pd.DataFrame:
         sizes = [
-            (sum(self._samples[clip] for clip in row.clips), len(row.clips), self._num_targets(row))
+            (sum(self._samples[clip] for clip in row.clips), self._num_targets(row))
             for epoch in range(passes)
             for row in self._pack(0, epoch)
         ]
-        samples, clips, tokens = np.reshape(sizes, (-1, 3)).T
-        return pd.DataFrame(
-            {"seconds": samples / audio.SAMPLE_RATE, "clips": clips, "tokens": tokens}
-        )
+        samples, tokens = np.reshape(sizes, (-1, 2)).T
+        return pd.DataFrame({"seconds": samples / audio.SAMPLE_RATE, "tokens": tokens})
 
     def _pack(self, seed: int, epoch: int) -> list[JoinedRow]:
         """Return a pass's rows, in the order in which they are trained on."""
