@@ -9,7 +9,6 @@ import numpy as np
 from benchmarks.contenders import shared
 from benchmarks.contenders.shared import Round
 from common import batching
-from common.models.generation import Generator
 
 T5, ROBERTA = "google-t5/t5-small", "distilbert/distilroberta-base"
 MAX_INPUT, MAX_TARGET, LABELS = 512, 32, 77
@@ -73,9 +72,9 @@ def t5_train_transformers(data: Path, scratch: Path) -> Round:
 def t5_generate(data: Path, scratch: Path) -> Round:
     """Answer greedily."""
     model, batches, rows = _our_t5(), _our_batches(scratch), _rows(scratch)
-    from common.text import generation
+    from common.models import decoding, generation
 
-    generate = Generator(model, MAX_TARGET, generation.Decoding())
+    generate = generation.Generator(model, MAX_TARGET, decoding.Decoding())
     return lambda: (rows, [row for inputs, _, _ in batches for row in generate(inputs)])
 
 

@@ -8,7 +8,7 @@ import keras
 from keras import ops
 
 from common import weights
-from common.models import attention, layers, randomness, steps
+from common.models import attention, blocks, layers, randomness
 
 Tensor = Any
 
@@ -29,7 +29,7 @@ class Adapter(keras.layers.Layer):
         return self.widen(ops.relu(self.narrow(self.norm(hidden))))
 
 
-class EncoderBlock(steps.RematBlock):
+class EncoderBlock(blocks.RematBlock):
     """Self-attention and a feed-forward network, with norms before or after each.
 
     Args:

@@ -13,7 +13,7 @@ import numpy as np
 from keras import ops
 from keras.src.backend.common import global_state, stateless_scope
 
-from common.models import backends
+from common.models import adam, backends
 
 Tensor = Any
 _STATE_GROUPS = tuple(
@@ -38,9 +38,33 @@ class BuiltModel(keras.Model):
 
 
 class ReduceThenClipAdamW(keras.optimizers.AdamW):
-    """Adds up TensorFlow's replicas before clipping. Keras would clip each one's share alone."""
+    """Adds up TensorFlow's replicas before clipping. Keras would clip each one's share alone.
+
+    On JAX, it uses `adam`. Keras would trace the schedule and the update again for every weight.
+    """
+
+    def update_step(self, gradient: Any, variable: Any, learning_rate: Tensor) -> None:
+        """Update one variable."""
+        if keras.backend.backend() != "jax" or self.amsgrad:
+            return super().update_step(gradient, variable, learning_rate)
+        index, betas = self._get_variable_index(variable), (self.beta_1, self.beta_2)
+        state = variable, self._momentums[index], self._velocities[index]
+        constants = *betas, *(1 - beta for beta in betas), self.epsilon
+        given = gradient, *map(ops.convert_to_tensor, (learning_rate, self.iterations)), constants
+        updated = adam.update([each.value for each in state], *given)
+        for each, value in zip(state, updated, strict=True):
+            each.assign(value)
+
+    def _apply_weight_decay(self, variables: list[keras.Variable]) -> None:
+        if keras.backend.backend() != "jax" or self.weight_decay is None:
+            return super()._apply_weight_decay(variables)
+        share, rate = map(ops.convert_to_tensor, (self.weight_decay, self.learning_rate))
+        for variable in filter(self._use_weight_decay, variables):
+            variable.assign(adam.decay(variable.value, share, rate))
 
     def _clip_gradients(self, gradients: list[Tensor]) -> list[Tensor]:
+        if keras.backend.backend() == "jax" and (self.global_clipnorm or 0) > 0:
+            return adam.clip(gradients, self.global_clipnorm)
         if backends.replicas() > 1:
             import tensorflow as tf
 
@@ -116,6 +140,16 @@ def reading_as(pairs: Iterable[tuple[keras.Variable, np.ndarray]]) -> Iterator[N
             # Given to the scope itself, the arrays would be copied to a device.
             scope.state_mapping[id(variable)] = array if is_jax else ops.convert_to_tensor(array)
         yield
+
+
+def standing_in(
+    variables: Iterable[keras.Variable], values: Iterable[Tensor]
+) -> contextlib.AbstractContextManager[Any]:
+    """Within a trace, have these variables read as `values`, and keep their updates to itself."""
+    scope = keras.StatelessScope()
+    others = _own_scope().state_mapping if _own_scope() else {}
+    scope.state_mapping = others | dict(zip(map(id, variables), values, strict=True))
+    return scope
 
 
 def reading_through(

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from common import progress, runtime
-from common.models import keras_internals, sharding
+from common.models import blocks, keras_internals, sharding
 from common.models.backends import replicas
 from common.runtime import compilations, processes
 
@@ -75,7 +75,7 @@ class Function:
 
     def _stateless(self, values: list[Any], batch: Any) -> Any:
         pairs = list(zip(self._variables, values, strict=True))
-        with keras.StatelessScope(pairs), sharding.gathering():
+        with keras.StatelessScope(pairs), sharding.gathering(), blocks.sharing_traces():
             return self._step(batch)
 
 

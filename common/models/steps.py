@@ -4,9 +4,10 @@ Every loss is a sum with weights that add up to 1 over the global batch, and dro
 on a row's place in that batch. So the gradients of any parts only need adding up.
 """
 
+import contextlib
 import inspect
 import traceback
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import keras
@@ -15,7 +16,16 @@ from keras import ops
 
 from common import kernel, parameters
 from common.errors import InputError
-from common.models import backends, keras_internals, losses, randomness, sharding
+from common.models import (
+    adam,
+    backends,
+    blocks,
+    keras_internals,
+    layers,
+    losses,
+    randomness,
+    sharding,
+)
 
 Tensor = Any
 _INSTEAD = {
@@ -95,6 +105,14 @@ class Model(keras_internals.BuiltModel):
         """Return by how much the length of a batch's rows multiplies the `passes` that it takes."""
         return 1
 
+    def mark_scored(self, inputs: Any, sample_weight: Tensor) -> Any:
+        """Return the inputs, with a note of the outputs that count if the model can skip others."""
+        return inputs
+
+    def sparse_lookup(self, inputs: Any) -> layers.Lookup | None:
+        """Return the model's lookup of a few rows in a large table, if it has one."""
+        return None
+
     @property
     def identity(self) -> dict[str, Any]:
         """By parameter, what tells this model from another of the same `MODEL` and shapes."""
@@ -169,7 +187,7 @@ class Model(keras_internals.BuiltModel):
             )
         self.accumulation_steps, self.rematerialise = accumulation_steps, rematerialise
         for layer in keras_internals.all_layers(self):
-            if isinstance(layer, RematBlock):
+            if isinstance(layer, blocks.RematBlock):
                 layer.rematerialise = rematerialise
         if backends.replicas() > 1:
             jit_compile = False  # XLA cannot span replicas: see `_tensorflow_step`.
@@ -240,44 +258,75 @@ class Model(keras_internals.BuiltModel):
             )
         if keras.backend.backend() == "tensorflow":
             return self._tensorflow_step(*arguments)
-        if self.accumulation_steps == 1:
-            return super().train_step(*arguments)
-        return self._accumulating_jax_step(*arguments)
+        with blocks.sharing_traces() if self.jit_compile else contextlib.nullcontext():
+            return self._jax_step(*arguments)
 
-    def _accumulating_jax_step(self, state: Any, batch: Any) -> Any:
+    def _jax_step(self, state: Any, batch: Any) -> Any:
+        trainable, others, optimizer, metrics = state
+        batch = keras.utils.unpack_x_y_sample_weight(batch)
+        differentiate = self._in_one_pass if self.accumulation_steps == 1 else self._in_passes
+        loss, gradients, others = differentiate(trainable, others, metrics, batch)
+        trainable, optimizer = self.optimizer.stateless_apply(optimizer, gradients, trainable)
+        with keras.StatelessScope(list(zip(self.metrics_variables, metrics, strict=True))):
+            logs = self._logs(loss)
+            metrics = [variable.value for variable in self.metrics_variables]
+        return logs, (trainable, others, optimizer, metrics)
+
+    def _stateless_loss(self, trainable: Any, others: Any, metrics: Any, batch: Any) -> Any:
+        """Return the loss, and the new values of the variables that do not train."""
+        inputs, targets, sample_weight = batch
+        mode = {"training": True} if "training" in inspect.signature(self.call).parameters else {}
+        # A loss of the user's own may read the logits of padding.
+        is_plain = all(map(blocks.is_ours, (self.compute_loss, self.unweighted_losses)))
+        if self._takes_shortcuts and is_plain and self.custom_loss is None:
+            inputs = self.mark_scored(inputs, sample_weight)
+        outputs, others = self.stateless_call(trainable, others, inputs, **mode)
+        loss, _ = self.stateless_compute_loss(
+            trainable, others, metrics, inputs, targets, outputs, sample_weight
+        )
+        return loss, others
+
+    @property
+    def _takes_shortcuts(self) -> bool:
+        """Whether to trade dense work for lookups, at which a TPU is slow."""
+        return self.for_cpu and backends.is_one_jax_device()
+
+    def _in_one_pass(self, trainable: Any, others: Any, metrics: Any, batch: Any) -> Any:
         import jax
 
-        trainable, others, optimizer, metrics = state
+        takes_rows = self._takes_shortcuts and getattr(self.optimizer, "takes_rows", False)
+        lookup = self.sparse_lookup(batch[0]) if takes_rows else None
+
+        def loss_of(trainable: list[Tensor], probe: Tensor) -> Any:
+            with lookup.probed(probe) if lookup else contextlib.nullcontext([]) as ids:
+                loss, updated = self._stateless_loss(trainable, others, metrics, batch)
+            return loss, (updated, ids)
+
+        differentiate = jax.value_and_grad(loss_of, (0, 1), has_aux=True)
+        (loss, (others, ids)), (gradients, rows) = differentiate(trainable, lookup and lookup.zeros)
+        if lookup and ids:
+            at = list(map(id, self.trainable_variables)).index(id(lookup.layer.table))
+            gradients[at] = adam.RowGradient.of(gradients[at], ids[0], rows)
+        return loss, gradients, others
+
+    def _in_passes(self, trainable: Any, others: Any, metrics: Any, batch: Any) -> Any:
+        import jax
 
         # Carried through the loop, the frozen weights would be held twice.
         listed = enumerate(self.non_trainable_variables)
         changing = [at for at, variable in listed if variable.path not in self.fixed]
-
-        mode = {"training": True} if "training" in inspect.signature(self.call).parameters else {}
-
-        def loss_of(trainable: list[Tensor], part: Any) -> tuple[Tensor, list[Tensor]]:
-            inputs, targets, sample_weight = part
-            outputs, updated = self.stateless_call(trainable, others, inputs, **mode)
-            loss, _ = self.stateless_compute_loss(
-                trainable, updated, metrics, inputs, targets, outputs, sample_weight
-            )
-            return loss, updated
+        differentiate = jax.value_and_grad(self._stateless_loss, has_aux=True)
 
         def add(totals: Any, part: Any) -> Any:
-            # Every pass starts from the same `state`, and so draws the same dropout key.
-            (loss, updated), gradients = jax.value_and_grad(loss_of, has_aux=True)(trainable, part)
+            # Every pass starts from the same state, and so draws the same dropout key.
+            (loss, updated), gradients = differentiate(trainable, others, metrics, part)
             added = jax.tree.map(ops.add, totals[0], (loss, gradients))
             return (added, {at: updated[at] for at in changing}), None
 
         zeros = ops.zeros(()), list(map(ops.zeros_like, trainable))
         start = zeros, {at: others[at] for at in changing}
         ((loss, gradients), changed), _ = jax.lax.scan(add, start, self._passes(batch, 0))
-        others = [changed.get(at, value) for at, value in enumerate(others)]
-        trainable, optimizer = self.optimizer.stateless_apply(optimizer, gradients, trainable)
-        with keras.StatelessScope(list(zip(self.metrics_variables, metrics, strict=True))):
-            logs = self._logs(loss)
-            metrics = [variable.value for variable in self.metrics_variables]
-        return logs, (trainable, others, optimizer, metrics)
+        return loss, gradients, [changed.get(at, value) for at, value in enumerate(others)]
 
     def _tensorflow_step(self, batch: Any) -> dict[str, Tensor]:
         import tensorflow as tf
@@ -340,61 +389,6 @@ class Model(keras_internals.BuiltModel):
             return ops.moveaxis(ops.reshape(part, shape), 1, 0)
 
         return keras.tree.map_structure(deal, _numbered(batch, replica))
-
-
-class RematBlock(keras.layers.Layer):
-    """A layer that `Model.compile` can rematerialise. Use `run` in place of calling it.
-
-    Args:
-        saves_only_dense: On JAX, even without `rematerialise`, keep only the results of dense
-            layers for the gradient. Attention's scores would take most of an accelerator's
-            memory, and cost it little to work out again.
-    """
-
-    def __init__(self, name: str, *, saves_only_dense: bool = False, **options: Any) -> None:
-        super().__init__(name=name, **options)
-        self.saves_only_dense, self.rematerialise = saves_only_dense, False
-
-    def run(self, *inputs: Any, **options: Any) -> Tensor:
-        """Call the layer. Only `inputs` get gradients."""
-        is_jax = keras.backend.backend() == "jax"
-        # Sharded weights are gathered again for the gradient, and not kept whole until then.
-        if not (self.rematerialise or (self.saves_only_dense and is_jax) or sharding.is_on()):
-            return self(*inputs, **options)
-
-        def call(first: Tensor, *rest: Tensor) -> Tensor:
-            with sharding.gathering_after(first, self, rest) as hidden:
-                return self(*keras.tree.pack_sequence_as(inputs, [hidden, *rest]), **options)
-
-        if is_jax:
-            return self._checkpoint_on_jax(call, keras.tree.flatten(inputs))
-
-        import tensorflow as tf
-
-        return tf.recompute_grad(call)(*keras.tree.flatten(inputs))
-
-    def _checkpoint_on_jax(self, call: Callable[..., Tensor], inputs: list[Tensor]) -> Tensor:
-        import jax
-
-        # Batch norm's new statistics must leave as results: an assignment would leak a tracer.
-        parts = keras_internals.all_layers(self)
-        norms = [part for part in parts if isinstance(part, keras.layers.BatchNormalization)]
-        statistics = [each for norm in norms for each in (norm.moving_mean, norm.moving_variance)]
-        ranks = {part.lora_rank for part in parts if getattr(part, "lora_enabled", False)}
-
-        def with_statistics(*flat: Tensor) -> tuple[Tensor, list[Tensor]]:
-            return call(*flat), [variable.value for variable in statistics]
-
-        def is_dense(step: Any, *operands: Any, **details: Any) -> bool:
-            is_product = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
-            # LoRA's second product is as large as the layer's result, and costs next to nothing.
-            return is_product(step, *operands, **details) and operands[1].shape[0] not in ranks
-
-        policy = None if self.rematerialise else is_dense
-        output, values = jax.checkpoint(with_statistics, policy=policy)(*inputs)
-        for variable, value in zip(statistics, values, strict=True):
-            variable.assign(value)
-        return output
 
 
 def _numbered(batch: Any, replica: Tensor | int) -> Any:

@@ -46,6 +46,12 @@ class AdamW(keras_internals.ReduceThenClipAdamW):
         self.states_clipping = not options.keys().isdisjoint(WAYS_TO_CLIP)
         self.exclude_from_weight_decay(var_names=["bias", "gamma", "beta", "magnitude"])
 
+    @property
+    def takes_rows(self) -> bool:
+        """Whether a gradient may be an `adam.RowGradient`, which Keras's own code cannot read."""
+        unusual = self.amsgrad, self.clipnorm, self.clipvalue, self.gradient_accumulation_steps
+        return type(self) is AdamW and not any(unusual)
+
     def scale_steps(self, variables: Iterable[keras.Variable], scales: Sequence[float]) -> None:
         """Multiply these variables' steps by `scales`, along their last axis."""
         for variable in variables:

@@ -11,7 +11,7 @@ from keras import ops
 
 from common import weights
 from common.errors import InputError
-from common.models import architecture, backends, layers, steps
+from common.models import architecture, backends, blocks, layers
 from common.motion import cutout, loss
 from common.motion.lyft.tracks import FUTURE_STEPS
 from common.training.averaging import MovingAverage
@@ -77,7 +77,7 @@ class ConvBatchNorm(keras.layers.Layer):
         ]
 
 
-class ResidualBlock(steps.RematBlock):
+class ResidualBlock(blocks.RematBlock):
     """Two convolutions, or three with a narrow middle, added to their own input."""
 
     def __init__(
@@ -123,12 +123,12 @@ class ResNet(keras.Model):
         self.stages: list[list[ResidualBlock]] = []
         for stage, (depth, size) in enumerate(zip(config.depths, config.hidden_sizes, strict=True)):
             stride = 2 if stage or config.downsample_in_first_stage else 1
-            blocks = [ResidualBlock(config, width, size, stride, f"block_{stage}_0", for_cpu)]
-            blocks += [
+            own = [ResidualBlock(config, width, size, stride, f"block_{stage}_0", for_cpu)]
+            own += [
                 ResidualBlock(config, size, size, 1, f"block_{stage}_{n}", for_cpu)
                 for n in range(1, depth)
             ]
-            self.stages.append(blocks)
+            self.stages.append(own)
             width = size
         self.built = True
 
@@ -136,16 +136,16 @@ class ResNet(keras.Model):
         """Return float32 features, averaged over the image."""
         hidden = ops.relu(self.stem(images, training=training))
         hidden = ops.max_pool(_pad(hidden, 1), 3, 2, "valid")  # No zero beats a ReLU's output.
-        for blocks in self.stages:
-            for block in blocks:
+        for stage in self.stages:
+            for block in stage:
                 hidden = block.run(hidden, training=training)
         return ops.mean(ops.cast(hidden, "float32"), axis=(1, 2))
 
     def weight_links(self) -> list[Link]:
         """Return a link for every weight, batch norm's statistics included."""
         links = self.stem.weight_links("resnet.embedder.embedder")
-        for stage, blocks in enumerate(self.stages):
-            for number, block in enumerate(blocks):
+        for stage, own in enumerate(self.stages):
+            for number, block in enumerate(own):
                 name = f"resnet.encoder.stages.{stage}.layers.{number}"
                 for step, layer in enumerate(block.steps):
                     links += layer.weight_links(f"{name}.layer.{step}")

@@ -12,12 +12,12 @@ from common import weights
 from common.models import (
     attention,
     backends,
+    blocks,
     keras_internals,
     layers,
     losses,
     randomness,
     sharding,
-    steps,
 )
 from common.models.attention import KeysAndValues
 from common.speech import audio
@@ -78,7 +78,7 @@ class AudioMemory(NamedTuple):
         return keras.tree.map_structure(take, self)
 
 
-class WhisperBlock(steps.RematBlock):
+class WhisperBlock(blocks.RematBlock):
     """Self-attention, then in the decoder attention to the audio, then a feed-forward network."""
 
     def __init__(self, config: Any, name: str, stack: str, *, for_cpu: bool) -> None:

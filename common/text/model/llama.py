@@ -13,7 +13,7 @@ import numpy as np
 from keras import ops
 
 from common import weights
-from common.models import architecture, attention, layers, randomness, steps
+from common.models import architecture, attention, blocks, layers, randomness
 from common.text.model import classifier
 from common.weights import Link
 
@@ -37,7 +37,7 @@ def frequencies(config: Any) -> np.ndarray:
     return plain * np.interp(turns, limits, (1 / rope["factor"], 1)).astype(np.float32)
 
 
-class DecoderBlock(steps.RematBlock):
+class DecoderBlock(blocks.RematBlock):
     """Causal self-attention and a gated feed-forward network, each after a norm."""
 
     def __init__(self, config: Any, name: str, *, for_cpu: bool, storage: str) -> None:

@@ -10,7 +10,7 @@ import keras
 from keras import ops
 
 from common import weights
-from common.models import architecture, attention, layers, randomness, steps
+from common.models import architecture, attention, blocks, layers, randomness
 from common.text.model import classifier
 from common.weights import Link
 
@@ -38,7 +38,7 @@ class CentredNorm(layers.RMSNorm):
         return normed if self.beta is None else normed + self.beta
 
 
-class ModernBertBlock(steps.RematBlock):
+class ModernBertBlock(blocks.RematBlock):
     """Self-attention and a gated feed-forward network, each after a norm."""
 
     def __init__(self, config: Any, index: int, for_cpu: bool) -> None:

@@ -15,11 +15,11 @@ from common.models import (
     architecture,
     attention,
     backends,
+    blocks,
     layers,
     losses,
     randomness,
     sharding,
-    steps,
 )
 from common.models.attention import KeysAndValues
 from common.weights import Link
@@ -130,7 +130,7 @@ def _by_head(vectors: Tensor, kernels: Tensor) -> Tensor:
     return ops.swapaxes(ops.reshape(ops.matmul(rows, kernels), (heads, batch, positions, -1)), 0, 1)
 
 
-class TransformerBlock(steps.RematBlock):
+class TransformerBlock(blocks.RematBlock):
     """Self-attention, then in the decoder attention to the input, then a feed-forward network."""
 
     def __init__(self, config: Any, name: str, *, decoder: bool, for_cpu: bool) -> None:
@@ -329,7 +329,13 @@ class T5(architecture.Architecture):
         start = ops.zeros_like(targets[:, :1]) + self.config.decoder_start_token_id
         hidden = self.embedding(ops.concatenate([start, targets[:, :-1]], axis=1))
         bias = self.decoder.bias(ops.shape(targets)[1])
-        return self._logits(self.decoder.run(hidden, bias, memory, randomness.fold_in(key, 1)))
+        hidden = self.decoder.run(hidden, bias, memory, randomness.fold_in(key, 1))
+        return self._logits(hidden, inputs.get("scored"))
+
+    def mark_scored(self, inputs: Any, sample_weight: Tensor) -> Any:
+        """Spare the head the targets that are padding."""
+        is_by_token = getattr(sample_weight, "shape", None) == inputs["targets"].shape
+        return {**inputs, "scored": sample_weight != 0} if is_by_token else inputs
 
     def encode(
         self, inputs: dict[str, Tensor], queries: int | None, key: Tensor | None = None
@@ -419,11 +425,11 @@ class T5(architecture.Architecture):
         is_tied = self.head is self.embedding
         return {"tie_word_embeddings": is_tied, "scale_decoder_outputs": self.scaled}
 
-    def _logits(self, hidden: Tensor) -> Tensor:
+    def _logits(self, hidden: Tensor, wanted: Tensor | None = None) -> Tensor:
         if self.scaled:
             hidden = hidden * self.config.d_model**-0.5
         # In float32: bfloat16 logits are so coarse that the best tokens would often tie.
-        return self.head.scores(ops.cast(hidden, "float32"))
+        return self.head.scores(ops.cast(hidden, "float32"), wanted)
 
 
 def _attention_links(name: str, kind: str, layer: attention.Attention, config: Any) -> list[Link]:
