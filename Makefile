@@ -66,7 +66,7 @@ alignment: .venv/.installed  ## Measure forced alignment on real speech.
 whisper: .venv/.test-tools  ## Measure Whisper on real speech, beside transformers.
 	$(BIN)/python -m benchmarks.whisper $(ONLY)
 
-bench: .venv/.test-tools  ## Measure us beside the peers and a TPU's demand, into outputs/bench.json.
+bench: .venv/.test-tools $(if $(wildcard /dev/nvidia[0-9]*),.venv/.gpu-tools)  ## Measure us beside the peers and a TPU's demand, into outputs/bench.json.
 	$(BIN)/python -m benchmarks.bench $(ONLY)
 
 benchmarks: .venv/.installed  ## Measure how our own pipelines' time and memory grow with the data.
@@ -84,6 +84,11 @@ benchmarks: .venv/.installed  ## Measure how our own pipelines' time and memory 
 .venv/.test-tools: .venv/.installed
 	$(BIN)/pip install --quiet "$(TORCH)+cpu" 2>/dev/null || $(BIN)/pip install --quiet "$(TORCH)"
 	$(BIN)/pip install --quiet -e ".[cpu,datasets,test]"
+	touch $@
+
+.venv/.gpu-tools: .venv/.test-tools
+	$(BIN)/pip uninstall --quiet --yes torch
+	$(BIN)/pip install --quiet "$(TORCH)" "jax[cuda13]==$$($(BIN)/pip show jax | sed -n 's/^Version: //p')"
 	touch $@
 
 .venv/oldest-keras: .venv/.test-tools

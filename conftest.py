@@ -48,6 +48,10 @@ def pytest_configure(config: pytest.Config) -> None:
     runtime.setup(backend=backend, accelerator="cpu", cpu_devices=8 if backend == "jax" else 1)
     import keras
 
+    from common.training import pace
+
+    pace._FORECAST_SECONDS = math.inf
+
     # Tests use one device, unless they ask for the others with `support.devices`.
     keras.distribution.set_distribution(None)
 

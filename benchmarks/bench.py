@@ -5,6 +5,9 @@
 Each side has a process of its own, and they take turns at the same round of work. The first
 round, which compiles, is reported apart. A comparison that is not named keeps its old figures,
 if they are from this processor. KERAS_BACKEND=tensorflow puts our side on TensorFlow.
+
+Where there is a GPU, the comparisons are those of `contenders.gpu`. Their sides run one after
+another, since each needs the GPU's whole memory.
 """
 
 import contextlib
@@ -21,16 +24,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks import environments, rounds, support, tpu_flops
+from benchmarks import environments, rounds, support
 from common import outputs
-from common.runtime import hardware, tpu_compiler
+from common.runtime import hardware
 
-REPORT, ROUNDS = support.OUTPUTS / "bench.json", int(os.environ.get("ROUNDS", 5))
+REPORT = support.OUTPUTS / ("rehearsal.json" if os.environ.get("REHEARSE") else "bench.json")
+ROUNDS = int(os.environ.get("ROUNDS", 5))
 # Every side gets the allocator's settings that a notebook's kernel has on a CPU. With no stored
 # programs, the first round shows what compiling costs.
 ENVIRONMENT = hardware.kernel_variables() | {
     **{"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)},
     "JAX_ENABLE_COMPILATION_CACHE": "false",
+    "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0],
 }
 PEERS = {
     "l5kit": (
@@ -56,12 +61,17 @@ class Target(NamedTuple):
 
 
 class Comparison(NamedTuple):
-    """The functions in `contenders` that prepare it and that take part, and the least ratios."""
+    """The functions in `contenders` that prepare it and that take part, and the least ratios.
+
+    Attributes:
+        argument: What `prepare` gets after the two folders.
+    """
 
     prepare: str
     sides: dict[str, str]
     targets: dict[str, Target]
     clock: str = "seconds"
+    argument: tuple[str, ...] = ()
 
 
 def _against_transformers(key: str, prepare: str, least: float) -> Comparison:
@@ -75,9 +85,21 @@ def _against_bare_jax(key: str, prepare: str, least: float) -> Comparison:
     )
 
 
+def _bare_products(model: str) -> Comparison:
+    sides = {"ours": f"products.{model}", "torch": f"products.{model}_torch"}
+    return Comparison("", sides, {f"{model}_products_vs_torch": Target("torch", 0)})
+
+
+def _on_a_gpu(run: str) -> Comparison:
+    least = {"eager": 1.3, "compiled": 0, "bare": 0.95}
+    targets = {f"gpu_{run}_vs_{peer}": Target(peer, ratio) for peer, ratio in least.items()}
+    sides = {side: f"gpu.{side}" for side in ("ours", *least)}
+    return Comparison("gpu.prepare", sides, targets, argument=(run,))
+
+
 COMPARISONS = {
-    "fit": _against_bare_jax("fit_vs_bare_jax", "loop.prepare_few", 0.9),
-    "fit_many_variables": _against_bare_jax("fit_many_vs_bare_jax", "loop.prepare_many", 0),
+    "fit": _against_bare_jax("fit_vs_bare_jax", "loop.prepare_few", 0.95),
+    "fit_many_variables": _against_bare_jax("fit_many_vs_bare_jax", "loop.prepare_many", 0.95),
     "speech_train": Comparison(
         "speech.prepare",
         {
@@ -93,6 +115,8 @@ COMPARISONS = {
     "t5_train": _against_transformers("t5_train", "text.prepare_t5_train", 1.2),
     "t5_generate": _against_transformers("t5_generate", "text.prepare_t5_generate", 1.5),
     "roberta_train": _against_transformers("roberta_train", "text.prepare_roberta", 1.2),
+    "t5_products": _bare_products("t5"),
+    "roberta_products": _bare_products("roberta"),
     "whisper_train": Comparison(
         "whisper.prepare_train",
         {
@@ -128,12 +152,15 @@ COMPARISONS = {
         "cpu_seconds",
     ),
 }
-FLOPS, FLOPS_RATIO = "speech_tpu_flops", "speech_tpu_flops_vs_fixed_padding"
+FAMILIES = "xls-r-300m whisper-turbo-lora t5-base roberta-base qwen-1.5b-lora resnet-50"
+ON_A_GPU = {f"gpu_{run}": _on_a_gpu(run) for run in FAMILIES.split()}
+USES_GPU = hardware.has_nvidia_gpu() or bool(os.environ.get("REHEARSE"))
 # These have no peer. Each is a module that prints its figures as a last line of JSON.
-ALONE = ["input_speed", "start_up", "compile_time"]
-TARGETS = {key: goal.least for c in COMPARISONS.values() for key, goal in c.targets.items()}
+ALONE = ["input_speed", "start_up", "tracing", "compile_time"]
+ALL = COMPARISONS | ON_A_GPU
+TARGETS = {key: goal.least for c in ALL.values() for key, goal in c.targets.items()}
 TARGETS |= {"speech_serial_vs_demand": 2, "text_serial_vs_demand": 2, "motion_serial_vs_demand": 1}
-TARGETS |= {"speech_start_vs_target": 1, "text_start_vs_target": 1, FLOPS_RATIO: 3}
+TARGETS |= {"speech_start_vs_target": 1, "text_start_vs_target": 1}
 
 
 def compare(comparison: Comparison, scratch: Path) -> dict[str, Any]:
@@ -141,17 +168,25 @@ def compare(comparison: Comparison, scratch: Path) -> dict[str, Any]:
     folders = [str(support.DATA), str(scratch)]
     if comparison.prepare:
         code = f"from benchmarks.contenders import {comparison.prepare.partition('.')[0]}\n"
-        code += f"import pathlib, sys; {comparison.prepare}(*map(pathlib.Path, sys.argv[1:]))"
+        code += "import pathlib, sys; folders = map(pathlib.Path, sys.argv[1:])\n"
+        code += f"{comparison.prepare}(*folders, *{comparison.argument})"
         subprocess.run(
             [sys.executable, "-c", code, *folders],
             check=True,
             stdout=subprocess.DEVNULL,
             env=ENVIRONMENT,
         )
-    found: dict[str, Any] = {side: [] for side in comparison.sides}
+    sides = comparison.sides
+    groups = [{side: sides[side]} for side in sides] if USES_GPU else [sides]
+    found = {side: own for group in groups for side, own in _in_turns(group, folders).items()}
+    return {side: _summary(own, comparison.clock) for side, own in found.items()}
+
+
+def _in_turns(sides: dict[str, str], folders: list[str]) -> dict[str, list[dict[str, Any]]]:
+    found: dict[str, Any] = {side: [] for side in sides}
     with contextlib.ExitStack() as stack:
         workers = {}
-        for side, contender in comparison.sides.items():
+        for side, contender in sides.items():
             python = environments.build(side, *PEERS[side]) if side in PEERS else sys.executable
             command = [str(python), "-m", rounds.__name__, contender, *folders]
             pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -160,7 +195,7 @@ def compare(comparison: Comparison, scratch: Path) -> dict[str, Any]:
         for _ in range(1 + ROUNDS):
             for side, worker in workers.items():
                 found[side].append(_ask(worker))
-    return {side: _summary(own, comparison.clock) for side, own in found.items()}
+    return found
 
 
 def _ask(worker: Any) -> dict[str, Any]:
@@ -184,15 +219,12 @@ def _summary(own: list[dict[str, Any]], clock: str) -> dict[str, Any]:
 
 def measure(name: str, scratch: Path) -> dict[str, Any]:
     """Return a benchmark's figures, with its `ratios` and for a comparison their `spreads`."""
-    if name == FLOPS:
-        found = tpu_flops.measure(scratch)
-        return found | {"ratios": {FLOPS_RATIO: found["fixed_padding"] / found["ours"]}}
     if name in ALONE:
         command = [sys.executable, "-m", f"benchmarks.{name}"]
         printed = subprocess.check_output(command, env=ENVIRONMENT, text=True)
         return json.loads(printed.splitlines()[-1])
 
-    comparison = COMPARISONS[name]
+    comparison = ALL[name]
     found = compare(comparison, scratch)
     is_generated = name.endswith("_generate")
     if is_generated and found["ours"].pop("result") != found["transformers"].pop("result"):
@@ -210,12 +242,14 @@ def measure(name: str, scratch: Path) -> dict[str, Any]:
 
 
 def processor() -> str:
-    """Return the processor's name, family, model and widest vectors, as Linux gives them."""
+    """Return the processor's name, family, model and widest vectors, and any GPU's name."""
     path = Path("/proc/cpuinfo")
     text = path.read_text() if path.is_file() else platform.processor()
     named = re.findall(r"^(?:model name|cpu family|model)\s*: (.*)", text, re.MULTILINE)[:3]
     vectors = [name for name in ("avx512f", "avx2") if name in text][:1]
-    return " ".join([*named, *vectors]) or text
+    query = "nvidia-smi --query-gpu=name --format=csv,noheader"
+    gpus = subprocess.getoutput(query).splitlines()[:1] if hardware.has_nvidia_gpu() else []
+    return " ".join([*named, *vectors, *gpus]) or text
 
 
 def main() -> int:
@@ -223,10 +257,8 @@ def main() -> int:
     report = json.loads(REPORT.read_text()) if REPORT.is_file() else {}
     if report.get("processor") != processor():
         report = {"processor": processor(), "ratios": {}, "spreads": {}, "raw": {}}
-    for name in support.chosen(__doc__, [*COMPARISONS, *ALONE, FLOPS]):
-        if name == FLOPS and not tpu_compiler.is_installed():
-            print(f"{FLOPS} is not measured. {tpu_compiler.how_to_install()}")
-            continue
+    print("Our side trains on the GPU." if USES_GPU else "There is no GPU, so this is the CPU.")
+    for name in support.chosen(__doc__, list(ON_A_GPU) if USES_GPU else [*COMPARISONS, *ALONE]):
         with tempfile.TemporaryDirectory() as scratch:
             report["raw"][name] = found = measure(name, Path(scratch))
         print(name, json.dumps(found), flush=True)
@@ -235,6 +267,7 @@ def main() -> int:
         REPORT.parent.mkdir(exist_ok=True)
         outputs.write_json(REPORT, report)
     print(report["processor"])
+    report["ratios"] = {key: ratio for key, ratio in report["ratios"].items() if key in TARGETS}
     for key, ratio in report["ratios"].items():
         spread = " to ".join(f"{each:.2f}" for each in report["spreads"].get(key, []))
         verdict = f"{'met' if ratio >= TARGETS[key] else 'MISSED'} {TARGETS[key]}"

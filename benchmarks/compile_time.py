@@ -12,12 +12,11 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
-import transformers
 
 from benchmarks import tpu_report
 from common import runtime
 
-ROWS, SAMPLES, ROUNDS = 2, 80_000, 5
+ROWS, SAMPLES, ROUNDS = 2, 80_000, 3
 
 
 def _scanned(model: Any, hidden: Any, bias: Any, key: Any) -> Any:
@@ -50,7 +49,7 @@ def measure() -> dict[str, Any]:
     from common import compiled, training
     from common.speech.model import wav2vec2
 
-    config = transformers.Wav2Vec2Config(**tpu_report.XLS_R, vocab_size=80)
+    config = tpu_report.config("xls-r-300m")
     model = wav2vec2.Wav2Vec2ForCTC(config, for_cpu=True)
     model.feature_encoder.trainable = False
     sound = np.random.default_rng(0).normal(size=(ROWS, SAMPLES)).astype("float32")

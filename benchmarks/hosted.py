@@ -80,7 +80,7 @@ _SANDBOX = (
 def runs(samples: str) -> list[tuple[str, dict[str, Any], str]]:
     """Return each notebook, its parameters, and a file that it must write."""
     return [
-        ("00", {}, "runtime.json"),
+        ("00", {"SELF_TEST": True, "CPU_DEVICES": 2}, "self_test.json"),
         ("01", {"TRAIN_TABLE": f"{samples}/speech/train.tsv"}, "manifest.json"),
         ("02", _SMALL | {"NUM_BUCKETS": 1, "AUGMENT_SPEED": 0.1}, "metrics.json"),
         ("03", {"MODEL": "tiny", "NUM_BUCKETS": 1, "BEAM_WIDTH": 4}, "submission.csv"),
@@ -192,7 +192,7 @@ def check(host: str) -> bool:
     for name, values, product in (run for run in every if host != "kit" or run[0] in ("01", "05")):
         result = image.execute(name, values)
         is_good = not result.returncode and any(image.working.glob(f"outputs/{name}_*/{product}"))
-        report(name, is_good, result.stderr)
+        report(name, is_good and "self-test FAILED" not in result.stderr, result.stderr)
 
     # An image's libtpu may not be able to compile without chips. That must end in advice.
     result = image.execute("05", {"MODEL": "tiny", "NUM_BUCKETS": 1, "PREFLIGHT": "v5e-1"})

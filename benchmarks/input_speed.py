@@ -4,8 +4,8 @@
 
 The work that runs on all cores is stubbed out: decoding and augmenting audio, and drawing,
 checking, parsing and decompressing rasters. What is left is counted in CPU-seconds of the training
-process, over all its threads, as if none of it overlapped. The demand is that of a v5e-8 at 40% of
-its peak.
+process, over all its threads, as if none of it overlapped. The demand is that of a v5e-8 at the
+highest share of its peak that `benchmarks.hours` expects.
 """
 
 import functools
@@ -20,28 +20,22 @@ from unittest import mock
 
 import numpy as np
 
-from benchmarks import scale, support
+from benchmarks import hours, scale, support
 from common import batching, runtime
 from common.data import records
 from common.motion import examples, raster
 from common.motion.sources import transfer
 from common.speech import audio
 
-BUSY_FLOPS, BATCH_SIZE, ROWS_A_CHIP = 0.4 * 8 * 197e12, 128, 16
-# A chip's GFLOP a step, from `make tpu-report`, and the seconds, tokens or rasters in a row.
-FULL_RUNS = {
-    "xls-r-300m": (28_608, 15.4),
-    "t5-base": (3_359, 250),
-    "roberta-base": (4_560, 512),
-    "resnet-50": (440, 1),
-}
+CHIPS, BATCH_SIZE = 8, 128
+# The seconds, tokens or rasters in a chip's step.
+UNITS = {"xls-r-300m": 16 * 15.4, "t5-base": 16 * 256, "roberta-base": 16 * 512, "resnet-50": 16}
 SCENE = support.DATA / "lyft/scenes/single_scene.zarr"
 
 
 def demand(run: str) -> float:
     """Return the seconds of audio, input tokens or rasters that a full run takes a second."""
-    gigaflops, units_a_row = FULL_RUNS[run]
-    return BUSY_FLOPS / (gigaflops * 1e9 / ROWS_A_CHIP) * units_a_row
+    return CHIPS * hours.HIGH_SHARE * hours.CHIP_FLOPS / hours.flops(run) * UNITS[run]
 
 
 def rate(batches: Iterable[Any], units: Callable[[Any], float], count: int) -> float:

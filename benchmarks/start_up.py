@@ -85,7 +85,7 @@ def speech(scratch: Path) -> dict[str, float]:
     marks = ["reader.from_parameters(", "choose_vocabulary(", "batches.screen(", "batches.buckets("]
     marks += [
         "tokens.label_counts(texts)  # For a new head.",
-        "batches.dummy_batches(usable, buckets, 1, mix); mix.fingerprint()",
+        "batches.dummy_batches(usable, buckets, 1, mix)",
         "next(mix.plan(mix.label_lengths(buckets), 128, 0))",
         "batches.for_training(usable, buckets, 128, normalise=True, seed=0, mix=mix)",
     ]
@@ -108,8 +108,9 @@ def text(scratch: Path) -> dict[str, float]:
     found = {"encode_batch_seconds": time.process_time() - started}
 
     values = {"TRAIN_DATA": [str(scratch / "rows.csv")], "OUTPUT_DIR": str(scratch / "run")}
-    marks = ["corpus.splits(", "problems.choose(", "survey.of(", "train_survey.shapes("]
+    marks = ["corpus.splits(", "problems.choose(", "survey.of(", "cross_validation.Folds("]
     marks += [
+        "train_survey.shapes(",
         "options = {'rows': train_survey.rows, 'seed': 0}",
         "next(iter(batches.for_training(train, encode, shapes, 128, **options)))",
     ]

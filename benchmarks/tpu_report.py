@@ -6,6 +6,7 @@ Each notebook runs with its file from `full_runs/`, `PREFLIGHT` and shapes for w
 synthetic: clips of 15.4 s, and texts as long as the limits. The longest bucket decides the peak.
 """
 
+import dataclasses
 import json
 import sys
 import tempfile
@@ -26,34 +27,21 @@ from common.speech import audio, corpus, writer
 
 ROWS = 128
 _BENGALI, _CYRILLIC = list(map(chr, range(0x0995, 0x09A9))), list(map(chr, range(0x0410, 0x0430)))
-# The sizes of facebook/wav2vec2-xls-r-300m, which its Bengali fine-tunes share.
-XLS_R: dict[str, Any] = {
-    "hidden_size": 1024,
-    "num_hidden_layers": 24,
-    "num_attention_heads": 16,
-    "intermediate_size": 4096,
-    "feat_extract_norm": "layer",
-    "do_stable_layer_norm": True,
-    "conv_bias": True,
-    "mask_time_prob": 0.075,
-}
-XLS_R_1B = XLS_R | {"hidden_size": 1280, "num_hidden_layers": 48, "intermediate_size": 5120}
+# The self-test has the other sizes.
+XLS_R_1B: dict[str, Any] = {"hidden_size": 1280, "num_hidden_layers": 48, "intermediate_size": 5120}
 T5_LARGE = {"d_model": 1024, "d_ff": 4096, "num_layers": 24, "num_heads": 16}
-QWEN_1_5B: dict[str, Any] = {
-    "vocab_size": 151_936,
-    "hidden_size": 1536,
-    "intermediate_size": 8960,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 12,
-    "num_key_value_heads": 2,
-    "rope_theta": 1e6,
-}
 ONE_CHIP = ("xls-r-1b-lora", "whisper-turbo-lora")
 
 
-def speech(
-    folder: Path, sizes: dict[str, Any] = XLS_R, letters: list[str] = _BENGALI + _CYRILLIC
-) -> dict[str, Any]:
+def config(name: str, **changes: Any) -> Any:
+    """Return the config of one of the self-test's models."""
+    from common.self_test import families
+
+    case = families.CASES[name]
+    return dataclasses.replace(case, sizes={**case.sizes, **changes}).config()
+
+
+def speech(folder: Path, letters: list[str] = _BENGALI + _CYRILLIC, **sizes: Any) -> dict[str, Any]:
     """Write clips of 15.4 s with 200 letters each, and XLS-R's config."""
     chance = np.random.default_rng(0)
     for number in range(ROWS):
@@ -64,7 +52,7 @@ def speech(
     clips = corpus.read(folder / "clips.csv").assign(text=texts)
     (folder / "records").mkdir()
     writer.write(clips, folder / "records", language="bn", audio_format="wav", workers=1)
-    transformers.Wav2Vec2Config(**sizes).save_pretrained(folder / "model")
+    config("xls-r-300m", **sizes).save_pretrained(folder / "model")
     return {"TRAIN_DATA": str(folder / "records"), "MODEL": str(folder / "model")}
 
 
@@ -90,15 +78,13 @@ def large_t5(folder: Path) -> dict[str, Any]:
 
 def qwen(folder: Path) -> dict[str, Any]:
     """Write Qwen2.5-1.5B's config. With no tokenizer, each character is a token."""
-    transformers.Qwen2Config(**QWEN_1_5B).save_pretrained(folder / "model")
+    config("qwen-1.5b-lora", pad_token_id=None).save_pretrained(folder / "model")
     return {**text(folder), "MODEL": str(folder / "model")}
 
 
 RUNS: dict[str, tuple[str, Callable[[Path], dict[str, Any]]]] = {
     "xls-r-300m": ("02", speech),
-    **dict.fromkeys(
-        ["xls-r-1b", "xls-r-1b-lora", "mms-1b"], ("02", partial(speech, sizes=XLS_R_1B))
-    ),
+    **dict.fromkeys(["xls-r-1b", "xls-r-1b-lora", "mms-1b"], ("02", partial(speech, **XLS_R_1B))),
     **dict.fromkeys(["whisper-medium", "whisper-turbo-lora"], ("10", whisper)),
     "t5-large": ("04", large_t5),
     "t5-base": ("04", lambda folder: {**text(folder), "TASK": "pairs"}),

@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import re
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import joblib
@@ -22,11 +23,11 @@ __all__ = ["choose_buckets", "padding_share"]
 
 # Under a fifth, with room for the rows that move up a bucket and for filler.
 TARGET_PADDING = 0.12
-# An hour of training repays a compilation of over a minute if it saves this share of the work.
-_LEAST_SAVING = 0.02
+_LEAST_SAVING = 0.02  # Of the work. Not even the longest run compiles a shape to save less.
 MAX_BUCKETS, _MAX_CANDIDATES = 8, 512
-# A v5e-8 at 40% of its peak scores this many frames with XLS-R in 6 s. A shape takes 99 to compile.
+# An accelerator scores this many tokens or frames in less time than a shape takes to compile.
 _FEW_POSITIONS = 5_000_000
+_CPU_POSITIONS = 3000  # A CPU scores about as many in that time, whatever the model's depth.
 _ALIGNMENT = 64  # Bytes. TensorFlow copies an array that does not start at a multiple of this.
 THREADS = min(joblib.cpu_count(), 64)  # Each holds a batch.
 
@@ -43,11 +44,33 @@ class Batch(NamedTuple):
     step: int = 0
 
 
-def choose_buckets(lengths: ArrayLike, count: int, multiple: int = 1) -> list[int]:
+@dataclass(frozen=True)
+class Budget:
+    """How many buckets to have: `count`, or with 0, as many as repay their compiling.
+
+    Attributes:
+        compile_share: The time that compiling one shape takes, as a share of all the work's.
+    """
+
+    count: int
+    compile_share: float = 0
+
+    @classmethod
+    def of(cls, count: "int | Budget") -> "Budget":
+        """Take a bare number for the budget of a run without end."""
+        return count if isinstance(count, Budget) else cls(count)
+
+    def allows_another(self, real: float, padded: float, with_another: float) -> bool:
+        """Return whether to add a shape that takes the `padded` total down to `with_another`."""
+        repays = 1 - with_another / padded >= max(self.compile_share, _LEAST_SAVING)
+        return bool(self.count) or (1 - real / padded >= TARGET_PADDING and repays)
+
+
+def choose_buckets(lengths: ArrayLike, count: int | Budget, multiple: int = 1) -> list[int]:
     """Return at most `count` multiples of `multiple` that pad `lengths` the least.
 
     Args:
-        count: 0 leaves it to `is_worth_another_bucket`.
+        count: 0 takes the fewest that keep the padding low. `runs.plan_buckets` gives a budget.
 
     Example:
         >>> choose_buckets([3, 4, 4, 15, 16], count=2)
@@ -64,10 +87,10 @@ def choose_buckets(lengths: ArrayLike, count: int, multiple: int = 1) -> list[in
     added = (covered[None, :] - covered[:, None]) * sizes[None, :].astype(float)
     added[np.tril_indices(len(sizes))] = np.inf
     choices = []
-    real = np.asarray(lengths).sum()
-    for _ in range(min(count or MAX_BUCKETS, len(sizes)) - 1):
+    real, budget = np.asarray(lengths).sum(), Budget.of(count)
+    for _ in range(min(budget.count or MAX_BUCKETS, len(sizes)) - 1):
         totals = cost[:, None] + added
-        if not count and not is_worth_another_bucket(real, cost[-1], totals[:, -1].min()):
+        if not budget.allows_another(real, cost[-1], totals[:, -1].min()):
             break
         choices.append(totals.argmin(axis=0))
         cost = totals.min(axis=0)
@@ -77,17 +100,14 @@ def choose_buckets(lengths: ArrayLike, count: int, multiple: int = 1) -> list[in
     return [int(sizes[index]) for index in reversed(chosen)]
 
 
-def is_worth_another_bucket(real: float, padded: float, with_another: float) -> bool:
-    """Return whether to add a shape that takes the `padded` total down to `with_another`."""
-    return 1 - real / padded >= TARGET_PADDING and 1 - with_another / padded >= _LEAST_SAVING
+def scoring_budget(count: int, positions: int) -> Budget:
+    """Return the buckets to score with, where one shape would pad to `positions`.
 
-
-def scoring_count(count: int, positions: int) -> int:
-    """Return the `count` of shapes to score with, where one shape would pad to `positions`.
-
-    An accelerator gets through the padding of a small set sooner than through a compilation.
+    A device gets through the padding of a small set sooner than through a compilation.
     """
-    return count or int(not runtime.on_cpu() and positions <= _FEW_POSITIONS)
+    if runtime.on_cpu():
+        return Budget(count, _CPU_POSITIONS / max(positions, 1))
+    return Budget(count or int(positions <= _FEW_POSITIONS))
 
 
 def deal(fits: np.ndarray, batch_size: int) -> list[tuple[int, np.ndarray]]:

@@ -67,15 +67,25 @@ def resumed_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def resumed_steps(settings: Mapping[str, Any], data: Fingerprint | None, batch_size: int) -> int:
     """Return the length of the run that these would resume on this `data`, or else 0."""
-    if not (data and (run := to_resume(settings))):
+    run = data and to_resume(settings)
+    is_kept = run and (settings["RESUME_FROM"] or _has_same_data(run, data, batch_size))
+    return run.stages[0].steps if run and is_kept else 0
+
+
+def resumed_buckets(
+    settings: Mapping[str, Any], data: Fingerprint | None, batch_size: int, steps: int
+) -> int:
+    """Return how many buckets a stored run chose, if this one of `steps` may go on from it, or 0.
+
+    With other buckets it would be another run. So a finished one of the same length counts too:
+    it may only be scored again.
+    """
+    run = None if settings.get("RESTART") and not settings["RESUME_FROM"] else _stored(settings)
+    if not run or run.settings.get("NUM_BUCKETS"):
         return 0
-    stored = run.identity.get("TRAIN_DATA", {})
-    is_same = stored.get("compared") == data.checksum
-    if run.release != install.version():  # The same files may now read differently.
-        used, origin = (stored.get("origin") or {}).get("rows_used", 0), data.origin
-        is_same |= bool(origin and origin.rows_used <= used <= origin.rows_read)
-    is_same &= run.identity["BATCH_SIZE"]["compared"] == batch_size
-    return run.stages[0].steps if is_same or settings["RESUME_FROM"] else 0
+    may_go_on = run.stages[0].steps == steps or to_resume(settings)
+    is_kept = settings["RESUME_FROM"] or (may_go_on and _has_same_data(run, data, batch_size))
+    return len(run.identity.get("NUM_BUCKETS", {}).get("compared", ())) if is_kept else 0
 
 
 def to_resume(settings: Mapping[str, Any]) -> Description | None:
@@ -84,20 +94,7 @@ def to_resume(settings: Mapping[str, Any]) -> Description | None:
     Its data has to be read as it was, and so before `runs.Run` can make the real decision.
     """
     settings = kernel.peek(settings)
-
-    def peek(folder: Path, resume_from: str) -> Description | None:
-        if _has_folds(settings):
-            folds = earlier_folds(resume_from) or folder / paths.FOLDS
-            return fold_state.read(folds) if (folds / fold_runs.NAME).is_file() else None
-        stored = _in_resume_from(resume_from) or divergence.sound(disk.checkpoints_in(folder))
-        try:
-            return checkpoint_format.describe(stored[-1], verify=False) if stored else None
-        except DamagedCheckpointError:
-            return None
-
-    folder, resume_from = outputs.place(settings["OUTPUT_DIR"]), settings["RESUME_FROM"]
-    run = processes.from_leader(lambda: peek(folder, resume_from))
-    if run is None or resume_from:
+    if (run := _stored(settings)) is None or settings["RESUME_FROM"]:
         return run
     is_moved = any(run.settings.get(n, settings[n]) != settings[n] for n in ("MODEL", "TRAIN_DATA"))
     steps = run.stages[0].steps if settings["STEPS"] is None else settings["STEPS"]
@@ -117,6 +114,34 @@ def earlier_folds(resume_from: paths.PathLike) -> Path | None:
             "run's OUTPUT_DIR, or clear it."
         )
     return found
+
+
+def _stored(settings: Mapping[str, Any]) -> Description | None:
+    """Return the run in `RESUME_FROM`, or else that in `OUTPUT_DIR`, without checking its file."""
+    folder, resume_from = outputs.place(settings["OUTPUT_DIR"]), settings["RESUME_FROM"]
+
+    def peek() -> Description | None:
+        if _has_folds(settings):
+            folds = earlier_folds(resume_from) or folder / paths.FOLDS
+            return fold_state.read(folds) if (folds / fold_runs.NAME).is_file() else None
+        stored = _in_resume_from(resume_from) or divergence.sound(disk.checkpoints_in(folder))
+        try:
+            return checkpoint_format.describe(stored[-1], verify=False) if stored else None
+        except DamagedCheckpointError:
+            return None
+
+    return processes.from_leader(peek)
+
+
+def _has_same_data(run: Description, data: Fingerprint | None, batch_size: int) -> bool:
+    if data is None:
+        return False
+    stored = run.identity.get("TRAIN_DATA", {})
+    is_same = stored.get("compared") == data.checksum
+    if run.release != install.version():  # The same files may now read differently.
+        used, origin = (stored.get("origin") or {}).get("rows_used", 0), data.origin
+        is_same |= bool(origin and origin.rows_used <= used <= origin.rows_read)
+    return is_same and run.identity["BATCH_SIZE"]["compared"] == batch_size
 
 
 def _matches(resume_from: paths.PathLike) -> list[Path]:

@@ -11,7 +11,7 @@ import keras
 
 from common import progress, runtime
 from common.models import keras_internals, programs, sharding
-from common.models.backends import replicas
+from common.models.backends import is_one_jax_device, replicas
 from common.models.programs import Program, distribute, function
 
 __all__ = ["distribute", "function", "replicas"]
@@ -55,10 +55,15 @@ class TrainingStep:
         """Start a step on this process's rows. Reading its losses or its rate waits for it."""
         if keras.backend.backend() == "tensorflow":
             return self._step(batch)
-        state = tuple(map(keras_internals.arrays_of, self._groups))
-        logs, state = self._step(state, programs.to_devices(batch))
+        if not (self.jitted and is_one_jax_device()):  # To one, the call sends it much sooner.
+            batch = programs.to_devices(batch)
+        logs, state = self._step(tuple(map(keras_internals.arrays_of, self._groups)), batch)
         keras_internals.replace_arrays(self._variables, itertools.chain(*state))
         return logs
+
+    def adopt(self, executable: Any) -> None:
+        """Run what was compiled from the `jitted` of an equal model, for one shape of batch."""
+        self._step = executable
 
     @classmethod
     def of(cls, model: keras.Model) -> "TrainingStep":

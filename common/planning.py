@@ -1,4 +1,4 @@
-"""Work out how many steps a run takes, and how often it validates."""
+"""Work out how many steps a run takes, how many buckets repay that, and how often it validates."""
 
 import math
 import time
@@ -8,20 +8,23 @@ from typing import Any, NamedTuple
 
 import keras
 
-from common import checkpoints, compiled, kernel
+from common import batching, checkpoints, compiled, kernel
 from common.errors import InputError
 from common.files.fingerprints import Fingerprint
 from common.models.steps import Model
 from common.runtime import processes
 from common.training import stopping
 
-__all__ = ["count_steps", "plan_steps"]  # `runs` offers them too.
+__all__ = ["count_steps", "plan_buckets", "plan_steps"]  # `runs` offers them too.
 
 VALIDATIONS, DEMO_VALIDATIONS = 12, 4
 _CLOSEST_VALIDATIONS = 5  # In steps.
 # Gradients cost two more forward passes, and rematerialising or the optimizer about one.
 _FORWARD_PASSES_A_STEP = 4
 _TRAINING_SHARE = 0.8  # Of the time left. Validating, saving and predicting take the rest.
+# A shape takes about as long to compile as so many steps, on a CPU. A TPU's steps are far shorter,
+# but its host compiles all the shapes at once. One figure keeps a run the same on any device.
+_STEPS_A_COMPILATION = 10
 
 
 class Plan(NamedTuple):
@@ -44,6 +47,38 @@ def count_steps(steps: int, epochs: int, *, rows: int, batch_size: int) -> int:
     if epochs and not rows:
         raise InputError("There is nothing to train on. Set TRAIN_DATA, or EPOCHS=0 and STEPS=0.")
     return epochs * math.ceil(rows / batch_size) or steps
+
+
+def plan_buckets(
+    asked: int,
+    settings: Mapping[str, Any],
+    *,
+    rows: int,
+    batch_size: int,
+    data: Fingerprint | None,
+    passes: float,
+    at_least: int,
+    demo: int = 0,
+    folds: int = 1,
+) -> batching.Budget:
+    """Return how many buckets to train in: those `asked` for, or as many as the steps will repay.
+
+    A resumed run keeps its own. The other arguments are those that `plan_steps` is going to get.
+
+    Args:
+        asked: `NUM_BUCKETS`.
+    """
+    if asked or not rows:
+        return batching.Budget(asked)
+    settings = kernel.peek(settings)  # Buckets that were chosen for another length still work.
+    steps = count_steps(
+        settings["STEPS"] or 0, settings["EPOCHS"], rows=rows, batch_size=batch_size
+    )
+    if settings["STEPS"] is None and not settings["EPOCHS"]:
+        usual = demo or _usual_steps(rows, batch_size, passes, at_least)
+        steps = checkpoints.resumed_steps(settings, data, batch_size) or usual
+    kept = checkpoints.resumed_buckets(settings, data, batch_size, steps)
+    return batching.Budget(kept, _STEPS_A_COMPILATION / max(steps * folds, 1))
 
 
 def plan_steps(
@@ -82,7 +117,7 @@ def plan_steps(
         plan = Plan(demo, DEMO_VALIDATIONS)
         print(f"The samples get a short run, of {demo:,} steps.")
     elif rows:
-        steps = max(math.ceil(passes * math.ceil(rows / batch_size)), at_least)
+        steps = _usual_steps(rows, batch_size, passes, at_least)
         reason = f"{passes:g} passes over the data, and at least {at_least:,} steps"
         deadline = stopping.Deadline(settings["MAX_HOURS"], 0)
         if math.isfinite(deadline.hours) and not settings["PREFLIGHT"]:
@@ -113,6 +148,10 @@ def steps_and_interval(
     else:
         every = min(every, max(steps // DEMO_VALIDATIONS, 1))
     return steps, settings["EVALUATE_EVERY"] or every
+
+
+def _usual_steps(rows: int, batch_size: int, passes: float, at_least: int) -> int:
+    return max(math.ceil(passes * math.ceil(rows / batch_size)), at_least)
 
 
 def _steps_within(seconds: float, model: Model, dummies: Sequence[Any], parts: int) -> int:

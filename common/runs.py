@@ -28,7 +28,7 @@ from common import (
 from common.errors import InputError
 from common.models import sharding
 from common.models.steps import Model
-from common.planning import count_steps, plan_steps
+from common.planning import count_steps, plan_buckets, plan_steps
 from common.runtime import precisions, processes
 from common.training import (
     averaging,
@@ -51,7 +51,7 @@ from common.training.description import Description
 from common.training.resume import Action, Decision
 from common.training.trainer_state import Evaluation, TrainerState
 
-__all__ = ["Run", "count_steps", "plan_steps"]
+__all__ = ["Run", "count_steps", "plan_buckets", "plan_steps"]
 
 _STEPS_A_SHAPE = 2
 

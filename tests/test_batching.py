@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from common import batching, compiled
+from common.models import programs
 
 LENGTHS = st.lists(st.integers(1, 30), min_size=1, max_size=40)
 
@@ -60,3 +61,26 @@ def test_twenty_lengths_in_three_buckets_compile_three_times():
     for batch in itertools.islice(plan, 40):
         run(batching.pad([np.ones(lengths[row]) for row in batch.rows], (2, batch.length), "f"))
     assert len(traced) == 3
+
+
+def test_a_bucket_is_added_only_if_it_saves_more_than_its_compiling_costs():
+    lengths = [10] * 50 + [60] * 25 + [100] * 25  # Padded: 10,000, then 5,500, then 4,500.
+
+    def chosen(share, count=0):
+        return batching.choose_buckets(lengths, batching.Budget(count, share))
+
+    assert [chosen(share) for share in (0.46, 0.44, 0.19, 0.18)] == [
+        *([100], [10, 100], [10, 100], [10, 60, 100])
+    ]
+    assert chosen(0.46, count=3) == batching.choose_buckets(lengths, 0) == [10, 60, 100]
+
+
+def test_later_batches_are_started_before_one_is_read():
+    events = []
+
+    def start(item):
+        events.append(f"start {item}")
+        return lambda: events.append(f"read {item}") or -item
+
+    assert list(programs.in_flight(start, range(4))) == [(item, -item) for item in range(4)]
+    assert ", ".join(events) == "start 0, start 1, start 2, read 0, start 3, read 1, read 2, read 3"

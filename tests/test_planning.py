@@ -60,3 +60,25 @@ def test_a_resumed_run_keeps_its_length_and_a_new_one_does_not(tmp_path):
     assert planned(tmp_path / "next", 8, RESUME_FROM=str(tmp_path))[0] == 4
     for change in ({"data": Fingerprint("others", 2)}, {"RESTART": True}, {"BATCH_SIZE": 16}):
         assert planned(tmp_path, 8, **same | change)[0] == 500
+
+
+def budget(folder, asked=0, *, data=DATA, demo=0, folds=1, **values):
+    settings = resumable.DEFAULTS | {"OUTPUT_DIR": str(folder), "STEPS": None} | values
+    options = {"data": data, "passes": 3, "at_least": 500, "demo": demo, "folds": folds}
+    return runs.plan_buckets(asked, settings, rows=80, batch_size=8, **options)
+
+
+def test_a_compilation_costs_ten_of_the_steps_that_are_planned(tmp_path):
+    plans = {}, {"demo": 80}, {"STEPS": 20}, {"EPOCHS": 4}, {"STEPS": 20, "folds": 5}
+    shares = [budget(tmp_path, **each).compile_share for each in plans]
+    assert shares == [10 / steps for steps in (500, 80, 20, 40, 100)]
+    assert [budget(tmp_path, asked).count for asked in (0, 3)] == [0, 3]
+
+
+def test_a_run_keeps_its_buckets_while_it_may_go_on_or_be_scored_again(tmp_path):
+    resumable.run(tmp_path, 4, identity={"TRAIN_DATA": DATA, "NUM_BUCKETS": [4, 8, 16]})
+    for change in ({}, {"STEPS": 4000}, {"STEPS": 4, "BEAMS": 2}):
+        assert budget(tmp_path, **change).count == 3
+    assert budget(tmp_path / "next", RESUME_FROM=str(tmp_path)).count == 3
+    for change in ({"data": Fingerprint("others", 2)}, {"RESTART": True}, {"STEPS": 2, "BEAMS": 2}):
+        assert budget(tmp_path, **change).count == 0

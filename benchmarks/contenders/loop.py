@@ -16,10 +16,10 @@ FEW, RESNET_50 = 8, 265  # Weights. Of ResNet-50's, 159 train and 106 are batch 
 
 def prepare(data: Path, scratch: Path, weights: int) -> None:
     """Find the batch size at which a step takes about 5 ms on this machine."""
-    model, rows = _model(weights), 256
-    shared.compile_ours(model)
+    rows = 256
     for _ in range(3):
-        work = _bare_round(model, rows, 200)
+        shared.compile_ours(model := _model(weights))
+        work = shared.bare_training(model, [_batch(rows)] * 200)
         work()
         started = time.perf_counter()
         work()
@@ -42,24 +42,7 @@ def bare(data: Path, scratch: Path) -> Round:
     """Call the same compiled step on a batch that is on the device already, and do nothing else."""
     weights, rows = shared.load(scratch)
     shared.compile_ours(model := _model(weights))
-    return _bare_round(model, rows, STEPS)
-
-
-def _bare_round(model: Any, rows: int, steps: int) -> Round:
-    import jax
-
-    from common import compiled
-
-    program = compiled.training_step(model, jax.device_put(_batch(rows)))
-    state = jax.tree.map(jax.numpy.copy, program.state)
-
-    def work() -> tuple[float, Any]:
-        nonlocal state
-        for _ in range(steps):
-            logs, state = program.jitted(state, program.batch)
-        return steps, float(logs["batch_loss"])
-
-    return work
+    return shared.bare_training(model, [_batch(rows)] * STEPS)
 
 
 def _batch(rows: int) -> Any:

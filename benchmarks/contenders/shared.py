@@ -55,7 +55,8 @@ def compile_ours(model: Any) -> None:
 
     schedule = training.warmup_cosine(RATE, _ENDLESS, 0)
     optimizer = training.AdamW(schedule, weight_decay=DECAY, global_clipnorm=CLIP)
-    model.compile(optimizer, jit_compile=True)
+    memory = {"accumulation_steps": model.accumulation_steps, "rematerialise": model.rematerialise}
+    model.compile(optimizer, jit_compile=True, **memory)
 
 
 def our_training(
@@ -66,6 +67,7 @@ def our_training(
     Args:
         saves: End each round with a checkpoint. The peers write none.
     """
+    import keras
     import pandas as pd
 
     from common import callbacks, runs
@@ -84,7 +86,7 @@ def our_training(
         evaluate=lambda: callbacks.Evaluation({"error": run.step}, pd.DataFrame()),
         export=lambda folder: None,
         higher_is_better=False,
-        dummies=list({id(batch): batch for batch in batches}.values()),
+        dummies=list({str(keras.tree.map_structure(np.shape, b)): b for b in batches}.values()),
     )
     fit_callbacks = [run, callbacks.EarlyStopping(run, _ENDLESS), *run.loggers]
 
@@ -99,21 +101,54 @@ def our_training(
     return work
 
 
-def their_training(model: Any, batches: Sequence[dict[str, np.ndarray]], amount: float) -> Round:
+def bare_training(model: Any, batches: Sequence[Any]) -> Round:
+    """Return a round that only calls a model's step, on batches that are on the device already."""
+    import jax
+
+    from common import compiled
+
+    placed = {id(batch): batch for batch in batches}
+    placed, program = jax.device_put(placed), compiled.training_step(model, batches[0])
+    state = program.state
+
+    def work() -> tuple[float, Any]:
+        nonlocal state
+        for batch in batches:
+            logs, state = program.jitted(state, placed[id(batch)])
+        return len(batches), float(logs["batch_loss"])
+
+    return work
+
+
+def their_training(
+    model: Any,
+    batches: Sequence[dict[str, np.ndarray]],
+    amount: float,
+    *,
+    passes: int = 1,
+    in_bfloat16: bool = False,
+) -> Round:
     """Return the same round for PyTorch, with fused AdamW and without the Trainer's overhead."""
     import torch
 
     trained = [parameter for parameter in model.train().parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, RATE, weight_decay=DECAY, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _ENDLESS)
+    device = trained[0].device
+    tensors = [{name: torch.from_numpy(array) for name, array in b.items()} for b in batches]
+    if device.type == "cuda":  # As a data loader leaves them, so that sending one blocks nothing.
+        tensors = [{name: own.pin_memory() for name, own in b.items()} for b in tensors]
 
-    def step(batch: dict[str, np.ndarray]) -> float:
-        loss = model(**{name: torch.from_numpy(array) for name, array in batch.items()}).loss
-        loss.backward()
+    def step(batch: dict[str, Any]) -> Any:
+        parts = {n: own.to(device, non_blocking=True).chunk(passes) for n, own in batch.items()}
+        for at in range(passes):
+            with torch.autocast(device.type, torch.bfloat16, enabled=in_bfloat16):
+                loss = model(**{name: own[at] for name, own in parts.items()})["loss"]
+            (loss / passes).backward()
         torch.nn.utils.clip_grad_norm_(trained, CLIP)
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
-        return loss.item()
+        return loss.detach()
 
-    return lambda: (amount, float(np.mean(list(map(step, batches)))))
+    return lambda: (amount, torch.stack(list(map(step, tensors))).mean().item())

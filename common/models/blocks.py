@@ -125,7 +125,7 @@ def _form(block: keras.layers.Layer) -> Hashable:
             return None
         return value if isinstance(value, int | float | str | None) else ("object", id(value))
 
-    def settings(part: keras.layers.Layer) -> Hashable:
+    def settings(part: keras.layers.Layer) -> tuple[Any, ...]:
         public = {name: value for name, value in vars(part).items() if not name.startswith("_")}
         listed = [(name, public[name]) for name in public if name not in _OWN_TO_EACH]
         return type(part), part.trainable, part.dtype_policy.name, described(listed)

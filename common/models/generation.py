@@ -65,8 +65,8 @@ class Generator:
         is_scored: Whether to work out `log_probabilities` in greedy search and sampling too.
 
     Attributes:
-        steps: How many times the loop ran for the latest batch.
-        log_probabilities: The mean over each row's tokens, in the latest batch.
+        steps: How many times the loop ran for the batch that was read last.
+        log_probabilities: The mean over each row's tokens, in that batch.
     """
 
     def __init__(
@@ -92,7 +92,16 @@ class Generator:
         positions: np.ndarray | None = None,
         attempt: int = 0,
     ) -> list[list[int]]:
-        """Return each row's tokens, with the end token unless the limit came first.
+        """Return each row's tokens, with the end token unless the limit came first."""
+        return self.start(inputs, positions, attempt)()
+
+    def start(
+        self,
+        inputs: Mapping[str, np.ndarray],
+        positions: np.ndarray | None = None,
+        attempt: int = 0,
+    ) -> programs.Pending:
+        """Give the devices a batch, and return what waits for its tokens.
 
         Args:
             inputs: The model's. A row that only fills the batch has the length 0.
@@ -100,12 +109,15 @@ class Generator:
                 gets the same sample in any batch, on any number of devices.
             attempt: Each gives other samples.
         """
-        written, self.log_probabilities, steps = self._search(
-            self._batch(inputs, positions, attempt)
-        )
-        self.steps = int(steps.max())
-        rows = written[:, : self.steps].tolist()
-        return [row[: row.index(self._end) + 1] if self._end in row else row for row in rows]
+        wait = self._search.start(self._batch(inputs, positions, attempt))
+
+        def read() -> list[list[int]]:
+            written, self.log_probabilities, steps = wait()
+            self.steps, end = int(steps.max()), self._end
+            rows = written[:, : self.steps].tolist()
+            return [row[: row.index(end) + 1] if end in row else row for row in rows]
+
+        return read
 
     def program(self, inputs: Mapping[str, np.ndarray]) -> programs.Program:
         """Return what a call on a batch of this shape would compile."""

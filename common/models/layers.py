@@ -178,7 +178,10 @@ class Embedding(keras.layers.Layer):
 
     Attributes:
         update: What is added to the rows of new tokens, so that they learn in a frozen table.
+        stand_in: What looks rows up while a `Lookup` is probed.
     """
+
+    stand_in: Callable[[Tensor], Tensor] | None = None
 
     def __init__(
         self,
@@ -200,15 +203,11 @@ class Embedding(keras.layers.Layer):
         """Add an axis of size `width` to `ids`."""
         # Without the product, TensorFlow's gradient lists a repeated row twice, and the
         # norm that clipping sees is wrong.
-        rows = self.look_up(self.table * 1.0, ids)
+        rows = self.stand_in(ids) if self.stand_in else ops.take(self.table * 1.0, ids, axis=0)
         if self.update is None:
             return rows
         places = ops.clip(ids - self.first_new + 1, 0, self.update.shape[0] + 1)
         return rows + ops.take(ops.pad(self.update, [(1, 1), (0, 0)]), places, axis=0)
-
-    def look_up(self, table: Tensor, ids: Tensor) -> Tensor:
-        """Return rows of the table. A `Lookup` takes this method's place for one trace."""
-        return ops.take(table, ids, axis=0)
 
     def sparse_lookup(self, shape: tuple[int, ...]) -> "Lookup | None":
         """Return its lookup of ids of that shape, if they are few for so large a table."""
@@ -255,17 +254,18 @@ class Lookup(NamedTuple):
         """Add `probe` to the layer's first result of its shape, and yield a list for those ids."""
         found: list[Tensor] = []
 
-        def look_up(table: Tensor, ids: Tensor) -> Tensor:
+        def look_up(ids: Tensor) -> Tensor:
+            table = self.layer.table.value
             if found or ids.shape != probe.shape[:-1]:
                 return ops.take(table, ids, axis=0)
             found.append(ids)
             return ops.take(ops.stop_gradient(table), ids, axis=0) + probe
 
-        vars(self.layer)["look_up"] = look_up
+        self.layer.stand_in = look_up
         try:
             yield found
         finally:
-            del vars(self.layer)["look_up"]
+            self.layer.stand_in = None
 
 
 def _wanted_scores(hidden: Tensor, table: Tensor, wanted: Tensor) -> Tensor:
@@ -281,7 +281,7 @@ def _wanted_scores(hidden: Tensor, table: Tensor, wanted: Tensor) -> Tensor:
         return ops.zeros((len(flat), len(table))).at[order[:size]].set(logits, unique_indices=True)
 
     def backward(size: int, slope: Tensor, flat: Tensor, table: Tensor, order: Tensor) -> Any:
-        return jax.vjp(lambda *both: forward(size, *both, order), flat, table)[1](slope)
+        return jax.vjp(partial(forward, size, order=order), flat, table)[1](slope)
 
     def chosen(function: Callable[..., Any], choice: Tensor, *operands: Tensor) -> Any:
         return jax.lax.switch(choice, [partial(function, size) for size in sizes], *operands)

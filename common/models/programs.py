@@ -1,8 +1,10 @@
 """Compile a function of a model, and place its batch, on either backend."""
 
 import contextlib
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+import functools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import keras
 import numpy as np
@@ -11,6 +13,12 @@ from common import progress, runtime
 from common.models import blocks, keras_internals, sharding
 from common.models.backends import replicas
 from common.runtime import compilations, processes
+
+Item = TypeVar("Item")
+Pending = Callable[
+    [], Any
+]  # Waits for work that the devices have been given, and returns its result.
+BATCHES_AHEAD = 2
 
 
 class Program(NamedTuple):
@@ -52,6 +60,10 @@ class Function:
 
     def __call__(self, batch: Any) -> Any:
         """Return the step's results as NumPy arrays."""
+        return self.start(batch)()
+
+    def start(self, batch: Any) -> Pending:
+        """Give the devices a batch, and return what waits for its results."""
         shapes = tuple(np.shape(part) for part in keras.tree.flatten(batch))
         with contextlib.ExitStack() as first_call:
             if shapes not in self._shapes:
@@ -59,16 +71,19 @@ class Function:
                 first_call.enter_context(progress.waiting("Compiling a new shape"))
                 if self._jitted is None:
                     first_call.enter_context(compilations.timing())
-            results = keras.tree.map_structure(keras.ops.convert_to_numpy, self._run(batch))
+            return functools.partial(self._read, self._run(batch), batch)
+
+    def program(self, name: str, batch: Any) -> Program:
+        """Return what a call on `batch` would compile."""
+        return Program(name, self._stateless, self._values(), batch, self._jitted)
+
+    def _read(self, started: Any, batch: Any) -> Any:
+        results = keras.tree.map_structure(keras.ops.convert_to_numpy, started)
         if not self._in_float32 or all(np.isfinite(r).all() for r in keras.tree.flatten(results)):
             return results
         if not self._in_float32._shapes:
             print("A batch overflowed in float16. Any that does is predicted again in float32.")
         return self._in_float32(batch)
-
-    def program(self, name: str, batch: Any) -> Program:
-        """Return what a call on `batch` would compile."""
-        return Program(name, self._stateless, self._values(), batch, self._jitted)
 
     def _values(self) -> list[Any]:
         return state_of(self._variables)
@@ -90,6 +105,19 @@ def function(model: keras.Model, step: Callable[[Any], Any]) -> Function:
         A function from a nest of arrays to a nest of NumPy arrays, all rows first.
     """
     return Function(model, step, may_overflow=model.compute_dtype == "float16")
+
+
+def in_flight(
+    start: Callable[[Item], Pending], items: Iterable[Item]
+) -> Iterator[tuple[Item, Any]]:
+    """Yield each item with its result. The devices work on later ones while the host uses it."""
+    started: deque[tuple[Item, Pending]] = deque()
+    for item in items:
+        started.append((item, start(item)))
+        if len(started) > BATCHES_AHEAD:
+            oldest, wait = started.popleft()
+            yield oldest, wait()
+    yield from ((item, wait()) for item, wait in started)
 
 
 def _in_float32(model: keras.Model, step: Callable[[Any], Any]) -> Callable[[Any], Any]:

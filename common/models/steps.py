@@ -298,7 +298,8 @@ class Model(keras_internals.BuiltModel):
         lookup = self.sparse_lookup(batch[0]) if takes_rows else None
 
         def loss_of(trainable: list[Tensor], probe: Tensor) -> Any:
-            with lookup.probed(probe) if lookup else contextlib.nullcontext([]) as ids:
+            with contextlib.ExitStack() as stack:
+                ids = stack.enter_context(lookup.probed(probe)) if lookup else []
                 loss, updated = self._stateless_loss(trainable, others, metrics, batch)
             return loss, (updated, ids)
 

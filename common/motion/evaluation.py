@@ -20,6 +20,7 @@ from common import (
     submissions,
 )
 from common.errors import InputError
+from common.models.programs import Pending, in_flight
 from common.motion import data, mixtures, submission
 from common.motion.examples import Arrays
 from common.motion.lyft import metrics, tracks
@@ -58,12 +59,21 @@ class Evaluator:
 
     def __call__(self, batch: Arrays) -> Arrays:
         """Return `batch` with float64 `confidences`, and `paths` in the agent's frame."""
+        return self.start(batch)()
+
+    def start(self, batch: Arrays) -> Pending:
+        """Give the devices a batch, and return what waits for a call's result."""
         rows = len(batch["image"])
         images = batching.fill(batch["image"], rows + -rows % self._batch_size, np.uint8)
-        parts = map(self._forward, np.split(images, len(images) // self._batch_size))
-        paths, logs = (np.concatenate(each)[:rows] for each in zip(*parts, strict=True))
-        paths, confidences = mixtures.reduce(paths, np.exp(logs.astype(float)), self._modes)
-        return {**batch, "paths": paths, "confidences": confidences}
+        started = list(map(self._forward.start, np.split(images, len(images) // self._batch_size)))
+
+        def read() -> Arrays:
+            parts = zip(*(wait() for wait in started), strict=True)
+            paths, logs = (np.concatenate(each)[:rows] for each in parts)
+            paths, confidences = mixtures.reduce(paths, np.exp(logs.astype(float)), self._modes)
+            return {**batch, "paths": paths, "confidences": confidences}
+
+        return read
 
     def programs(self, geometry: Geometry) -> list[compiled.Program]:
         """Return what predicting compiles."""
@@ -73,7 +83,8 @@ class Evaluator:
         """Yield the source's batches in order, with their predictions."""
         batches = data.batches(source, self._batch_size)
         total = -(-source.count() // self._batch_size)
-        return map(self, progress.track(batches, "Predicting", "batches", total))
+        predicted = (found for _, found in in_flight(self.start, batches))
+        return progress.track(predicted, "Predicting", "batches", total)
 
     def evaluate(self, source: data.Source) -> callbacks.Evaluation:
         """Score every row, beside the baselines.
@@ -143,9 +154,9 @@ class Ensemble(Evaluator):
             for model in models
         ]
 
-    def __call__(self, batch: Arrays) -> Arrays:
-        """Predict one batch. All the models must take its rasters."""
-        return _pooled([member(batch) for member, _ in self._members])
+    def start(self, batch: Arrays) -> Pending:
+        """Start on one batch. All the models must take its rasters."""
+        return _pooled([member.start(batch) for member, _ in self._members])
 
     def programs(self, geometry: Geometry) -> list[compiled.Program]:
         """Return what predicting compiles. Each model has its own geometry."""
@@ -157,12 +168,14 @@ class Ensemble(Evaluator):
             geometry: data.batches(_redrawn(source, geometry), self._batch_size)
             for geometry in dict.fromkeys(own for _, own in self._members)
         }
-        total = -(-source.count() // self._batch_size)
-        for batches in progress.track(
-            zip(*streams.values(), strict=True), "Predicting", "batches", total
-        ):
+
+        def start(batches: Sequence[Arrays]) -> Pending:
             drawn = dict(zip(streams, batches, strict=True))
-            yield _pooled([member(drawn[own]) for member, own in self._members])
+            return _pooled([member.start(drawn[own]) for member, own in self._members])
+
+        total = -(-source.count() // self._batch_size)
+        predicted = (found for _, found in in_flight(start, zip(*streams.values(), strict=True)))
+        return progress.track(predicted, "Predicting", "batches", total)
 
     def write(
         self, valid: data.Source | None, test: data.Source | None, folder: Path
@@ -191,11 +204,15 @@ def _by_name(scores: dict[str, float], prefixes: dict[str, str]) -> dict[str, di
     }
 
 
-def _pooled(predicted: Sequence[Arrays]) -> Arrays:
-    paths = np.concatenate([each["paths"] for each in predicted], axis=1)
-    shares = np.concatenate([each["confidences"] for each in predicted], axis=1) / len(predicted)
-    paths, shares = mixtures.reduce(paths, shares, submission.MODES)
-    return {**predicted[0], "paths": paths, "confidences": shares}
+def _pooled(started: Sequence[Pending]) -> Pending:
+    def read() -> Arrays:
+        predicted = [wait() for wait in started]
+        paths = np.concatenate([each["paths"] for each in predicted], axis=1)
+        shares = np.concatenate([each["confidences"] for each in predicted], axis=1) / len(started)
+        paths, shares = mixtures.reduce(paths, shares, submission.MODES)
+        return {**predicted[0], "paths": paths, "confidences": shares}
+
+    return read
 
 
 def _redrawn(source: data.Source, geometry: Geometry) -> data.Source:

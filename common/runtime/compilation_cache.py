@@ -4,9 +4,11 @@ An entry is machine code. For a CPU or GPU it runs on the host, so those are kep
 user's own cache and never taken from an output folder, which may be a stranger's.
 """
 
+import contextlib
 import os
 import shutil
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 from common.runtime import hardware
@@ -34,6 +36,22 @@ def use_output_folder(folder: Path, earlier: Path | None) -> None:
         if entry.is_file() and not (folder / entry.name).exists():
             shutil.copyfile(entry, folder / entry.name)
     _use(folder)
+
+
+@contextlib.contextmanager
+def unused() -> Iterator[None]:
+    """Neither read nor store any program for a while, so that compiling can be timed."""
+    import jax
+    from jax.experimental.compilation_cache import compilation_cache
+
+    was_enabled = jax.config.jax_enable_compilation_cache
+    try:
+        jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()
+        yield
+    finally:
+        jax.config.update("jax_enable_compilation_cache", was_enabled)
+        compilation_cache.reset_cache()
 
 
 def _use(folder: Path) -> None:

@@ -171,10 +171,15 @@ def _compile(path: str, axes: list[int | None], updates_state: bool, mesh: Any) 
             "refusal": str(error).splitlines()[0][:300],
             "compile_seconds": time.monotonic() - started,
         }
-    seconds, memory = time.monotonic() - started, program.memory_analysis()
+    seconds, flops = time.monotonic() - started, program.cost_analysis()["flops"]
+    return {"bytes": peak_bytes(program), "flops": flops, "compile_seconds": seconds}
+
+
+def peak_bytes(program: Any) -> int:
+    """Return the memory that a compiled program takes on one device, with its arguments."""
+    memory = program.memory_analysis()
     size = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-    size += memory.temp_size_in_bytes + memory.generated_code_size_in_bytes
-    return {"bytes": size, "flops": program.cost_analysis()["flops"], "compile_seconds": seconds}
+    return size + memory.temp_size_in_bytes + memory.generated_code_size_in_bytes
 
 
 def needed_bytes(refusal: str) -> int:

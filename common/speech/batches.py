@@ -154,11 +154,11 @@ def _how_to_spell(unspelled: str, keep: str) -> str:
     )
 
 
-def buckets(clips: pd.DataFrame, count: int, config: Any) -> list[int]:
+def buckets(clips: pd.DataFrame, count: int | batching.Budget, config: Any) -> list[int]:
     """Return the padded lengths, in samples, that waste the least on `clips`.
 
     Args:
-        count: How many. 0 takes the fewest that keep the padding low.
+        count: A number, or what `runs.plan_buckets` gives for training.
     """
     lengths = np.maximum(clips["num_samples"].to_numpy(), wav2vec2.min_samples(config))
     return batching.choose_buckets(lengths, count, _BUCKET_MULTIPLE) if len(clips) else []

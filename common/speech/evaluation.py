@@ -11,6 +11,7 @@ import pandas as pd
 from common import batching, callbacks, compiled, paths, progress
 from common.errors import InputError
 from common.models import backends
+from common.models.programs import in_flight
 from common.runtime import processes
 from common.speech import audio, batches, inference, metrics
 from common.speech.model import ctc, wav2vec2
@@ -84,7 +85,7 @@ class Evaluator:
         longest = int(clips["num_samples"].to_numpy()[is_whole].max(initial=0))
         frames = len(self._whole) * wav2vec2.num_frames(model.config, longest)
         self._buckets = batches.buckets(
-            clips[is_whole], batching.scoring_count(num_buckets, frames), model.config
+            clips[is_whole], batching.scoring_budget(num_buckets, frames), model.config
         )
         self._forward = compiled.function(model, model)
         self._windowed = inference.Windowed(self._forward, model.config, self._devices, normalise)
@@ -121,9 +122,10 @@ class Evaluator:
 
         dataset = batching.dataset(lambda: plan, load, batches.inputs_spec(None))
         shown = progress.track(plan, "Validating", "batches")
-        for batch, inputs in zip(shown, batching.arrays(dataset), strict=True):
+        scored = in_flight(self._forward.start, batching.arrays(dataset))
+        for batch, (_, found) in zip(shown, scored, strict=True):
             frames = wav2vec2.num_frames(self._config, lengths[batch.rows])
-            for row, logits, count in zip(batch.rows, self._forward(inputs), frames, strict=False):
+            for row, logits, count in zip(batch.rows, found, frames, strict=False):
                 yield int(row), logits[:count]
         for row in progress.track(self._long.tolist(), "Validating", "long recordings"):
             yield row, self._windowed.logits([fetch(row)])

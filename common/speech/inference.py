@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from common import batching, compiled, kernel
 from common.data import parallel
 from common.errors import InputError
+from common.models import programs
 from common.speech import audio, batches, input_files
 from common.speech.model import wav2vec2
 from common.speech.tables import rejected_rows
@@ -36,9 +37,7 @@ class Windowed:
         rows: Windows at a time, across all devices.
     """
 
-    def __init__(
-        self, forward: Callable[[Any], np.ndarray], config: Any, rows: int, normalise: bool
-    ) -> None:
+    def __init__(self, forward: programs.Function, config: Any, rows: int, normalise: bool) -> None:
         self.cutter = Cutter.of(30, 6, config)
         self._forward, self._config, self._rows, self._normalise = forward, config, rows, normalise
 
@@ -48,10 +47,13 @@ class Windowed:
 
     def logits(self, blocks: Iterable[np.ndarray]) -> np.ndarray:
         """Return the `(frames, tokens)` of a stream of samples, mapped from a temporary file."""
-        total = 0
+
+        def start(batch: list[Window]) -> programs.Pending:
+            return self._forward.start(self.inputs([window.samples for window in batch]))
+
+        total, planned = 0, parallel.chunked(self.cutter.cut(blocks), self._rows)
         with tempfile.TemporaryFile() as file:
-            for batch in parallel.chunked(self.cutter.cut(blocks), self._rows):
-                scored = self._forward(self.inputs([window.samples for window in batch]))
+            for batch, scored in programs.in_flight(start, planned):
                 for window, logits in zip(batch, scored, strict=False):
                     stop = window.stop or wav2vec2.num_frames(self._config, len(window.samples))
                     kept = logits[window.first : max(stop, 0)]
@@ -98,7 +100,7 @@ def _score(
     shortest = wav2vec2.min_samples(config)
     windowed = np.clip([*lengths.values()] or [0], shortest, cutter.size)
     frames = max(len(windowed) * int(windowed.max()), sum(lengths.values())) // cutter.stride
-    count = batching.scoring_count(num_buckets, frames)
+    count = batching.scoring_budget(num_buckets, frames)
     # The last is compiled only if it is used. A header can understate a length.
     buckets = [*batching.choose_buckets(windowed, count, 5 * cutter.stride), cutter.size]
 
@@ -116,11 +118,13 @@ def _score(
             spans[row] = spans.get(row, (start,))[0], total
             yield window._replace(stop=stop)
 
+    def start(batch: list[Window]) -> programs.Pending:
+        waveforms = [window.samples for window in batch]
+        length = next(size for size in buckets if size >= max(map(len, waveforms)))
+        return forward.start(batches.as_inputs(waveforms, (batch_size, length), normalise))
+
     with tempfile.TemporaryFile() as file:
-        for batch in parallel.chunked(placed(), batch_size):
-            waveforms = [window.samples for window in batch]
-            length = next(size for size in buckets if size >= max(map(len, waveforms)))
-            found = forward(batches.as_inputs(waveforms, (batch_size, length), normalise))
+        for batch, found in programs.in_flight(start, parallel.chunked(placed(), batch_size)):
             for window, logits in zip(batch, found, strict=False):
                 file.write(logits[window.first : window.stop].astype(np.float32).tobytes())
         stored = _mapped(file, (total, config.vocab_size))

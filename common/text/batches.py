@@ -11,6 +11,7 @@ import tensorflow as tf
 from common import batching, progress
 from common.data import parallel
 from common.errors import InputError
+from common.models import programs
 from common.runtime import processes
 from common.text import corpus, encoding
 from common.text.encoding import Encoder
@@ -175,29 +176,35 @@ def in_order(
     encode: Encoder,
     shapes: padding.Shapes,
     batch_size: int,
-    step: Callable[[Arrays], Sequence[Any]],
+    start: Callable[[Arrays], programs.Pending],
 ) -> Iterator[tuple[Example, Any]]:
-    """Yield every example once, in its own order, with its row of the result of `step`.
+    """Yield every example once, in its own order, with its row of what `start` sets going.
 
     Args:
-        step: Takes `tokens`, `num_tokens`, `targets`, `weights`, and `positions`: each
+        start: Takes `tokens`, `num_tokens`, `targets`, `weights`, and `positions`: each
             row's place among the examples.
     """
     pool_rows, done = POOL_BATCHES * batch_size, 0
     cached = None
     if isinstance(examples, corpus.Corpus):
         cached = examples.tokenised(encode, training=False)
-    with progress.showing(progress.Activity("Predicting", unit="rows", count=lambda: done)):
+
+    def planned() -> Iterator[tuple[Arrays, np.ndarray, list[Example]]]:
         for number, pool in enumerate(parallel.chunked(examples, pool_rows)):
             encoded = cached.encoded(number * pool_rows, len(pool)) if cached else encode(pool)
             sizes = [(len(row.tokens), len(row.targets)) for row in encoded]
-            results: dict[int, Any] = {}
             for shape, rows in padding.plan(sizes, shapes, batch_size):
                 arrays = _assemble(encoded, rows, batch_size, shape)
                 arrays["positions"] = batching.fill(rows + number * pool_rows, batch_size, int)
-                results.update(zip(rows, step(arrays), strict=False))
-                done += len(rows)
-            yield from ((example, results[row]) for row, example in enumerate(pool))
+                yield arrays, rows, pool
+
+    results: dict[int, Any] = {}
+    with progress.showing(progress.Activity("Predicting", unit="rows", count=lambda: done)):
+        for (_, rows, pool), found in programs.in_flight(lambda each: start(each[0]), planned()):
+            results.update(zip(rows, found, strict=False))
+            done += len(rows)
+            if len(results) == len(pool):
+                yield from ((example, results.pop(row)) for row, example in enumerate(pool))
 
 
 def _inputs(arrays: Arrays, teacher_forced: bool) -> Arrays:

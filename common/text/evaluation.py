@@ -13,6 +13,7 @@ from common import callbacks, compiled, kernel, scoring, submissions
 from common.models import generation
 from common.models.decoding import Decoding
 from common.models.losses import cross_entropy
+from common.models.programs import Pending
 from common.text import batches, encoding, metrics, roberta_pretrained
 from common.text.encoding import Encoder
 from common.text.model import classifier, t5
@@ -81,9 +82,8 @@ class GenerationEvaluator:
         """Return the decoding's number of `samples` for every row."""
         kernel.check()
 
-        def step(arrays: batches.Arrays) -> list[Any]:
-            each = (self._write(arrays, attempt) for attempt in range(self._samples))
-            return list(zip(*each, strict=True))
+        def step(arrays: batches.Arrays) -> Pending:
+            return _by_row([self._write(arrays, attempt) for attempt in range(self._samples)])
 
         found = batches.in_order(examples, self._encode, shapes, self._batch_size, step)
         return [list(texts) for _, texts in found]
@@ -95,9 +95,9 @@ class GenerationEvaluator:
     def evaluate(self, examples: Iterable[Example], score: Scorer) -> callbacks.Evaluation:
         """Score the generated text, and each target token given the true ones before it."""
 
-        def step(arrays: batches.Arrays) -> list[Any]:
+        def step(arrays: batches.Arrays) -> Pending:
             given = {name: array for name, array in arrays.items() if name != "positions"}
-            return list(zip(self._write(arrays), self._teacher_forced(given), strict=True))
+            return _by_row([self._write(arrays), self._teacher_forced.start(given)])
 
         ids, references, texts, totals = [], [], [], np.zeros(3)
         for example, (text, sums) in batches.in_order(
@@ -124,10 +124,14 @@ class GenerationEvaluator:
         inputs = {arrays["tokens"].shape: arrays for arrays in dummies}
         return forced + [self._generate.program(arrays) for arrays in inputs.values()]
 
-    def _write(self, arrays: batches.Arrays, attempt: int = 0) -> list[str]:
-        rows = self._generate(arrays, arrays["positions"], attempt)
-        pairs = zip(self._tokenizer.decode(rows), rows, strict=True)
-        return [text if row[-1:] == [self._end] else CutText(text) for text, row in pairs]
+    def _write(self, arrays: batches.Arrays, attempt: int = 0) -> Pending:
+        wait = self._generate.start(arrays, arrays["positions"], attempt)
+
+        def texts() -> list[str]:
+            pairs = zip(self._tokenizer.decode(rows := wait()), rows, strict=True)
+            return [text if row[-1:] == [self._end] else CutText(text) for text, row in pairs]
+
+        return texts
 
 
 class ClassificationEvaluator:
@@ -189,7 +193,12 @@ class ClassificationEvaluator:
     def _logits(
         self, examples: Iterable[Example], shapes: padding.Shapes
     ) -> Iterator[tuple[Example, np.ndarray]]:
-        def step(arrays: batches.Arrays) -> Any:
-            return self._forward({name: arrays[name] for name in ("tokens", "num_tokens")})
+        def step(arrays: batches.Arrays) -> Pending:
+            return self._forward.start({name: arrays[name] for name in ("tokens", "num_tokens")})
 
         return batches.in_order(examples, self.encode, shapes, self.batch_size, step)
+
+
+def _by_row(started: Sequence[Pending]) -> Pending:
+    """Join several results for one batch into a tuple for each row."""
+    return lambda: list(zip(*(wait() for wait in started), strict=True))

@@ -80,15 +80,15 @@ class Survey:
             if reason:
                 yield sources[item.place[0]].name, item.place[1], item.id, reason
 
-    def shapes(self, num_buckets: int) -> padding.Shapes:
+    def shapes(self, num_buckets: int | batching.Budget) -> padding.Shapes:
         """Return the pairs of input and target lengths to pad to. Each costs a compilation.
 
         Args:
-            num_buckets: 0 takes the fewest that keep the padding low.
+            num_buckets: A number, or what `runs.plan_buckets` gives for training.
         """
         if self.training and self.rows:
             return padding.choose(self.sizes, self.tokens, num_buckets)
-        return self.scoring_shapes(num_buckets)
+        return self.scoring_shapes(batching.Budget.of(num_buckets).count)
 
     def scoring_shapes(self, num_buckets: int) -> padding.Shapes:
         """Return the `shapes` in which to score these rows, even if they also train."""
@@ -98,7 +98,7 @@ class Survey:
         inputs: Counter[padding.Shape] = Counter()
         for shape, rows in self.sizes.items():
             inputs[shape._replace(targets=0)] += rows
-        count = batching.scoring_count(num_buckets, self.rows * max(self.lengths))
+        count = batching.scoring_budget(num_buckets, self.rows * max(self.lengths))
         chosen = padding.choose(inputs, self.input_tokens, count)
         return [
             padding.Shape(length, max(size.targets for size in self.sizes if size.tokens <= length))

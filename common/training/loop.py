@@ -47,6 +47,7 @@ class Loop:
             lambda: keras_internals.lost_variables(run.model)
         )
         self._throughput = pace.Throughput(run.model.padded, timer)
+        self._forecast = pace.Forecast(timer, deadline)
         self._started = self._saved = time.monotonic()
         self.cut_short = ""
 
@@ -88,7 +89,7 @@ class Loop:
         """Enclose `train`: show its progress, catch the stop button, and wait for its files."""
         run, self.cut_short = self._run, ""
         self._throughput = throughput = pace.Throughput(run.model.padded, self._pace)
-        self._saved = time.monotonic()
+        self._saved, self._forecast = time.monotonic(), pace.Forecast(self._pace, self._deadline)
         task = progress.Activity(
             "Training",
             run.steps,
@@ -136,6 +137,7 @@ class Loop:
                 raise model_state.diverged(f"The loss is {loss} at step {step}")
             if self.is_logged(step) or step == 1 or step % max(run.steps // 10, 1) == 0:
                 print(f"step {step:>6}  loss {loss:.4f}  rate {rate:.1e}  {seconds:.0f} s")
+            self._forecast.note(step, run.steps, run.every)
 
     @property
     def logged_every(self) -> int:

@@ -1,6 +1,7 @@
 """Account for a run's time, and say what would save most of it."""
 
 import contextlib
+import math
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -10,14 +11,16 @@ import numpy as np
 
 from common import progress
 from common.runtime import compilations, processes
+from common.training.stopping import Deadline
 
 NAME = "pace.json"
 GOAL = 0.95  # The share of a run in which the devices should be training.
+_FORECAST_STEPS, _FORECAST_SECONDS = 5, 20.0  # A run says when it will end once it has had both.
 _PARTS = {
     "train": ("training", ""),
     "compile": (
         "compiling",
-        "Lower NUM_BUCKETS if the notebook has it. A longer run compiles no more than this one.",
+        "Each shape compiles once, so a longer run loses a smaller share to it.",
     ),
     "input_wait": (
         "waiting for input",
@@ -47,6 +50,10 @@ class Pace:
     def seconds(self, *parts: str) -> float:
         """Return the time of these parts together."""
         return sum(self._seconds[part] for part in parts)
+
+    def stepping_clock(self) -> float:
+        """Return a time that stands still while a run compiles, validates or saves."""
+        return time.monotonic() - self._counted() + self._seconds["input_wait"]
 
     @contextlib.contextmanager
     def timing(self, part: str) -> Iterator[None]:
@@ -119,3 +126,27 @@ class Throughput:
         self._real, self._places = self._real + real, self._places + places
         self._shapes.add(shape)
         self.is_compiling = False
+
+
+class Forecast:
+    """Says once when a run will end, going by its own first steps in this session."""
+
+    def __init__(self, pace: Pace, deadline: Deadline) -> None:
+        self._pace, self._deadline, self._is_given = pace, deadline, False
+        self._first: tuple[int, float] | None = None
+
+    def note(self, step: int, last: int, every: int) -> None:
+        """Be told that `step` has ended, in a run that validates `every` so many up to `last`."""
+        if self._is_given:
+            return
+        now = self._pace.stepping_clock()
+        first, then = self._first = self._first or (step, now)
+        if step - first < _FORECAST_STEPS or now - then < _FORECAST_SECONDS or step == last:
+            return
+        self._is_given, each, longest = True, (now - then) / (step - first), self._deadline.longest
+        pause = longest.get("validation", 0) + longest.get("save", 0)
+        left = (last - step) * each + math.ceil((last - step) / every) * pause
+        line = f"At {each:.3g} s a step, the run will end in about {progress.duration(left)}."
+        if left > self._deadline.seconds_left:
+            line += " That is past this session's limit, so it will save and stop, to be resumed."
+        print(line)

@@ -20,7 +20,7 @@ def billion(tmp_path, monkeypatch):
     """XLS-R 1B's checkpoint on a mock chip. Reading its weights fails the test."""
     monkeypatch.setattr(capacity, "_limit", lambda machine: 15.75 * 2**30)
     monkeypatch.setattr(tensor_files, "read_folder", pytest.fail)
-    transformers.Wav2Vec2Config(**tpu_report.XLS_R_1B).save_pretrained(tmp_path)
+    tpu_report.config("xls-r-300m", **tpu_report.XLS_R_1B).save_pretrained(tmp_path)
     return pretrained.open_checkpoint(str(tmp_path))
 
 

@@ -92,7 +92,7 @@ def test_every_method_that_we_override_is_one_that_keras_calls():
     source = "".join(map(inspect.getsource, (optimizer, trainer, jax_trainer, base_optimizer)))
     kinds = keras_internals.BuiltModel, keras_internals.ReduceThenClipAdamW
     names = [n for kind in kinds for n, m in vars(kind).items() if inspect.isfunction(m)]
-    assert len(names) == 4 and "self._jax_state = {" in source
+    assert len(names) == 6 and "self._jax_state = {" in source
     assert all(f"def {name}(" in source and f"self.{name}(" in source for name in names)
 
 

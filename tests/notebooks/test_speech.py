@@ -21,12 +21,20 @@ LIBRISPEECH_WER = 0.0678  # What transformers gets on the 20 clips, one at a tim
 
 @pytest.mark.parametrize(("backend", "devices"), [("jax", 8), ("tensorflow", 1)])
 def test_setup(tmp_path, backend, devices):
-    run = NotebookRun("00", tmp_path, BACKEND=backend)
+    run = NotebookRun("00", tmp_path, BACKEND=backend, SELF_TEST=backend == "jax")
     found = run.json("runtime.json")
     assert (found["backend"], found["num_devices"]) == (backend, devices)
     assert "Keras:   0.1641\nBy hand: 0.1641" in run.printed
     assert "20 compilations" in run.printed
     assert "]: 3 compilations" in run.printed
+    if backend == "jax":
+        report = run.json("self_test.json")
+        assert report["passed"] and len(report["families"]) == 6, run.printed
+        for name, own in report["families"].items():
+            assert own["loss_gap"] < 1e-5 and own["losses"][-1] < own["losses"][0]
+            assert own["resume_gap"] == 0 and 0 <= own["waiting_share"] < 1
+            assert min(own[key] for key in ("peak_share", "compile_seconds", "peak_bytes")) > 0
+            assert f"| {name} " in run.printed
 
 
 @pytest.mark.parametrize(

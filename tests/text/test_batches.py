@@ -34,7 +34,7 @@ def test_each_pass_has_the_directly_tokenised_ids_of_every_row(tmp_path, monkeyp
                 seen[tuple(tokens), tuple(targets[row, weights[row] > 0])] += 1
         assert seen == expected
 
-    found = batches.in_order(data, encode, shapes, 4, lambda arrays: arrays["positions"])
+    found = batches.in_order(data, encode, shapes, 4, lambda arrays: arrays["positions"].copy)
     assert [(row.text, at) for row, at in found] == [(row[0], n) for n, row in enumerate(rows)]
 
 

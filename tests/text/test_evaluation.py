@@ -93,7 +93,7 @@ def test_padding_a_target_changes_neither_loss_nor_token_accuracy(
     # Whatever it reads, the model gives its favourite a half, and each of 383 others a 766th.
     logits = np.zeros(384, "float32")
     logits[a if favourite == "a" else 0] = np.log(383)
-    monkeypatch.setattr(model, "_logits", lambda hidden: 0 * hidden[..., :1] + logits)
+    monkeypatch.setattr(model, "_logits", lambda hidden, *_: 0 * hidden[..., :1] + logits)
     options = {"max_tokens": 2, "decoding": generation.Decoding()}
     shapes = [padding.Shape(8, length)]
     evaluator = evaluation.GenerationEvaluator(model, tokenizer, encode, shapes, 2, **options)

@@ -17,10 +17,10 @@ import pandas as pd
 import pytest
 import safetensors.numpy
 
-from common import callbacks, compiled, runs, training
+from common import callbacks, compiled, runs, runtime, training
 from common.errors import InputError
 from common.runtime import compilations
-from common.training import in_flight, pace
+from common.training import in_flight, pace, stopping
 from tests import resumable, support, test_runs
 from tests.resumable import DEFAULTS, Line, saved_steps
 
@@ -266,3 +266,24 @@ def test_two_processes_agree_late_on_a_stop_and_on_a_failed_write(tmp_path):
             found = re.findall(r"(?:ended at|failed with) (\w+)", result.stdout)
             # Stop is pressed in step 6. That step is read at its save, or else four steps later.
             assert found == ["7", "10", "True"], result.stdout + result.stderr
+
+
+@pytest.mark.parametrize(("hours", "is_cut"), [(0, False), (1, True)])
+def test_a_run_says_once_when_it_will_end(monkeypatch, capsys, hours, is_cut):
+    now = [0.0]
+    monkeypatch.setattr(pace.time, "monotonic", lambda: now[0])
+    monkeypatch.setattr(pace, "_FORECAST_SECONDS", 20)
+    monkeypatch.setattr(runtime, "started", 0)
+    account, deadline = pace.Pace(), stopping.Deadline(hours, 0)
+    forecast = pace.Forecast(account, deadline)
+    for step in range(1, 30):
+        now[0] += 2
+        forecast.note(step, 3011, 1000)
+        if step == 3:
+            with account.timing("validation"), deadline.timing("validation"):
+                now[0] += 400
+    monkeypatch.undo()
+    (line,) = capsys.readouterr().out.splitlines()
+    # After step 11, there are 3,000 steps of 2 s left, and three validations.
+    assert line.startswith("At 2 s a step, the run will end in about 2 h 0 min.")
+    assert ("past this session's limit" in line) == is_cut

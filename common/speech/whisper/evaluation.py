@@ -7,6 +7,7 @@ import pandas as pd
 
 from common import batching, callbacks, compiled, paths, progress, scoring
 from common.data import parallel
+from common.models.programs import Pending, in_flight
 from common.speech import audio, batches, evaluation, transcripts, vocabulary
 from common.speech.model.whisper import Whisper
 from common.speech.whisper.tokenizer import Tokenizer
@@ -46,9 +47,14 @@ class GenerationEvaluator:
         """Decode greedily. `unfinished_share` is of the clips that ran into the token limit."""
         texts, unfinished = [""] * (len(self._whole) + len(self._long)), 0
         plan = list(parallel.chunked(self._whole, self._batch_size))
-        for rows in progress.track(plan, "Validating", "batches"):
+
+        def start(rows: list[int]) -> Pending:
             inputs = self._transcriber.inputs(list(map(self._fetch, rows)))
-            for row, ids in zip(rows, self._transcriber.generate(inputs), strict=False):
+            return self._transcriber.generate.start(inputs)
+
+        started = in_flight(start, plan)
+        for rows, written in progress.track(started, "Validating", "batches", len(plan)):
+            for row, ids in zip(rows, written, strict=False):
                 texts[row] = self._tokenizer.decode(ids)
                 unfinished += ids[-1] != self._tokenizer.end
         streams = [map(self._fetch, [row]) for row in self._long]

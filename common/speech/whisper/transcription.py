@@ -6,14 +6,14 @@ No window is told the text of the one before, so one mistake cannot run on throu
 import itertools
 import re
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from common import batching, compiled, kernel, parameters
 from common.errors import InputError
-from common.models import generation
+from common.models import generation, programs
 from common.models.decoding import Decoding
 from common.speech import audio, batches, input_files, silence
 from common.speech.decoding import Transcript, Word
@@ -133,32 +133,44 @@ class Transcriber:
         waiting: deque[tuple[int, Stretch]] = deque()
         lengths, rows = [0] * count, self._shape[0]
 
-        def take_batch() -> None:
-            batch = [waiting.popleft() for _ in range(min(rows, len(waiting)))]
-            heard = self._hear([stretch for _, stretch in batch])
-            for (row, stretch), part in zip(batch, heard, strict=True):
-                if part:
-                    parts[row].append(part)
+        def sounds() -> Iterator[list[tuple[int, Stretch]]]:
+            for row, stretch in stretches:
+                lengths[row] = stretch.start + len(stretch.samples)
+                if stretch.is_pause:
+                    self._counts["are silent, and give no text"] += 1
                 else:
+                    waiting.append((row, stretch))
+                yield from taken(rows)
+            yield from taken(1)
+
+        def taken(fewest: int) -> Iterator[list[tuple[int, Stretch]]]:
+            while len(waiting) >= fewest:
+                yield [waiting.popleft() for _ in range(min(rows, len(waiting)))]
+
+        def start(batch: list[tuple[int, Stretch]]) -> programs.Pending:
+            own = [stretch for _, stretch in batch]
+            wait = self.generate.start(inputs := self.inputs([each.samples for each in own]))
+            return lambda: self._hear(own, inputs, wait()[: len(own)])
+
+        def work_through(planned: Iterator[list[tuple[int, Stretch]]]) -> None:
+            for batch, heard in programs.in_flight(start, planned):
+                for (row, stretch), part in zip(batch, heard, strict=True):
+                    if part:
+                        parts[row].append(part)
+                        continue
                     halves = stretch.halves()
                     waiting.extend((row, s) for s in halves if not silence.is_silent(s.samples))
 
-        for row, stretch in stretches:
-            lengths[row] = stretch.start + len(stretch.samples)
-            if stretch.is_pause:
-                self._counts["are silent, and give no text"] += 1
-            else:
-                waiting.append((row, stretch))
-            while len(waiting) >= rows:
-                take_batch()
-        while waiting:
-            take_batch()
+        work_through(sounds())
+        while waiting:  # The last batches have left halves to try.
+            work_through(taken(1))
         return [_joined(sorted(parts[row]), length) for row, length in enumerate(lengths)]
 
-    def _hear(self, stretches: Sequence[Stretch]) -> list[_Part | None]:
+    def _hear(
+        self, stretches: Sequence[Stretch], inputs: dict[str, np.ndarray], written: list[list[int]]
+    ) -> list[_Part | None]:
         """Return each window's part of its transcript, or None if its halves are to be tried."""
-        tokenizer, inputs = self._tokenizer, self.inputs([s.samples for s in stretches])
-        written = self.generate(inputs)[: len(stretches)]
+        tokenizer = self._tokenizer
         confidences = np.exp(self.generate.log_probabilities)
         ids = list(map(tokenizer.text_ids, written))
         attention, is_noise = self._attention(inputs, ids), self._are_noise(inputs, confidences)

@@ -54,7 +54,7 @@ def rounded(length: int) -> int:
     return length + -length % (_TILE if length > _SHORT else _FINE) if length > 1 else 1
 
 
-def choose(rows: Counter[Shape], real: int, count: int) -> Shapes:
+def choose(rows: Counter[Shape], real: int, count: int | batching.Budget) -> Shapes:
     """Return at most `count` shapes that pad `rows` little, inputs and targets together.
 
     Each new shape is the one that saves most. Then each is moved while that saves more.
@@ -62,7 +62,7 @@ def choose(rows: Counter[Shape], real: int, count: int) -> Shapes:
     Args:
         rows: How many rows round to each shape.
         real: Their tokens before rounding.
-        count: 0 leaves it to `batching.is_worth_another_bucket`.
+        count: As for `batching.choose_buckets`.
     """
     sizes, repeats = np.array(list(rows)), np.array(list(rows.values()))
     edges = list(map(_thinned, sizes.T, _MAX_CANDIDATES))
@@ -83,11 +83,11 @@ def choose(rows: Counter[Shape], real: int, count: int) -> Shapes:
         moves = (extended(shapes[:at] + shapes[at + 1 :]) for at in range(1, len(shapes)))
         return improved(best) if total(best := min(moves, key=total)) < total(shapes) else shapes
 
-    chosen = [len(grid) - 1]
-    while len(chosen) < (count or batching.MAX_BUCKETS):
+    chosen, budget = [len(grid) - 1], batching.Budget.of(count)
+    while len(chosen) < (budget.count or batching.MAX_BUCKETS):
         more = improved(extended(chosen))
         now, then = total(chosen), total(more)
-        if then == now or not (count or batching.is_worth_another_bucket(real, now, then)):
+        if then == now or not budget.allows_another(real, now, then):
             break
         chosen = more
     return sorted((Shape(*grid[at].tolist()) for at in chosen), key=lambda s: (sum(s), s))

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -16,10 +18,10 @@ class Listener:
     def __init__(self, tokenizer, loops_over=np.inf):
         self.tokenizer, self.loops_over, self.batches = tokenizer, loops_over, []
 
-    def __call__(self, inputs):
+    def start(self, inputs):
         self.batches.append(np.count_nonzero(inputs["num_samples"]))
         self.log_probabilities = np.full(len(inputs["audio"]), np.log(0.95))
-        return list(map(self.write, inputs["audio"], inputs["num_samples"]))
+        return lambda: list(map(self.write, inputs["audio"], inputs["num_samples"]))
 
     def write(self, samples, length):
         loud = np.flatnonzero(np.abs(samples) > 0.1)
@@ -91,11 +93,10 @@ def test_files_share_batches_and_silence_gives_no_text(built, tmp_path, capsys):
 
 
 def test_the_models_doubt_drops_only_a_long_faint_window(built):
-    def unsure(inputs):
-        return [[*built[2].encode(["you"])[0], built[2].end]] * 4
-
-    transcriber, unsure.log_probabilities = scripted(built), np.full(4, -2.0)
-    transcriber.generate = unsure
+    transcriber, written = scripted(built), [[*built[2].encode(["you"])[0], built[2].end]] * 4
+    transcriber.generate = SimpleNamespace(
+        start=lambda inputs: written.copy, log_probabilities=np.full(4, -2.0)
+    )
     transcriber._after_start = lambda inputs: np.eye(1112)[[built[2].no_speech] * 4]
     sounds = beeps(range(6)) / 100, beeps(range(6)), beeps(range(3)) / 100
     assert [each.text for each in transcriber.streams([[s] for s in sounds])] == ["", "you", "you"]

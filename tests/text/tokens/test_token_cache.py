@@ -50,7 +50,7 @@ def start(path, limit=32):
     seen = [inputs["tokens"].tolist() for inputs, _, _ in dataset.take(9).as_numpy_iterator()]
     shapes = survey.of(valid, encode, training=False).shapes(1)
     for _ in range(3):
-        rows = batches.in_order(valid, encode, shapes, 8, lambda arrays: arrays["tokens"].tolist())
+        rows = batches.in_order(valid, encode, shapes, 8, lambda arrays: arrays["tokens"].tolist)
         seen.append([row for _, row in rows])
     return found.fingerprint, seen
 
