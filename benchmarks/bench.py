@@ -257,7 +257,8 @@ def main() -> int:
     report = json.loads(REPORT.read_text()) if REPORT.is_file() else {}
     if report.get("processor") != processor():
         report = {"processor": processor(), "ratios": {}, "spreads": {}, "raw": {}}
-    print("Our side trains on the GPU." if USES_GPU else "There is no GPU, so this is the CPU.")
+    if not hardware.has_nvidia_gpu():
+        print("There is no GPU, so these are a CPU's figures.")
     for name in support.chosen(__doc__, list(ON_A_GPU) if USES_GPU else [*COMPARISONS, *ALONE]):
         with tempfile.TemporaryDirectory() as scratch:
             report["raw"][name] = found = measure(name, Path(scratch))

@@ -46,7 +46,7 @@ def main() -> None:
     print("| Run | Steps | Rows a chip | GFLOP a step | A step, ms | Hours of steps |")
     print("|---" * 6 + "|")
     for name, case in families.CASES.items():
-        steps = STEPS.get(name) or catalogue.read_values(name)["STEPS"]
+        steps = STEPS.get(name) or int(catalogue.read_values(name)["STEPS"])
         times = [flops(name) / (share * CHIP_FLOPS) for share in (HIGH_SHARE, LOW_SHARE)]
         step = " to ".join(f"{1000 * each:,.0f}" for each in times)
         hours = " to ".join(f"{steps * each / 3600:.2g}" for each in times)
