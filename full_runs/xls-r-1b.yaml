@@ -7,5 +7,5 @@ BATCH_SIZE: 64
 MAX_DEVICE_ROWS: 8
 LEARNING_RATE: 5e-5
 STEPS: 10000
-EVALUATE_EVERY: 1000  # Each validation is followed by a checkpoint of 12 to 16 GB.
+EVALUATE_EVERY: 1000  # Each validation is followed by a checkpoint: on Kaggle, a compact one.
 SPEC_AUGMENT: true

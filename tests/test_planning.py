@@ -80,5 +80,9 @@ def test_a_run_keeps_its_buckets_while_it_may_go_on_or_be_scored_again(tmp_path)
     for change in ({}, {"STEPS": 4000}, {"STEPS": 4, "BEAMS": 2}):
         assert budget(tmp_path, **change).count == 3
     assert budget(tmp_path / "next", RESUME_FROM=str(tmp_path)).count == 3
-    for change in ({"data": Fingerprint("others", 2)}, {"RESTART": True}, {"STEPS": 2, "BEAMS": 2}):
+    for change in (
+        {"data": Fingerprint("others", 2)},
+        {"RESTART": True},
+        {"STEPS": 2, "DROPOUT": 0},
+    ):
         assert budget(tmp_path, **change).count == 0

@@ -4,21 +4,18 @@ Layers are built at once and filled with zeros or ones. `common.weights` gives t
 their values, from a checkpoint or from NumPy's generator, which no backend changes.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import keras
 import numpy as np
 from keras import ops
 
-from common.models import keras_internals, randomness
+from common.models import keras_internals, randomness, shortcuts
 
 Tensor = Any
 Norm = Callable[[int, str], keras.layers.Layer]  # Makes a built norm, from its width and name.
-# Skipping work pays in a table of this many weights, if a batch has ids for this share of its rows.
-LARGE_TABLE, _FEW_IDS = 2**20, 1 / 8
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     # The exact form, through erf: Keras defaults to an approximation.
@@ -178,7 +175,7 @@ class Embedding(keras.layers.Layer):
 
     Attributes:
         update: What is added to the rows of new tokens, so that they learn in a frozen table.
-        stand_in: What looks rows up while a `Lookup` is probed.
+        stand_in: What looks rows up while a `shortcuts.Lookup` is probed.
     """
 
     stand_in: Callable[[Tensor], Tensor] | None = None
@@ -209,22 +206,16 @@ class Embedding(keras.layers.Layer):
         places = ops.clip(ids - self.first_new + 1, 0, self.update.shape[0] + 1)
         return rows + ops.take(ops.pad(self.update, [(1, 1), (0, 0)]), places, axis=0)
 
-    def sparse_lookup(self, shape: tuple[int, ...]) -> "Lookup | None":
-        """Return its lookup of ids of that shape, if they are few for so large a table."""
-        rows, width = self.table.shape
-        pays = rows * width >= LARGE_TABLE and np.prod(shape) <= _FEW_IDS * rows
-        return Lookup(self, ops.zeros((*shape, width))) if pays and self.table.trainable else None
-
     def scores(self, hidden: Tensor, wanted: Tensor | None = None) -> Tensor:
         """Return the product of float32 `(batch, positions, width)` with every row.
 
         Args:
             wanted: On JAX, booleans `(batch, positions)`. The other positions may get zeros.
         """
-        if wanted is None or np.prod(self.table.shape) < LARGE_TABLE:
+        if wanted is None or np.prod(self.table.shape) < shortcuts.LARGE_TABLE:
             logits = ops.einsum("btd,vd->btv", hidden, self.table)
         else:
-            logits = _wanted_scores(hidden, ops.convert_to_tensor(self.table), wanted)
+            logits = shortcuts.wanted_scores(hidden, ops.convert_to_tensor(self.table), wanted)
         if self.update is None:
             return logits
         after = self.table.shape[0] - self.first_new - self.update.shape[0]
@@ -237,59 +228,3 @@ class Embedding(keras.layers.Layer):
         table = table.copy()
         table[self.first_new :][: self.update.shape[0]] += self.update.numpy()
         return table
-
-
-class Lookup(NamedTuple):
-    """An embedding's lookup, whose gradient is taken at its result and not at the whole table.
-
-    Attributes:
-        zeros: Of the result's shape.
-    """
-
-    layer: Embedding
-    zeros: Tensor
-
-    @contextlib.contextmanager
-    def probed(self, probe: Tensor) -> Iterator[list[Tensor]]:
-        """Add `probe` to the layer's first result of its shape, and yield a list for those ids."""
-        found: list[Tensor] = []
-
-        def look_up(ids: Tensor) -> Tensor:
-            table = self.layer.table.value
-            if found or ids.shape != probe.shape[:-1]:
-                return ops.take(table, ids, axis=0)
-            found.append(ids)
-            return ops.take(ops.stop_gradient(table), ids, axis=0) + probe
-
-        self.layer.stand_in = look_up
-        try:
-            yield found
-        finally:
-            self.layer.stand_in = None
-
-
-def _wanted_scores(hidden: Tensor, table: Tensor, wanted: Tensor) -> Tensor:
-    """Score a quarter, a half or all of the positions: the fewest that hold the wanted ones."""
-    import jax
-
-    flat, order = hidden.reshape(wanted.size, -1), (~wanted).ravel().argsort()
-    sizes = [-(-wanted.size // parts) for parts in (4, 2, 1)]
-    choice = (wanted.sum() > np.array(sizes[:-1])).sum()
-
-    def forward(size: int, flat: Tensor, table: Tensor, order: Tensor) -> Tensor:
-        logits = flat[order[:size]] @ table.T
-        return ops.zeros((len(flat), len(table))).at[order[:size]].set(logits, unique_indices=True)
-
-    def backward(size: int, slope: Tensor, flat: Tensor, table: Tensor, order: Tensor) -> Any:
-        return jax.vjp(partial(forward, size, order=order), flat, table)[1](slope)
-
-    def chosen(function: Callable[..., Any], choice: Tensor, *operands: Tensor) -> Any:
-        return jax.lax.switch(choice, [partial(function, size) for size in sizes], *operands)
-
-    # Differentiated by JAX, every branch would also fill in what the others keep for the gradient.
-    scores = jax.custom_vjp(lambda *given: chosen(forward, *given))
-    scores.defvjp(
-        lambda *given: (chosen(forward, *given), given),
-        lambda given, slope: (None, *chosen(backward, given[0], slope, *given[1:]), None),
-    )
-    return scores(choice, flat, table, order).reshape(*wanted.shape, -1)

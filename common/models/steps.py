@@ -21,10 +21,10 @@ from common.models import (
     backends,
     blocks,
     keras_internals,
-    layers,
     losses,
     randomness,
     sharding,
+    shortcuts,
 )
 
 Tensor = Any
@@ -109,7 +109,7 @@ class Model(keras_internals.BuiltModel):
         """Return the inputs, with a note of the outputs that count if the model can skip others."""
         return inputs
 
-    def sparse_lookup(self, inputs: Any) -> layers.Lookup | None:
+    def sparse_lookup(self, inputs: Any) -> shortcuts.Lookup | None:
         """Return the model's lookup of a few rows in a large table, if it has one."""
         return None
 

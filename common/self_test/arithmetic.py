@@ -28,6 +28,7 @@ def count(jaxpr: Any) -> float:
     Work that is done again for the gradient counts. XLA's own figure takes a loop's body once.
 
     Example:
+        >>> import jax
         >>> int(count(jax.make_jaxpr(jnp.matmul)(jnp.ones((2, 3)), jnp.ones((3, 5)))))
         60
     """

@@ -8,15 +8,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from common import compiled, training
-from common.models import adam, layers
+from common.models import adam, layers, shortcuts
 from tests import tiny_models
 
 
 @pytest.fixture
 def always(monkeypatch):
     """Take the shortcuts in a table of any size."""
-    monkeypatch.setattr(layers, "LARGE_TABLE", 0)
-    monkeypatch.setattr(layers, "_FEW_IDS", np.inf)
+    monkeypatch.setattr(shortcuts, "LARGE_TABLE", 0)
+    monkeypatch.setattr(shortcuts, "_FEW_IDS", np.inf)
 
 
 def program(model, batch):

@@ -16,6 +16,7 @@ from common.models import (
     losses,
     randomness,
     sharding,
+    shortcuts,
 )
 
 Tensor = Any
@@ -162,10 +163,10 @@ class Classifier(architecture.Architecture):
         hidden = self.encode(inputs["tokens"], real, key, first_only)
         return self.classify(self.pool(hidden, real), key)
 
-    def sparse_lookup(self, inputs: Any) -> layers.Lookup | None:
+    def sparse_lookup(self, inputs: Any) -> shortcuts.Lookup | None:
         """Return the lookup of its words."""
         is_plain = type(words := getattr(self, "words", None)) is layers.Embedding
-        return words.sparse_lookup(inputs["tokens"].shape) if words and is_plain else None
+        return shortcuts.Lookup.of(words, inputs["tokens"].shape) if is_plain else None
 
     def real_positions(self, inputs: dict[str, Tensor]) -> Tensor:
         """Return booleans `(batch, positions)`, which are false for padding."""

@@ -49,14 +49,21 @@ def test_one_long_target_does_not_pad_the_others():
 
 
 @pytest.mark.parametrize(
-    ("on_cpu", "training", "asked", "count"),
-    [(True, False, 0, 2), (False, False, 0, 1), (False, False, 2, 2), (False, True, 0, 2)],
+    ("on_cpu", "pairs", "training", "asked", "count"),
+    # A second shape saves 54 tokens a pair, and a CPU wants 3,000.
+    [
+        (True, 55, False, 0, 1),
+        (True, 56, False, 0, 2),
+        (False, 56, False, 0, 1),
+        (False, 1, False, 2, 2),
+        (False, 1, True, 0, 2),
+    ],
 )
-def test_an_accelerator_scores_a_small_set_in_one_shape(
-    tmp_path, monkeypatch, on_cpu, training, asked, count
+def test_a_small_set_is_scored_in_one_shape(
+    tmp_path, monkeypatch, on_cpu, pairs, training, asked, count
 ):
     monkeypatch.setattr(runtime, "on_cpu", lambda: on_cpu)
-    data = helpers.pairs(tmp_path, [("a" * 7, "b"), ("a" * 63, "b")])
+    data = helpers.pairs(tmp_path, [("a" * 7, "b"), ("a" * 63, "b")] * pairs)
     tiny = t5_pretrained.open_checkpoint("tiny")
     encode = encoding.for_t5(tiny.tokenizer, tiny.config, 64, 8)
     assert len(survey.of(data, encode, training=training).shapes(asked)) == count
