@@ -96,6 +96,7 @@ def update(
     if isinstance(gradient, RowGradient):
         momentum = momentum.at[gradient.ids].add(gradient.rows * new_1, mode="drop")
         velocity = velocity.at[gradient.ids].add(gradient.added_squares() * new_2, mode="drop")
+        velocity = velocity.at[gradient.ids].max(0, mode="drop")  # The parts may nearly cancel.
     taken = (step + 1).astype(weight.dtype)
     rate = rate * jnp.sqrt(1 - jnp.power(beta_2, taken)) / (1 - jnp.power(beta_1, taken))
     return weight - momentum * rate / (jnp.sqrt(velocity) + epsilon), momentum, velocity

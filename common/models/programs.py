@@ -15,9 +15,7 @@ from common.models.backends import replicas
 from common.runtime import compilations, processes
 
 Item = TypeVar("Item")
-Pending = Callable[
-    [], Any
-]  # Waits for work that the devices have been given, and returns its result.
+Pending = Callable[[], Any]  # Waits for work that the devices were given, and returns its result.
 BATCHES_AHEAD = 2
 
 

@@ -61,6 +61,14 @@ def test_adam_treats_rows_as_the_dense_gradient_that_they_add_up_to(ids, is_used
     np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
+def test_rows_that_cancel_the_dense_gradient_leave_the_weights_finite():
+    dense = jax.numpy.asarray(np.random.default_rng(0).normal(size=(50, 20)))
+    sparse = adam.RowGradient.of(dense, jax.numpy.arange(50), dense * -1.00001)
+    weight, _, velocity = adam.update([dense * 0] * 3, sparse, 0.1, 0, (0.9, 0.8, 0.1, 0.2, 1e-7))
+    assert np.isfinite(weight).all()
+    np.testing.assert_allclose(velocity, 0, atol=1e-6)
+
+
 def test_scores_are_whole_at_any_number_of_wanted_positions(always):
     chance, layer = np.random.default_rng(0), layers.Embedding(5, 3, "table")
     layer.table.assign(table := chance.normal(size=(5, 3)))
