@@ -38,8 +38,9 @@ def test_only_the_extended_tokenizer_returns_the_code():
     assert "if a<b:\n\td={1:2}" in extended and "<unk>" in own and own.endswith("if ab: d=1:2\n\n")
 
 
-def test_t5_answers_a_harder_question_in_words_that_the_passage_lacks():
-    assert re.search(r"museum open\? +nine +9\n", printed("04", "harder-questions"))
+def test_t5_answers_none_of_the_harder_questions():
+    rows = printed("04", "harder-questions").splitlines()[1:]
+    assert [row.split("?")[1].strip() for row in rows] == ["the museum", "nine", "Fridays", "", ""]
 
 
 @pytest.mark.parametrize(("notebook", "cell"), [("04", "cell-31"), ("05", "mistaken-texts")])
