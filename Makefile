@@ -10,12 +10,11 @@ OLDEST_KERAS := TPU_NOTEBOOKS_OLDEST_KERAS=1 PYTHONPATH=$(CURDIR)/.venv/oldest-k
 
 .PHONY: demo test test-quick lint test-oldest-keras test-slow test-hosted test-kills tpu-report notebooks reference quality recipes alignment whisper bench benchmarks
 
-# With TRAIN_DATA set, the notebook would plan a run for real data, of 1,000 steps.
 demo: .venv/.installed  ## Make speech records from the samples, and fine-tune on them.
 	mkdir -p outputs
 	$(PAPERMILL) notebooks/01_speech_records.ipynb outputs/01_speech_records.ipynb
 	$(PAPERMILL) notebooks/02_wav2vec2_ctc.ipynb outputs/02_wav2vec2_ctc.ipynb \
-		-p TRAIN_DATA outputs/01_speech_records -p STEPS 80 -p EVALUATE_EVERY 20
+		-p TRAIN_DATA outputs/01_speech_records
 
 test: lint test-oldest-keras  ## Every check. The model tests run a second time, on TensorFlow.
 	$(PYTEST) -m "not slow"

@@ -18,6 +18,7 @@ __all__ = [
     "ENGLISH_TEXT",
     "TRAIN_TABLE",
     "VALID_TABLE",
+    "include",
     "records",
     "write_records",
     "write_talk",
@@ -38,10 +39,19 @@ def records() -> Path:
     return write_records(folder / "records")
 
 
+def include(clips: pd.DataFrame) -> bool:
+    """Return whether there are `clips`, and all are Bengali samples, whoever made their records.
+
+    Args:
+        clips: As `reader.index` lists them.
+    """
+    own = set(_clips()[["id", "sentence"]].itertuples(index=False))
+    return not clips.empty and own.issuperset(zip(clips["id"], clips["raw_text"], strict=True))
+
+
 def write_records(folder: Path) -> Path:
     """Do what `01_speech_records` does by default, into a new `folder`."""
-    with contextlib.redirect_stdout(io.StringIO()):
-        clips = corpus.read(TRAIN_TABLE, VALID_TABLE)
+    clips = _clips()
     clips["text"] = transcripts.normalise(clips["sentence"].tolist(), "bn").sentences
     folder.mkdir()
     writer.write(clips, folder, language="bn")
@@ -62,3 +72,8 @@ def write_talk(folder: Path) -> Path:
     written = [*said[:2], *said[3:6], "Nobody says this line, which was added later.", *said[6:]]
     (folder / "talk.txt").write_text(" ".join(written), "utf-8")
     return folder
+
+
+def _clips() -> pd.DataFrame:
+    with contextlib.redirect_stdout(io.StringIO()):
+        return corpus.read(TRAIN_TABLE, VALID_TABLE)

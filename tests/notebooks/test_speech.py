@@ -63,6 +63,20 @@ def test_records_from_the_samples(tmp_path):
     assert run.pictures == 3
 
 
+def test_records_of_the_samples_get_the_short_run_of_the_samples(tmp_path, speech_records):
+    values = {"TRAIN_DATA": str(speech_records), "MODEL": "tiny", "NUM_BUCKETS": 1}
+    printed = cells.Run("02", tmp_path / "run", values | {"MAX_HOURS": 1e-6}).finish()
+    assert "The samples get a short run, of 80 steps." in printed
+
+
+def test_only_the_samples_own_clips_count_as_samples(speech_records):
+    clips = reader.index([speech_records / "train", speech_records / "unverified"])
+    assert samples.include(clips) and samples.include(clips[:10])
+    assert not samples.include(clips[:0])
+    for change in ({"id": "mine"}, {"raw_text": "আমার"}):
+        assert not samples.include(pd.concat([clips, clips[:1].assign(**change)]))
+
+
 def test_common_voice_keeps_its_quotes(tmp_path, real_data):
     table = real_data / "common_voice/en/validated.tsv"
     run = NotebookRun("01", tmp_path, TRAIN_TABLE=str(table), LANGUAGE="en")
