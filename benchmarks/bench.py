@@ -33,7 +33,7 @@ ROUNDS = int(os.environ.get("ROUNDS", 5))
 # Every side gets the allocator's settings that a notebook's kernel has on a CPU. With no stored
 # programs, the first round shows what compiling costs.
 ENVIRONMENT = hardware.kernel_variables() | {
-    **{"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)},
+    **{"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**62)},
     "JAX_ENABLE_COMPILATION_CACHE": "false",
     "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0],
 }

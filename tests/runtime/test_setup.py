@@ -1,8 +1,11 @@
+import platform
+
 import pytest
 
 from common import runtime
 from common.errors import InputError
 from common.runtime import hardware, jax_devices
+from tests import support
 
 
 @pytest.fixture
@@ -28,6 +31,29 @@ def test_only_a_cpu_kernel_gets_one_arena_and_the_users_choice_stands(machine, m
     assert hardware.kernel_variables()["MALLOC_ARENA_MAX"] == "1"
     add_pci(machine, "0000:00:04.0", "0x1ae0", "0x0063")
     assert "MALLOC_ARENA_MAX" not in hardware.kernel_variables()
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Only glibc's allocator is set.")
+def test_scratch_memory_of_over_2_gib_is_faulted_in_only_once():
+    code = """
+import ctypes, resource
+from common import runtime
+runtime.setup(accelerator="cpu")
+libc, size = ctypes.CDLL(None), 3 * 2**30
+libc.malloc.restype = ctypes.c_void_p
+for _ in range(2):
+    before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+    block = libc.malloc(ctypes.c_size_t(size))
+    for at in range(0, size, size // 100):
+        ctypes.memset(block + at, 1, 1)
+    libc.free(ctypes.c_void_p(block))
+    print(resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before)
+"""
+    done = support.python(code, MALLOC_ARENA_MAX="1")
+    assert done.returncode == 0, done.stderr
+    first, second = map(int, done.stdout.split()[-2:])
+    assert first > 90
+    assert second < 10
 
 
 def test_a_tpu_is_told_from_googles_other_devices(machine):
